@@ -1,0 +1,196 @@
+// samewise._native. Python objects are copied into native ones before the GIL is released; _native.pyi has the types.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "common.h"
+#include "model.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace samewise {
+namespace {
+
+using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+std::vector<float> to_vector(const std::optional<Floats>& array) {
+  return array ? std::vector<float>(array->data(), array->data() + array->size()) : std::vector<float>{};
+}
+
+// Field `index` of one of plan.py's named tuples.
+template <class T>
+T field(nb::handle tuple, size_t index) {
+  T value;
+  if (!nb::isinstance<nb::tuple>(tuple) || !nb::try_cast(nb::borrow<nb::tuple>(tuple)[index], value)) {
+    throw nb::type_error("a field of the step plan has the wrong type");
+  }
+  return value;
+}
+
+using Ids = std::vector<int32_t>;
+
+std::vector<Pick> read_picks(const nb::list& picks) {
+  std::vector<Pick> result;
+  for (nb::handle pick : picks) {
+    result.push_back({field<int>(pick, 0), field<std::shared_ptr<Rules>>(pick, 1), field<int>(pick, 2)});
+    require(result.back().rules != nullptr, "a pick needs rules");
+  }
+  return result;
+}
+
+std::vector<Choice> step(Model& model, std::vector<std::pair<int, int>> copies, nb::list sources, nb::list spans,
+                         nb::list picks) {
+  Plan plan{std::move(copies), {}, {}, read_picks(picks)};
+  for (nb::handle source : sources) plan.sources.push_back({field<Ids>(source, 0), 0, field<Ids>(source, 1), 0, {}});
+  for (nb::handle span : spans) {
+    plan.spans.push_back({field<Ids>(span, 0), field<int>(span, 1), field<Ids>(span, 2), 0, {}});
+    if (const nb::object source = span[3]; !source.is_none()) {
+      plan.spans.back().source_length =
+          static_cast<int>(std::min<size_t>(nb::len(field<nb::list>(source, 0)), INT32_MAX));
+      plan.spans.back().source_pages = field<Ids>(source, 1);
+    }
+  }
+  nb::gil_scoped_release release;
+  return model.step(plan);
+}
+
+std::vector<Choice> select(Selector& selector,
+                           nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu> logits, nb::list list) {
+  const std::vector<Pick> picks = read_picks(list);
+  require(is_extent(logits.shape(1)), "the logits need from 1 to 2**24 columns");
+  std::vector<const float*> rows;
+  for (const Pick& pick : picks) {
+    require(pick.position >= 0 && static_cast<size_t>(pick.position) < logits.shape(0), "a pick is outside the logits");
+    rows.push_back(logits.data() + pick.position * logits.shape(1));
+  }
+  std::vector<Choice> choices(picks.size());
+  nb::gil_scoped_release release;
+  Device::Turn turn(*selector.device);
+  selector.select(picks.data(), rows, static_cast<int>(logits.shape(1)), choices.data());
+  return choices;
+}
+
+// Either 16-bit type arrives as uint16, since NumPy cannot export bfloat16.
+void fill(Matrix& matrix, int first, nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu> array) {
+  const bool wide = array.dtype() == nb::dtype<float>();
+  require(wide || (array.dtype() == nb::dtype<uint16_t>() && matrix.storage != Storage::float32),
+          "weights are float32, or uint16 with the bits of the matrix's type");
+  require(is_extent(array.shape(0)) && is_extent(array.shape(1)), "the weights do not fit the matrix");
+  nb::gil_scoped_release release;
+  matrix.fill(first, {array.data(), wide ? Storage::float32 : matrix.storage, static_cast<int>(array.shape(0)),
+                      static_cast<int>(array.shape(1)), array.stride(0), array.stride(1)});
+}
+
+void bind_weights(nb::module_& m) {
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const KernelSet* set : supported_kernel_sets()) names.emplace_back(set->name);
+    return names;
+  });
+  nb::enum_<Storage>(m, "Storage")
+      .value("float32", Storage::float32)
+      .value("bfloat16", Storage::bfloat16)
+      .value("float16", Storage::float16);
+  nb::class_<Device>(m, "Device")
+      .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
+      .def(
+          "narrowest_storage",
+          [](Device& device, const Floats& values) { return narrowest_storage(device, values.data(), values.size()); },
+          "values"_a.noconvert(), WithoutGil());
+  nb::class_<Matrix>(m, "Matrix")
+      .def(nb::init<std::shared_ptr<Device>, int, int, Storage, bool>(), "device"_a, "outputs"_a, "depth"_a,
+           "storage"_a, "gated"_a)
+      .def_ro("storage", &Matrix::storage)
+      .def("fill", fill, "first"_a, "weights"_a);
+}
+
+void bind_programs(nb::module_& m) {
+  using Optional = const std::optional<Floats>&;
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::none)
+      .value("relu", Activation::relu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("silu", Activation::silu);
+  nb::enum_<Keys>(m, "Keys").value("own", Keys::own).value("source", Keys::source);
+  m.attr("PAGE_TOKENS") = kPageTokens;
+  nb::class_<PageLayout>(m, "PageLayout")
+      .def(nb::init<int, int, int>(), "layers"_a, "heads"_a, "head_dim"_a)
+      .def_prop_ro("page_bytes", [](const PageLayout& layout) { return layout.page_floats * sizeof(float); });
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<std::shared_ptr<Device>, PageLayout>(), "device"_a, "layout"_a)
+      .def("width", &Program::width)
+      .def("input", &Program::input)
+      .def("embed", &Program::embed, "table"_a, "by_position"_a, "offset"_a, "scale"_a, "residual"_a.none())
+      .def(
+          "norm",
+          [](Program& p, int x, const Floats& weight, Optional bias, float epsilon, bool centred, float scale) {
+            return p.norm(x, to_vector(weight), to_vector(bias), epsilon, centred, scale);
+          },
+          "x"_a, "weight"_a, "bias"_a.none(), "epsilon"_a, "centred"_a, "scale"_a)
+      .def(
+          "linear",
+          [](Program& p, int x, std::shared_ptr<Matrix> matrix, Optional bias, Activation activation,
+             std::optional<int> residual) {
+            return p.linear(x, std::move(matrix), to_vector(bias), activation, residual);
+          },
+          "x"_a, "matrix"_a, "bias"_a.none(), "activation"_a, "residual"_a.none())
+      .def("slice", &Program::slice)
+      .def("angles",
+           [](Program& p, const Floats& frequencies, float scale) { return p.angles(to_vector(frequencies), scale); })
+      .def("rotate", &Program::rotate)
+      .def("write_cache", &Program::write_cache)
+      .def(
+          "attend_cache",
+          [](Program& p, int queries, int layer, Keys keys, float scale, Optional bias) {
+            return p.attend_cache(queries, layer, keys, scale, to_vector(bias));
+          },
+          "queries"_a, "layer"_a, "keys"_a, "scale"_a, "bias"_a.none())
+      .def(
+          "attend_within",
+          [](Program& p, int queries, int keys, int values, int heads, float scale, Optional bias) {
+            return p.attend_within(queries, keys, values, heads, scale, to_vector(bias));
+          },
+          "queries"_a, "keys"_a, "values"_a, "heads"_a, "scale"_a, "bias"_a.none())
+      .def("finish", &Program::finish, "result"_a.none());
+  nb::class_<Model>(m, "Model")
+      .def(nb::init<std::shared_ptr<Program>, std::shared_ptr<Program>, std::shared_ptr<Program>, int>(),
+           "encoder"_a.none(), "decoder"_a, "head"_a, "pages"_a)
+      .def("step", step, "copies"_a, "sources"_a, "spans"_a, "picks"_a);
+}
+
+void bind_selector(nb::module_& m) {
+  nb::class_<Rules>(m, "Rules")
+      .def(nb::init<int, Ids, int>(), nb::kw_only(), "min_tokens"_a = 0, "ending_tokens"_a = Ids{}, "logprobs"_a = -1);
+  nb::class_<Candidate>(m, "Candidate")
+      .def_ro("token", &Candidate::token)
+      .def_ro("logprob", &Candidate::logprob)
+      .def_ro("rank", &Candidate::rank);
+  nb::enum_<Failure>(m, "Failure")
+      .value("none", Failure::none)
+      .value("not_finite", Failure::not_finite)
+      .value("all_masked", Failure::all_masked);
+  nb::class_<Choice>(m, "Choice")
+      .def_ro("failure", &Choice::failure)
+      .def_ro("chosen", &Choice::chosen, nb::rv_policy::copy)
+      .def_ro("likeliest", &Choice::likeliest, nb::rv_policy::copy);
+  nb::class_<Selector>(m, "Selector")
+      .def(nb::init<std::shared_ptr<Device>>(), "device"_a)
+      .def("select", select, "logits"_a.noconvert(), "picks"_a);
+}
+
+}  // namespace
+}  // namespace samewise
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // An engine that lives until exit is not a leak.
+  samewise::bind_weights(m);
+  samewise::bind_programs(m);
+  samewise::bind_selector(m);
+}

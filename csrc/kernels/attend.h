@@ -1,0 +1,132 @@
+// Attention over pages. Prefill, decode, the encoder and cross-attention all run these same chains.
+#pragma once
+
+#include <math.h>
+
+#include "kernels/tile.h"
+#include "simd/math.h"
+
+namespace samewise::SAMEWISE_SET {
+
+SAMEWISE_INLINE int smaller(int a, int b) { return a < b ? a : b; }
+SAMEWISE_INLINE int larger(int a, int b) { return a > b ? a : b; }
+
+SAMEWISE_INLINE const float* keys_of(const Attention& a, int page) {
+  return a.cache.data + a.pages[page] * a.cache.page_stride;
+}
+
+// A page's values follow its keys, and the next head's keys follow those: fetch what comes next while reading.
+SAMEWISE_INLINE Vec load_and_fetch_next(const Attention& a, const float* from) {
+  prefetch(reinterpret_cast<uintptr_t>(from) + a.cache.head_dim * kPageTokens * sizeof(float));
+  return load(from);
+}
+
+template <int Height, int Width>
+void score_pages(const Attention& a, const float* queries, int page, float* scores, size_t stride) {
+  const float* keys[Width];
+  for (int c = 0; c < Width; ++c) keys[c] = keys_of(a, page + c);
+  Tile<Height, Width> tile;
+  tile.clear();
+  for (int d = 0; d < a.cache.head_dim; ++d) {
+    tile.add(queries + d, a.cache.value_stride,
+             [&](int c) { return load_and_fetch_next(a, keys[c] + d * kPageTokens); });
+  }
+  tile.write(scores + page * kPageTokens, stride);
+}
+
+// Turns scores into exp(score - maximum) and returns their sum. A key's lane is set by its position.
+inline float soften(const Attention& a, float* scores, int keys, int position, int head) {
+  const float* bias = a.bias ? a.bias + (2 * head + 1) * (a.reach + kLanes) : nullptr;
+  Vec highest = splat(-INFINITY);
+  for (int key = 0; key < keys; key += kLanes) {
+    Vec score = load(scores + key) * splat(a.scale);
+    if (bias) score = score + load(bias + larger(-a.reach - kLanes, smaller(key - position, a.reach)));
+    if (keys - key < kLanes) score = first_lanes(score, keys - key, -INFINITY);
+    store(scores + key, score);
+    highest = max(highest, score);
+  }
+  highest = splat(max_lanes(highest));
+  Vec total = splat(0);
+  for (int key = 0; key < keys; key += kLanes) {
+    const Vec weight = exp(load(scores + key) - highest);
+    store(scores + key, weight);
+    total = total + weight;
+  }
+  return sum_lanes(total);
+}
+
+template <int Height, int Width>
+void weigh_columns(const Attention& a, const float* weights, size_t stride, int key, int end, int column, float* sums) {
+  const size_t value_stride = a.cache.value_stride;
+  Tile<Height, Width> tile;
+  tile.read(sums + column, value_stride);
+  while (key < end) {
+    const int page = key / kPageTokens, stop = smaller(end, (page + 1) * kPageTokens);
+    const float* value = keys_of(a, page) + a.cache.head_dim * kPageTokens + key % kPageTokens * value_stride + column;
+    for (; key < stop; ++key, value += value_stride) {
+      tile.add(weights + key, stride, [&](int c) { return load_and_fetch_next(a, value + c * kLanes); });
+    }
+  }
+  tile.write(sums + column, value_stride);
+}
+
+// Calls f(Int<width>, i) for runs that cover `count` Vecs, as wide as the registers allow.
+template <int Height, class F>
+SAMEWISE_INLINE void in_runs(int count, F f) {
+  constexpr int kWidth = tile_width(Height, 4);
+  int i = 0;
+  for (; i + kWidth <= count; i += kWidth) f(Int<kWidth>{}, i);
+  if constexpr (kWidth > 1) {
+    if (i < count) with_constant<kWidth - 1>(count - i, [&](auto width) { f(width, i); });
+  }
+}
+
+// Continues the chains in `sums` over the keys from `key` to `end`.
+template <int Height>
+void weigh_values(const Attention& a, const float* weights, size_t stride, int key, int end, float* sums) {
+  in_runs<Height>(a.cache.value_stride / kLanes, [&](auto width, int i) {
+    weigh_columns<Height, decltype(width)::value>(a, weights, stride, key, end, i * kLanes, sums);
+  });
+}
+
+// Queries are numbered token by token, and head by head within a token.
+template <int Height>
+void attend_tile(const Attention& a, int first) {
+  const int head_dim = a.cache.head_dim, width = a.cache.value_stride;
+  const auto token = [&](int r) { return (first + r) / a.heads; };
+  const auto head = [&](int r) { return (first + r) % a.heads; };
+  const auto keys = [&](int r) { return a.causal ? a.first_position + token(r) + 1 : a.keys; };
+  const int pages = (keys(Height - 1) + kPageTokens - 1) / kPageTokens;
+  const size_t stride = pages * kPageTokens;
+  float *queries = a.scratch, *sums = queries + Height * width, *scores = sums + Height * width;
+
+  for (int r = 0; r < Height; ++r) {
+    const float* query = a.queries.data + token(r) * a.queries.stride + head(r) * head_dim;
+    for (int d = 0; d < width; d += kLanes)
+      store(queries + r * width + d, load(query + d)), store(sums + r * width + d, splat(0));
+  }
+  in_runs<Height>(
+      pages, [&](auto run, int page) { score_pages<Height, decltype(run)::value>(a, queries, page, scores, stride); });
+  float totals[Height];
+  for (int r = 0; r < Height; ++r)
+    totals[r] = soften(a, scores + r * stride, keys(r), a.first_position + token(r), head(r));
+
+  // Later queries see more keys. They go on alone, since a masked slot may hold anything and 0 * NaN is not 0.
+  weigh_values<Height>(a, scores, stride, 0, keys(0), sums);
+  for (int r = 0; r < Height; ++r) {
+    if (keys(r) > keys(0)) weigh_values<1>(a, scores + r * stride, stride, keys(0), keys(r), sums + r * width);
+    float* out = a.out.data + token(r) * a.out.stride + head(r) * head_dim;
+    for (int d = 0; d < head_dim; d += kLanes)
+      store_up_to(out + d, head_dim - d, load(sums + r * width + d) / splat(totals[r]));
+  }
+}
+
+inline void attend(const Attention& a) {
+  constexpr int kMost = kTileRows < kQueryTile ? kTileRows : kQueryTile;
+  const int queries = a.tokens * a.heads;
+  for (int first = 0; first < queries; first += kMost) {
+    with_constant<kMost>(queries - first, [&](auto height) { attend_tile<decltype(height)::value>(a, first); });
+  }
+}
+
+}  // namespace samewise::SAMEWISE_SET

@@ -1,0 +1,16 @@
+// Compiled once for each instruction set.
+#include "kernels/attend.h"
+#include "kernels/multiply.h"
+#include "kernels/rowwise.h"
+#include "kernels/scores.h"
+
+#define SAMEWISE_QUOTE(name) #name
+#define SAMEWISE_NAME(name) SAMEWISE_QUOTE(name)
+
+namespace samewise::SAMEWISE_SET {
+
+extern const KernelSet kernels;
+const KernelSet kernels = {
+    SAMEWISE_NAME(SAMEWISE_SET), multiply, normalize, rotate, attend, all_finite, maximum, log_sum_exp, find_above};
+
+}  // namespace samewise::SAMEWISE_SET

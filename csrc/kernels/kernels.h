@@ -1,0 +1,82 @@
+// What one instruction set offers: single-threaded pieces of work on plain data.
+//
+// This header and those beside it are compiled once per set, so they hold no inline function outside the set's own
+// namespace: the linker could pick, for everyone, a copy built for a processor that the user lacks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace samewise {
+
+constexpr int kLanes = 16;
+constexpr int kPageTokens = kLanes;
+constexpr int kStripColumns = 2 * kLanes;  // The unit of a matrix product: two panels.
+constexpr int kQueryTile = 6;              // The most queries that attention holds scores for at once.
+
+enum class Storage { float32, bfloat16, float16 };
+enum class Activation { none, relu, gelu, gelu_tanh, silu };
+
+// A matrix of activations. Each row can be read for a whole strip past its last column.
+struct Rows {
+  float* data;
+  size_t stride;
+};
+
+// y = activation(x W + bias) + residual. When gated, a strip's second panel multiplies its first.
+struct Product {
+  Rows x, y, residual;
+  const char* panels;
+  size_t panel_bytes;
+  Storage storage;
+  int depth;
+  const float* bias;
+  Activation activation;
+  bool gated;
+};
+
+struct Norm {
+  const float* weight;
+  const float* bias;
+  int width;
+  float epsilon, scale;
+  bool centred;
+};
+
+// One key-value head's view of the pages: keys as [head_dim][16], then values as [16][value_stride].
+struct HeadPages {
+  float* data;
+  size_t page_stride;
+  int head_dim, value_stride;
+};
+
+// Consecutive query tokens against the keys of one sequence, for the query heads that share one key-value head.
+struct Attention {
+  Rows queries, out;  // At the first token and the first of those heads.
+  int tokens, heads;
+  HeadPages cache;
+  const int32_t* pages;
+  int first_position, keys;
+  bool causal;
+  float scale;
+  // Per head, a bias for each (key - query) from -(reach + 16) to reach + 15, constant beyond +-reach. May be null.
+  const float* bias;
+  int reach;
+  float* scratch;  // kQueryTile * (keys rounded up to a page + 2 * value_stride) floats.
+};
+
+struct KernelSet {
+  const char* name;
+  void (*multiply)(const Product&, int first_row, int rows, int strip);
+  void (*normalize)(const Norm&, const float* x, float* y);
+  void (*rotate)(const float* x, const float* cos_sin, int heads, int head_dim, float* y);
+  void (*attend)(const Attention&);
+
+  // On a row of scores, padded with minus infinity to whole Vecs.
+  bool (*all_finite)(const float* x, int count);
+  float (*maximum)(const float* x, int count);
+  float (*log_sum_exp)(const float* x, int count, float maximum);           // Of x - maximum.
+  int (*find_above)(const float* x, int from, int count, float threshold);  // `count` if there is none.
+};
+
+}  // namespace samewise

@@ -1,0 +1,62 @@
+// The register tile behind every product. Each output is one chain of fused multiply-adds in k order, so its bits
+// depend on neither the tile's shape nor its neighbours.
+#pragma once
+
+#include "kernels/kernels.h"
+#include "simd/vec.h"
+
+namespace samewise::SAMEWISE_SET {
+
+template <int N>
+struct Int {
+  static constexpr int value = N;
+};
+
+// Calls f(Int<count>) for a count from 1 to Most.
+template <int Most, class F>
+SAMEWISE_INLINE void with_constant(int count, F f) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, f);
+  }
+  f(Int<Most>{});
+}
+
+// How many Vecs of columns, up to `most`, fit in registers beside each other for this many rows.
+constexpr int tile_width(int rows, int most) {
+  return most == 1 || rows * most <= kAccumulators ? most : tile_width(rows, most / 2);
+}
+
+template <int Height, int Width>
+struct Tile {
+  Vec sums[Height][Width];
+
+  template <class F>
+  SAMEWISE_INLINE void for_each(F f) {
+    SAMEWISE_UNROLL
+    for (int r = 0; r < Height; ++r) {
+      SAMEWISE_UNROLL
+      for (int c = 0; c < Width; ++c) f(sums[r][c], r, c);
+    }
+  }
+
+  SAMEWISE_INLINE void clear() {
+    for_each([](Vec& sum, int, int) { sum = splat(0); });
+  }
+  SAMEWISE_INLINE void read(const float* from, size_t stride) {
+    for_each([=](Vec& sum, int r, int c) { sum = load(from + r * stride + c * kLanes); });
+  }
+  SAMEWISE_INLINE void write(float* to, size_t stride) {
+    for_each([=](Vec& sum, int r, int c) { store(to + r * stride + c * kLanes, sum); });
+  }
+
+  // One link of every chain: sums[r][c] += x[r * stride] * weights(c).
+  template <class Weights>
+  SAMEWISE_INLINE void add(const float* x, size_t stride, Weights weights) {
+    Vec w[Width];
+    SAMEWISE_UNROLL
+    for (int c = 0; c < Width; ++c) w[c] = weights(c);
+    for_each([&](Vec& sum, int r, int c) { sum = fma(splat(x[r * stride]), w[c], sum); });
+  }
+};
+
+}  // namespace samewise::SAMEWISE_SET

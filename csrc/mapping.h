@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+
+namespace samewise {
+
+// Zeroed address space, aligned to at least 4 KiB, that takes up memory only as it is touched.
+class Mapping {
+ public:
+  Mapping() = default;
+  explicit Mapping(size_t bytes);
+  Mapping(Mapping&& other) noexcept { *this = static_cast<Mapping&&>(other); }
+  Mapping& operator=(Mapping&& other) noexcept;
+  ~Mapping();
+
+  char* bytes() const { return data_; }
+  float* floats() const { return reinterpret_cast<float*>(data_); }
+  size_t size() const { return size_; }
+
+  // Makes room for `count` floats. Growing loses the contents.
+  float* hold_floats(size_t count) {
+    if (count * sizeof(float) > size_) *this = Mapping(2 * count * sizeof(float));
+    return floats();
+  }
+
+ private:
+  void* reserved_ = nullptr;
+  char* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+}  // namespace samewise

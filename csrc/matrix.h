@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+
+#include "device.h"
+
+namespace samewise {
+
+// A two-dimensional array as a checkpoint has it: entry (output, k) is at output * output_step + k * depth_step.
+struct Weights {
+  const void* data;
+  Storage storage;
+  int outputs, depth;
+  ptrdiff_t output_step, depth_step;
+};
+
+// The narrowest type that holds each of these values exactly.
+Storage narrowest_storage(Device& device, const float* values, size_t count);
+
+// Weights packed into panels of 16 output columns, with a Vec of columns for each k.
+//
+// In bfloat16, rows k and k + 1 share 32-bit words, low half first, so that one shift or mask widens either.
+// A gated matrix alternates panels of its gate and of its other half.
+class Matrix {
+ public:
+  // A gated matrix has `outputs` outputs in each half.
+  Matrix(std::shared_ptr<Device> device, int outputs, int depth, Storage storage, bool gated);
+
+  // Packs outputs from `first` on; those of a gated matrix's second half start at `outputs`.
+  // The weights have this matrix's type, or are float32 values that it holds exactly.
+  void fill(int first, const Weights& weights);
+
+  // The weights of one output: a row of an embedding table.
+  void read(int output, float* values) const;
+
+  // Where an output lies among the packed columns.
+  int column_of(int output) const;
+
+  int strips() const;
+  const char* panels() const { return data_.get(); }
+
+  const std::shared_ptr<Device> device;
+  const int outputs, depth;
+  const Storage storage;
+  const bool gated;
+  const size_t panel_bytes;
+
+ private:
+  template <class From, class To, class Convert>
+  void pack(int first, const Weights& weights, Convert convert);
+
+  std::shared_ptr<char> data_;
+};
+
+}  // namespace samewise

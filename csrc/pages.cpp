@@ -1,0 +1,87 @@
+#include "pages.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "common.h"
+
+namespace samewise {
+namespace {
+
+struct Task {
+  const Segment* segment;
+  int head, first, rows;
+};
+
+// By segment, then head, then block, so that a thread's next task reads the same pages or the ones right after.
+std::vector<Task> split_into_tasks(const PagedLayer& paged, int block) {
+  std::vector<Task> tasks;
+  tasks.reserve(paged.segments.size() * paged.layout.heads);
+  for (const Segment& segment : paged.segments) {
+    for (int head = 0; head < paged.layout.heads; ++head) {
+      for (int first = 0; first < segment.rows; first += block) {
+        tasks.push_back({&segment, head, first, std::min(block, segment.rows - first)});
+      }
+    }
+  }
+  return tasks;
+}
+
+Rows offset(Rows rows, size_t row, size_t column) { return {rows.data + row * rows.stride + column, rows.stride}; }
+
+}  // namespace
+
+PageLayout::PageLayout(int layers, int heads, int head_dim) : layers(layers), heads(heads), head_dim(head_dim) {
+  require(is_extent(layers) && is_extent(heads) && is_extent(head_dim) && is_extent(1LL * heads * head_dim) &&
+              is_extent(1LL * layers * heads * head_dim),
+          "the cache's layers, heads and head size are out of range");
+  value_stride = round_up(head_dim, kLanes);
+  head_floats = size_t{kPageTokens} * (head_dim + value_stride);
+  // An odd number of head-sized blocks, or the same head of every page would compete for the same cache sets.
+  page_floats = (layers * heads | 1) * head_floats;
+}
+
+HeadPages PageLayout::head(float* pages, int layer, int head) const {
+  return {pages + (layer * heads + head) * head_floats, page_floats, head_dim, value_stride};
+}
+
+void write_pages(Device& device, const PagedLayer& to, Rows keys, Rows values) {
+  const std::vector<Task> tasks = split_into_tasks(to, 4 * kPageTokens);
+  device.pool.run(static_cast<int>(tasks.size()), [&](int index, int) {
+    const auto& [segment, head, first, rows] = tasks[index];
+    const HeadPages cache = to.layout.head(to.pages, to.layer, head);
+    const int head_dim = cache.head_dim;
+    for (int i = first; i < first + rows; ++i) {
+      const int position = segment->first_position + i, slot = position % kPageTokens;
+      float* page = cache.data + segment->pages[position / kPageTokens] * cache.page_stride;
+      const float* key = offset(keys, segment->first_row + i, head * head_dim).data;
+      const float* value = offset(values, segment->first_row + i, head * head_dim).data;
+      for (int d = 0; d < head_dim; ++d) page[d * kPageTokens + slot] = key[d];
+      std::memcpy(page + head_dim * kPageTokens + slot * cache.value_stride, value, head_dim * sizeof(float));
+    }
+  });
+}
+
+void attend_pages(Device& device, const PagedLayer& from, const AttentionSpec& spec, Rows queries, Rows out,
+                  Mapping& scratch) {
+  int most_keys = 0;
+  for (const Segment& segment : from.segments) most_keys = std::max(most_keys, segment.keys);
+  const size_t thread_floats =
+      round_up(size_t{kQueryTile} * (round_up(most_keys, kPageTokens) + 2 * from.layout.value_stride), 1024);
+  float* const thread_scratch = scratch.hold_floats(thread_floats * device.pool.threads());
+
+  const int group = spec.heads / from.layout.heads;
+  const std::vector<Task> tasks = split_into_tasks(from, 4 * kQueryTile);
+  device.pool.run(static_cast<int>(tasks.size()), [&](int index, int thread) {
+    const auto& [segment, head, first, rows] = tasks[index];
+    const size_t row = segment->first_row + first, first_head = head * group,
+                 column = first_head * from.layout.head_dim;
+    const float* bias = spec.bias.empty() ? nullptr : spec.bias.data() + first_head * 2 * (spec.reach + kLanes);
+    device.kernels.attend({offset(queries, row, column), offset(out, row, column), rows, group,
+                           from.layout.head(from.pages, from.layer, head), segment->pages,
+                           segment->first_position + first, segment->keys, spec.causal, spec.scale, bias, spec.reach,
+                           thread_scratch + thread * thread_floats});
+  });
+}
+
+}  // namespace samewise

@@ -1,0 +1,267 @@
+#include "program.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "angles.h"
+#include "common.h"
+
+namespace samewise {
+namespace {
+
+Program::Floats padded(Program::Floats values) {
+  values.resize(round_up(values.size(), kLanes));
+  return values;
+}
+
+const float* data_or_null(const Program::Floats& values) { return values.empty() ? nullptr : values.data(); }
+
+// Extends each head's bias by a Vec on both sides, so that the kernel clamps once per load.
+AttentionSpec make_spec(int heads, float scale, bool causal, const Program::Floats& bias) {
+  AttentionSpec spec{heads, scale, causal, {}, 0};
+  if (bias.empty()) return spec;
+  const size_t span = bias.size() / heads;
+  require(is_extent(bias.size()) && span * heads == bias.size() && span % 2 == 1,
+          "the bias needs an odd number of values per head");
+  spec.reach = static_cast<int>(span / 2);
+  for (int head = 0; head < heads; ++head) {
+    for (int distance = -spec.reach - kLanes; distance < spec.reach + kLanes; ++distance) {
+      spec.bias.push_back(bias[head * span + spec.reach + std::clamp(distance, -spec.reach, spec.reach)]);
+    }
+  }
+  return spec;
+}
+
+// Few enough rows to stay in the second-level cache while the strips pass by.
+int rows_per_block(int rows, int depth) {
+  const int most = std::max(48, (256 << 10) / (depth * 4));
+  return std::min(rows, round_up(ceil_div(rows, ceil_div(rows, most)), 12));
+}
+
+}  // namespace
+
+Program::Program(std::shared_ptr<Device> device, PageLayout layout) : device(std::move(device)), layout(layout) {
+  require(this->device != nullptr, "a program needs a device");
+}
+
+int Program::width(int value) const {
+  require(value >= 0 && static_cast<size_t>(value) < values_.size(), "this program has no such value");
+  return values_[value].width;
+}
+
+int Program::add_value(int width) {
+  require(!finished_ && is_extent(width), "a value needs an unfinished program, and a width from 1 to 2**24");
+  // The extra Vec keeps rows from falling on the same cache sets.
+  buffers_.push_back({round_up<size_t>(width, kStripColumns) + kLanes, operations_.size(), operations_.size()});
+  values_.push_back({static_cast<int>(buffers_.size()) - 1, 0, width});
+  return static_cast<int>(values_.size()) - 1;
+}
+
+void Program::record(std::initializer_list<std::optional<int>> used, std::function<void(const Pass&)> operation) {
+  require(!finished_, "the program is finished");
+  for (const auto& value : used) {
+    if (value) buffers_[values_[*value].buffer].last_use = operations_.size();
+  }
+  operations_.push_back(std::move(operation));
+}
+
+Rows Program::rows_of(int value) const {
+  const Buffer& buffer = buffers_[values_[value].buffer];
+  return {workspace_.floats() + buffer.start * rows_ + values_[value].column, buffer.stride};
+}
+
+float* Program::row_of(int value, size_t row) const {
+  const Rows rows = rows_of(value);
+  return rows.data + row * rows.stride;
+}
+
+template <class F>
+void Program::for_each_row(const Pass& pass, F f) {
+  constexpr int kBlock = 8;
+  device->pool.run(ceil_div(pass.rows, kBlock), [&](int block, int) {
+    for (int row = block * kBlock; row < std::min(pass.rows, (block + 1) * kBlock); ++row) f(row);
+  });
+}
+
+int Program::input(int width) {
+  const int y = add_value(width);
+  record({}, [this, y, width](const Pass& pass) {
+    require(pass.input_width == width, "the program's input has another width");
+    for_each_row(pass, [&](int row) { std::memcpy(row_of(y, row), pass.input[row], width * sizeof(float)); });
+  });
+  return y;
+}
+
+int Program::embed(std::shared_ptr<Matrix> table, bool by_position, int offset, float scale,
+                   std::optional<int> residual) {
+  require(table && table->device == device && offset >= 0 && offset < table->outputs,
+          "no table on this device, or a bad offset");
+  require(!residual || width(*residual) == table->depth, "the residual has another width than the table");
+  const int y = add_value(table->depth);
+  record({residual}, [=](const Pass& pass) {
+    const auto& ids = by_position ? pass.positions : pass.tokens;
+    require(ids.size() == rows_, "these rows have no tokens");
+    for (int id : ids) require(id >= 0 && id < table->outputs - offset, "a token or position is outside its table");
+    for_each_row(pass, [&](int row) {
+      float* out = row_of(y, row);
+      const float* added = residual ? row_of(*residual, row) : nullptr;
+      table->read(ids[row] + offset, out);
+      for (int i = 0; i < table->depth; ++i) out[i] = added ? out[i] * scale + added[i] : out[i] * scale;
+    });
+  });
+  return y;
+}
+
+int Program::norm(int x, Floats weight, Floats bias, float epsilon, bool centred, float scale) {
+  const size_t count = width(x);
+  require(weight.size() == count && (bias.empty() || bias.size() == count),
+          "the norm has another width than its input");
+  const int y = add_value(width(x));
+  record({x}, [=, weight = padded(std::move(weight)), bias = padded(std::move(bias))](const Pass& pass) {
+    const Norm norm{weight.data(), data_or_null(bias), width(x), epsilon, scale, centred};
+    for_each_row(pass, [&](int row) { device->kernels.normalize(norm, row_of(x, row), row_of(y, row)); });
+  });
+  return y;
+}
+
+int Program::linear(int x, std::shared_ptr<Matrix> matrix, const Floats& bias, Activation activation,
+                    std::optional<int> residual) {
+  require(matrix && matrix->device == device && matrix->depth == width(x), "the matrix does not fit its input");
+  require(!residual || width(*residual) == matrix->outputs, "the residual has another width than the output");
+  const int columns = matrix->outputs * (matrix->gated ? 2 : 1), strips = matrix->strips();
+  require(bias.empty() || bias.size() == static_cast<size_t>(columns), "the bias has another width than the matrix");
+  Floats packed_bias(bias.empty() ? 0 : strips * kStripColumns);
+  for (size_t i = 0; i < bias.size(); ++i) packed_bias[matrix->column_of(static_cast<int>(i))] = bias[i];
+
+  const int y = add_value(matrix->outputs);
+  record({x, residual}, [=](const Pass& pass) {
+    const Product product{rows_of(x),
+                          rows_of(y),
+                          residual ? rows_of(*residual) : Rows{},
+                          matrix->panels(),
+                          matrix->panel_bytes,
+                          matrix->storage,
+                          matrix->depth,
+                          data_or_null(packed_bias),
+                          activation,
+                          matrix->gated};
+    const int block = rows_per_block(pass.rows, matrix->depth), blocks = ceil_div(pass.rows, block);
+    require(1LL * blocks * strips <= INT32_MAX, "too many rows for this matrix");
+    device->pool.run(blocks * strips, [&](int task, int) {
+      const int first = task / strips * block;
+      device->kernels.multiply(product, first, std::min(block, pass.rows - first), task % strips);
+    });
+  });
+  return y;
+}
+
+int Program::slice(int x, int column, int count) {
+  require(!finished_ && column >= 0 && count > 0 && count <= width(x) - column, "the slice is outside its value");
+  values_.push_back({values_[x].buffer, values_[x].column + column, count});
+  return static_cast<int>(values_.size()) - 1;
+}
+
+int Program::angles(Floats frequencies, float scale) {
+  require(is_extent(frequencies.size()), "rope needs frequencies");
+  const int half = static_cast<int>(frequencies.size()), y = add_value(2 * half);
+  record({}, [=](const Pass& pass) {
+    require(pass.positions.size() == rows_, "these rows have no positions");
+    for_each_row(pass, [&](int row) {
+      float* out = row_of(y, row);
+      for (int i = 0; i < half; ++i) {
+        // The angle is rounded to float32 first, as transformers does.
+        const auto [cos, sin] = cos_sin(static_cast<float>(pass.positions[row]) * frequencies[i]);
+        out[i] = static_cast<float>(cos) * scale, out[half + i] = static_cast<float>(sin) * scale;
+      }
+    });
+  });
+  return y;
+}
+
+int Program::rotate(int x, int angles) {
+  const int head_dim = width(angles), heads = width(x) / head_dim;
+  require(head_dim % 2 == 0 && heads * head_dim == width(x), "the angles do not fit the heads");
+  const int y = add_value(width(x));
+  record({x, angles}, [=](const Pass& pass) {
+    for_each_row(pass, [&](int row) {
+      device->kernels.rotate(row_of(x, row), row_of(angles, row), heads, head_dim, row_of(y, row));
+    });
+  });
+  return y;
+}
+
+void Program::write_cache(int layer, int keys, int values) {
+  require(layer >= 0 && layer < layout.layers, "the cache has no such layer");
+  require(width(keys) == layout.heads * layout.head_dim && width(values) == width(keys),
+          "keys and values do not fit the cache");
+  record({keys, values}, [=](const Pass& pass) {
+    write_pages(*device, {layout, pass.pages, layer, pass.own}, rows_of(keys), rows_of(values));
+  });
+}
+
+int Program::attend_cache(int queries, int layer, Keys keys, float scale, const Floats& bias) {
+  require(layer >= 0 && layer < layout.layers, "the cache has no such layer");
+  require(width(queries) % (layout.heads * layout.head_dim) == 0, "the queries do not fit the cache's heads");
+  const AttentionSpec spec = make_spec(width(queries) / layout.head_dim, scale, keys == Keys::own, bias);
+  const int y = add_value(width(queries));
+  record({queries}, [=](const Pass& pass) {
+    const PagedLayer from{layout, pass.pages, layer, keys == Keys::own ? pass.own : pass.source};
+    attend_pages(*device, from, spec, rows_of(queries), rows_of(y), attention_scratch_);
+  });
+  return y;
+}
+
+int Program::attend_within(int queries, int keys, int values, int heads, float scale, const Floats& bias) {
+  require(heads > 0 && width(queries) % heads == 0 && width(keys) == width(queries) && width(values) == width(queries),
+          "queries, keys and values do not fit the heads");
+  const PageLayout local(1, heads, width(queries) / heads);
+  const AttentionSpec spec = make_spec(heads, scale, false, bias);
+  const int y = add_value(width(queries));
+  record({queries, keys, values}, [=](const Pass& pass) {
+    // The keys go through pages of their own, which last for this operation only.
+    std::vector<int32_t> numbers(pass.rows / kPageTokens + pass.own.size());
+    std::iota(numbers.begin(), numbers.end(), 0);
+    std::vector<Segment> segments;
+    const int32_t* next = numbers.data();
+    for (const Segment& own : pass.own) {
+      segments.push_back({own.first_row, own.rows, 0, next, own.rows});
+      next += ceil_div(own.rows, kPageTokens);
+    }
+    const PagedLayer paged{local, local_pages_.hold_floats(numbers.size() * local.page_floats), 0, segments};
+    write_pages(*device, paged, rows_of(keys), rows_of(values));
+    attend_pages(*device, paged, spec, rows_of(queries), rows_of(y), attention_scratch_);
+  });
+  return y;
+}
+
+void Program::finish(std::optional<int> result) {
+  require(!finished_, "the program is finished");
+  if (result && width(*result)) buffers_[values_[*result].buffer].last_use = operations_.size();
+  std::vector<const Buffer*> latest_in_slot;
+  for (Buffer& buffer : buffers_) {
+    const auto slot = std::find_if(latest_in_slot.begin(), latest_in_slot.end(), [&](const Buffer* other) {
+      return other->stride == buffer.stride && other->last_use < buffer.first_use;
+    });
+    if (slot == latest_in_slot.end()) {
+      buffer.start = floats_per_row_;
+      floats_per_row_ += buffer.stride;
+      latest_in_slot.push_back(&buffer);
+    } else {
+      buffer.start = (*slot)->start;
+      *slot = &buffer;
+    }
+  }
+  result_ = result;
+  finished_ = true;
+}
+
+Rows Program::run(const Pass& pass) {
+  require(finished_ && is_extent(pass.rows), "a run needs a finished program and from 1 to 2**24 rows");
+  rows_ = pass.rows;
+  workspace_.hold_floats(floats_per_row_ * rows_ + kStripColumns);
+  for (const auto& operation : operations_) operation(pass);
+  return result_ ? rows_of(*result_) : Rows{};
+}
+
+}  // namespace samewise

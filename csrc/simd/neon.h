@@ -1,0 +1,72 @@
+#pragma once
+
+#include <arm_neon.h>
+
+#define SAMEWISE_SET neon
+
+namespace samewise::neon {
+
+constexpr int kAccumulators = 5, kTileRows = 5;
+
+struct Vec {
+  float32x4_t q[4];
+};
+
+template <class F, class... Vecs>
+SAMEWISE_INLINE Vec each(F f, Vecs... v) {
+  return {{f(v.q[0]...), f(v.q[1]...), f(v.q[2]...), f(v.q[3]...)}};
+}
+
+SAMEWISE_INLINE uint32x4_t bits(float32x4_t a) { return vreinterpretq_u32_f32(a); }
+SAMEWISE_INLINE float32x4_t from_bits(uint32x4_t a) { return vreinterpretq_f32_u32(a); }
+SAMEWISE_INLINE float32x4_t widen(const uint16_t* p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
+
+SAMEWISE_INLINE Vec load(const float* p) {
+  return {{vld1q_f32(p), vld1q_f32(p + 4), vld1q_f32(p + 8), vld1q_f32(p + 12)}};
+}
+SAMEWISE_INLINE Vec load_half(const uint16_t* p) { return {{widen(p), widen(p + 4), widen(p + 8), widen(p + 12)}}; }
+SAMEWISE_INLINE void store(float* p, Vec a) {
+  vst1q_f32(p, a.q[0]), vst1q_f32(p + 4, a.q[1]), vst1q_f32(p + 8, a.q[2]), vst1q_f32(p + 12, a.q[3]);
+}
+SAMEWISE_INLINE Vec splat(float x) { return {{vdupq_n_f32(x), vdupq_n_f32(x), vdupq_n_f32(x), vdupq_n_f32(x)}}; }
+SAMEWISE_INLINE Vec operator+(Vec a, Vec b) {
+  return each([](auto x, auto y) { return vaddq_f32(x, y); }, a, b);
+}
+SAMEWISE_INLINE Vec operator-(Vec a, Vec b) {
+  return each([](auto x, auto y) { return vsubq_f32(x, y); }, a, b);
+}
+SAMEWISE_INLINE Vec operator*(Vec a, Vec b) {
+  return each([](auto x, auto y) { return vmulq_f32(x, y); }, a, b);
+}
+SAMEWISE_INLINE Vec operator/(Vec a, Vec b) {
+  return each([](auto x, auto y) { return vdivq_f32(x, y); }, a, b);
+}
+SAMEWISE_INLINE Vec fma(Vec a, Vec b, Vec c) {
+  return each([](auto x, auto y, auto z) { return vfmaq_f32(z, x, y); }, a, b, c);
+}
+SAMEWISE_INLINE Vec if_less(Vec a, Vec b, Vec x, Vec y) {
+  return each([](auto p, auto q, auto r, auto s) { return vbslq_f32(vcltq_f32(p, q), r, s); }, a, b, x, y);
+}
+// Not vmaxq and vminq, which treat NaN and signed zero differently from x86.
+SAMEWISE_INLINE Vec max(Vec a, Vec b) { return if_less(b, a, a, b); }
+SAMEWISE_INLINE Vec min(Vec a, Vec b) { return if_less(a, b, a, b); }
+SAMEWISE_INLINE bool any_greater(Vec a, Vec b) {
+  const auto half = [&](int i) { return vorrq_u32(vcgtq_f32(a.q[i], b.q[i]), vcgtq_f32(a.q[i + 1], b.q[i + 1])); };
+  return vmaxvq_u32(vorrq_u32(half(0), half(2))) != 0;
+}
+SAMEWISE_INLINE Vec bit_and(Vec a, Vec b) {
+  return each([](auto x, auto y) { return from_bits(vandq_u32(bits(x), bits(y))); }, a, b);
+}
+SAMEWISE_INLINE Vec bit_or(Vec a, Vec b) {
+  return each([](auto x, auto y) { return from_bits(vorrq_u32(bits(x), bits(y))); }, a, b);
+}
+template <int N>
+SAMEWISE_INLINE Vec shift_left(Vec a) {
+  return each([](auto x) { return from_bits(vshlq_n_u32(bits(x), N)); }, a);
+}
+template <int N>
+SAMEWISE_INLINE Vec shift_right(Vec a) {
+  return each([](auto x) { return from_bits(vshrq_n_u32(bits(x), N)); }, a);
+}
+
+}  // namespace samewise::neon

@@ -1,0 +1,87 @@
+// Vec: sixteen float lanes on every instruction set, so that one source gives the same bits on all of them.
+//
+// Each header defines, in the namespace of its set:
+//   kAccumulators, kTileRows   how many Vecs a tile may keep in registers, and the most rows it spans
+//   load, load_half, store, splat, + - * /, fma
+//   max(a, b), min(a, b)       `a > b ? a : b` and `a < b ? a : b`, so a NaN in b comes through
+//   if_less(a, b, x, y)        `a < b ? x : y`
+//   any_greater(a, b)
+//   shift_left<N>, shift_right<N>, bit_and, bit_or   on the lanes' bits
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#if defined(_MSC_VER)
+#define SAMEWISE_INLINE __forceinline
+#define SAMEWISE_UNROLL
+#else
+#define SAMEWISE_INLINE inline __attribute__((always_inline))
+#define SAMEWISE_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+#if defined(SAMEWISE_BUILD_avx512)
+#include "simd/avx512.h"
+#elif defined(SAMEWISE_BUILD_avx2)
+#include "simd/avx2.h"
+#elif defined(SAMEWISE_BUILD_neon)
+#include "simd/neon.h"
+#else
+#include "simd/portable.h"
+#endif
+
+namespace samewise::SAMEWISE_SET {
+
+// Takes an integer, since a prefetch may point past the end of an allocation.
+SAMEWISE_INLINE void prefetch(uintptr_t address) {
+#if !defined(_MSC_VER)
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+#elif defined(SAMEWISE_BUILD_avx2) || defined(SAMEWISE_BUILD_avx512)
+  _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T0);
+#endif
+}
+
+SAMEWISE_INLINE Vec splat_bits(uint32_t bits) {
+  float value;
+  std::memcpy(&value, &bits, sizeof value);
+  return splat(value);
+}
+
+// The first `count` lanes of x, and `fill` in the others.
+SAMEWISE_INLINE Vec first_lanes(Vec x, int count, float fill) {
+  static constexpr float kIndex[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return if_less(load(kIndex), splat(static_cast<float>(count)), x, splat(fill));
+}
+
+// Reads a whole Vec, of which `remaining` lanes may be all that count.
+SAMEWISE_INLINE Vec load_up_to(const float* from, int remaining, float fill) {
+  return remaining >= 16 ? load(from) : first_lanes(load(from), remaining, fill);
+}
+
+SAMEWISE_INLINE void store_up_to(float* to, int remaining, Vec x) {
+  if (remaining >= 16) return store(to, x);
+  float lanes[16];
+  store(lanes, x);
+  std::memcpy(to, lanes, remaining * sizeof(float));
+}
+
+// The one tree that every reduction across lanes uses.
+template <class Combine>
+SAMEWISE_INLINE float reduce(Vec x, Combine combine) {
+  float lanes[16];
+  store(lanes, x);
+  for (int i = 0; i < 8; ++i) lanes[i] = combine(lanes[i], lanes[i + 8]);
+  for (int i = 0; i < 4; ++i) lanes[i] = combine(lanes[i], lanes[i + 4]);
+  return combine(combine(lanes[0], lanes[2]), combine(lanes[1], lanes[3]));
+}
+
+SAMEWISE_INLINE float sum_lanes(Vec x) {
+  return reduce(x, [](float a, float b) { return a + b; });
+}
+
+SAMEWISE_INLINE float max_lanes(Vec x) {
+  return reduce(x, [](float a, float b) { return a > b ? a : b; });
+}
+
+}  // namespace samewise::SAMEWISE_SET

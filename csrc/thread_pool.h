@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+
+namespace samewise {
+
+// Runs numbered tasks on the calling thread and on workers that spin briefly between jobs, then sleep.
+//
+// Each thread starts on a contiguous share, so that it streams through memory, and then takes from the far end of the
+// others'. A job waits for its tasks, never for a thread: a worker that the system has paused delays nobody.
+// One thread calls at a time.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  int threads() const { return threads_; }
+
+  // Calls task(index, thread) for each index below `count`. Passes on the first exception of a task.
+  template <class Task>
+  void run(int count, const Task& task) {
+    run_erased(count, &task,
+               [](const void* erased, int index, int thread) { (*static_cast<const Task*>(erased))(index, thread); });
+  }
+
+ private:
+  using Call = void (*)(const void*, int, int);
+  class Crew;
+
+  void run_erased(int count, const void* task, Call call);
+  void forget_crew_after_fork();
+
+  int threads_;
+  std::unique_ptr<Crew> crew_;
+};
+
+}  // namespace samewise
