@@ -1,0 +1,37 @@
+"""Text generation with transformers' answers, the same on every run and route."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from samewise.errors import GenerationError, InputError, LoadError, SamewiseError
+from samewise.outputs import CompletionOutput, Logprob, RequestOutput
+from samewise.prompts import ExplicitEncoderDecoderPrompt, TextPrompt, TokensPrompt
+from samewise.settings import SamplingParams, Setting
+
+if TYPE_CHECKING:
+    from samewise.llm import LLM
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "ExplicitEncoderDecoderPrompt",
+    "GenerationError",
+    "InputError",
+    "LoadError",
+    "Logprob",
+    "RequestOutput",
+    "SamewiseError",
+    "SamplingParams",
+    "Setting",
+    "TextPrompt",
+    "TokensPrompt",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that `import samewise` and `samewise --help` load no heavy library.
+    if name == "LLM":
+        return importlib.import_module("samewise.llm").LLM
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("samewise")
+    raise AttributeError(f"module 'samewise' has no attribute {name!r}")

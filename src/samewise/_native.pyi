@@ -1,0 +1,92 @@
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Floats = NDArray[np.float32]
+
+PAGE_TOKENS: int
+
+def instruction_sets() -> list[str]: ...
+
+class Storage(enum.Enum):
+    float32 = 0
+    bfloat16 = 1
+    float16 = 2
+
+class Activation(enum.Enum):
+    none = 0
+    relu = 1
+    gelu = 2
+    gelu_tanh = 3
+    silu = 4
+
+class Keys(enum.Enum):
+    own = 0
+    source = 1
+
+class Device:
+    def __init__(self, instruction_set: str, threads: int) -> None: ...
+    def narrowest_storage(self, values: _Floats) -> Storage: ...
+
+class Matrix:
+    def __init__(self, device: Device, outputs: int, depth: int, storage: Storage, gated: bool) -> None: ...
+    @property
+    def storage(self) -> Storage: ...
+    def fill(self, first: int, weights: NDArray[Any]) -> None: ...
+
+class PageLayout:
+    def __init__(self, layers: int, heads: int, head_dim: int) -> None: ...
+    @property
+    def page_bytes(self) -> int: ...
+
+class Program:
+    def __init__(self, device: Device, layout: PageLayout) -> None: ...
+    def width(self, value: int, /) -> int: ...
+    def input(self, width: int, /) -> int: ...
+    def embed(self, table: Matrix, by_position: bool, offset: int, scale: float, residual: int | None) -> int: ...
+    def norm(
+        self, x: int, weight: _Floats, bias: _Floats | None, epsilon: float, centred: bool, scale: float
+    ) -> int: ...
+    def linear(
+        self, x: int, matrix: Matrix, bias: _Floats | None, activation: Activation, residual: int | None
+    ) -> int: ...
+    def slice(self, x: int, column: int, width: int, /) -> int: ...
+    def angles(self, frequencies: _Floats, scale: float, /) -> int: ...
+    def rotate(self, x: int, angles: int, /) -> int: ...
+    def write_cache(self, layer: int, keys: int, values: int, /) -> None: ...
+    def attend_cache(self, queries: int, layer: int, keys: Keys, scale: float, bias: _Floats | None) -> int: ...
+    def attend_within(
+        self, queries: int, keys: int, values: int, heads: int, scale: float, bias: _Floats | None
+    ) -> int: ...
+    def finish(self, result: int | None) -> None: ...
+
+class Model:
+    def __init__(self, encoder: Program | None, decoder: Program, head: Program, pages: int) -> None: ...
+    def step(
+        self, copies: list[tuple[int, int]], sources: list[Any], spans: list[Any], picks: list[Any]
+    ) -> list[Choice]: ...
+
+class Rules:
+    def __init__(self, *, min_tokens: int = 0, ending_tokens: Sequence[int] = (), logprobs: int = -1) -> None: ...
+
+class Candidate:
+    token: int
+    logprob: float
+    rank: int
+
+class Failure(enum.Enum):
+    none = 0
+    not_finite = 1
+    all_masked = 2
+
+class Choice:
+    failure: Failure
+    chosen: list[Candidate]
+    likeliest: list[Candidate]
+
+class Selector:
+    def __init__(self, device: Device) -> None: ...
+    def select(self, logits: _Floats, picks: list[Any]) -> list[Choice]: ...

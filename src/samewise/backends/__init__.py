@@ -1,0 +1,1 @@
+"""The runners: each implements `samewise.plan.Runner`."""

@@ -1,0 +1,87 @@
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samewise import _native
+from samewise.backends.cpu.weights import Weights
+from samewise.ops import Activation, Dense, RelativeBias, Rotary
+
+
+class Recorder:
+    """`samewise.ops.Ops` that writes a native program instead of computing. A handle is a value's number in it."""
+
+    def __init__(self, program: _native.Program, weights: Weights) -> None:
+        self.program, self._weights = program, weights
+
+    def embed(self, table: Dense, *, scale: float = 1.0) -> int:
+        return self.program.embed(
+            self._weights.matrix([table]), by_position=False, offset=0, scale=scale, residual=None
+        )
+
+    def add_positions(self, x: int, table: Dense, *, offset: int = 0) -> int:
+        return self.program.embed(self._weights.matrix([table]), by_position=True, offset=offset, scale=1.0, residual=x)
+
+    def rms_norm(self, x: int, name: str, epsilon: float, *, scale: float = 1.0) -> int:
+        weight = self._weights.floats(f"{name}.weight", self.program.width(x))
+        return self.program.norm(x, weight, None, epsilon, centred=False, scale=scale)
+
+    def layer_norm(self, x: int, name: str, epsilon: float) -> int:
+        weight, bias = (self._weights.floats(f"{name}.{part}", self.program.width(x)) for part in ("weight", "bias"))
+        return self.program.norm(x, weight, bias, epsilon, centred=True, scale=1.0)
+
+    def linear(
+        self,
+        x: int,
+        layer: Dense,
+        *,
+        activation: Activation | None = None,
+        times: Dense | None = None,
+        residual: int | None = None,
+    ) -> int:
+        layers = [layer, times] if times else [layer]
+        matrix = self._weights.matrix(layers, gated=times is not None)
+        return self.program.linear(
+            x, matrix, self._weights.bias(layers), _native.Activation[activation or "none"], residual
+        )
+
+    def project(self, x: int, *layers: Dense) -> Sequence[int]:
+        y = self.program.linear(
+            x, self._weights.matrix(layers), self._weights.bias(layers), _native.Activation.none, None
+        )
+        return self._slices(y, [layer.outputs for layer in layers])
+
+    def split(self, x: int, parts: int) -> Sequence[int]:
+        return self._slices(x, [self.program.width(x) // parts] * parts)
+
+    def angles(self, rotary: Rotary) -> int:
+        return self.program.angles(np.array(rotary.frequencies, np.float32), rotary.scale)
+
+    def rope(self, x: int, angles: int) -> int:
+        return self.program.rotate(x, angles)
+
+    def write_cache(self, layer: int, keys: int, values: int) -> None:
+        self.program.write_cache(layer, keys, values)
+
+    def encoder_attention(
+        self, queries: int, keys: int, values: int, *, heads: int, scale: float, bias: RelativeBias | None = None
+    ) -> int:
+        return self.program.attend_within(queries, keys, values, heads, scale, self._bias_by_distance(bias))
+
+    def paged_attention(self, queries: int, layer: int, *, scale: float, bias: RelativeBias | None = None) -> int:
+        return self.program.attend_cache(queries, layer, _native.Keys.own, scale, self._bias_by_distance(bias))
+
+    def cross_attention(self, queries: int, layer: int, *, scale: float) -> int:
+        return self.program.attend_cache(queries, layer, _native.Keys.source, scale, None)
+
+    def _slices(self, x: int, widths: list[int]) -> list[int]:
+        return [
+            self.program.slice(x, end - width, width) for width, end in zip(widths, accumulate(widths), strict=True)
+        ]
+
+    def _bias_by_distance(self, bias: RelativeBias | None) -> NDArray[np.float32] | None:
+        if bias is None:
+            return None
+        table = self._weights.floats(f"{bias.name}.weight", bias.buckets, bias.heads)
+        return np.ascontiguousarray(table[list(bias.bucket_by_distance)].T)

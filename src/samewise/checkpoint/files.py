@@ -1,0 +1,63 @@
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from samewise.errors import LoadError, first_line
+
+MAX_SETTINGS_BYTES = 32 << 20
+
+
+class Files:
+    """The files of one model, in a folder. `name` is what the user called it."""
+
+    def __init__(self, name: str, folder: Path, names: Collection[str] | None = None) -> None:
+        self.name = name
+        self._folder = folder
+        try:
+            self.names = frozenset(
+                [path.name for path in folder.iterdir() if path.exists()] if names is None else names
+            )
+        except OSError as error:
+            raise LoadError(f"Cannot read the folder {name}: {error.strerror}.") from error
+
+    def path(self, file: str) -> Path:
+        if file not in self.names:
+            raise self.missing(file)
+        return self._folder / file
+
+    def missing(self, what: str) -> LoadError:
+        return LoadError(f"{self.name} has no {what}. Copy or download the whole model again.")
+
+    def damaged(self, file: str, error: BaseException) -> LoadError:
+        return LoadError(
+            f"{file} in {self.name} is cut off or damaged ({first_line(error)}). "
+            f"Delete {self._folder / file} and copy or download it again."
+        )
+
+    def read_json(self, file: str) -> dict[str, Any] | None:
+        """None if there is no such file."""
+        return read_json(self.path(file)) if file in self.names else None
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_SETTINGS_BYTES:
+            raise LoadError(f"{path} is larger than {MAX_SETTINGS_BYTES >> 20} MB, the limit for a file of settings.")
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeError as error:
+        raise LoadError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except LoadError:
+        raise
+    except OSError as error:
+        raise LoadError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise LoadError(f"{path} is not valid JSON ({first_line(error)}). Mend it, or get the file again.") from error
+    if not isinstance(content, dict):
+        raise LoadError(f"{path} must hold a JSON object. Mend it, or get the file again.")
+    return content

@@ -1,0 +1,84 @@
+"""Models on the Hugging Face hub, through its cache."""
+
+import logging
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from samewise.checkpoint.files import Files
+from samewise.errors import LoadError, brief, first_line
+
+_log = logging.getLogger("samewise")
+
+_LOOKUP_SECONDS = 10
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+
+
+class _HubFiles(Files):
+    """One commit of a repository. Each file is downloaded on first use, with the hub's progress bar."""
+
+    def __init__(self, name: str, revision: str | None, commit: str, names: list[str]) -> None:
+        super().__init__(name, Path(), names)
+        self._revision, self._commit = revision, commit
+
+    def path(self, file: str) -> Path:
+        if file not in self.names:
+            raise self.missing(file)
+        # Asking by the revision's name once is what lets the cache resolve that name offline.
+        cached = _cached_folder(self.name, self._revision, file)
+        by_name = file in ("config.json", "tokenizer.json") and (cached is None or cached.name != self._commit)
+        try:
+            path = huggingface_hub.hf_hub_download(
+                self.name, file, revision=self._revision if by_name else self._commit
+            )
+        except Exception as error:  # The transfer libraries have error types of their own.
+            raise _explain(self.name, self._revision, error) from error
+        self._folder = Path(path).parent
+        return Path(path)
+
+    def missing(self, what: str) -> LoadError:
+        return LoadError(f"{self.name} has no {what} on the hub. Choose another model or revision.")
+
+
+class _CachedFiles(Files):
+    def missing(self, what: str) -> LoadError:
+        return LoadError(f"The cache has no {what} for {self.name}, and the hub is out of reach. Load it once online.")
+
+
+def locate_on_hub(name: str, revision: str | None) -> Files:
+    try:
+        info = huggingface_hub.model_info(name, revision=revision, timeout=_LOOKUP_SECONDS)
+    except errors.HFValidationError as error:
+        raise LoadError(f"There is no folder {brief(name)}, and that is not a valid hub id.") from error
+    except Exception as error:  # The HTTP library's error types differ between the hub's versions.
+        folder = _cached_folder(name, revision, "config.json") or _cached_folder(name, revision, "tokenizer.json")
+        if folder is None:
+            raise _explain(name, revision, error) from error
+        _log.info("Using the cached copy of %s: %s", name, first_line(error))
+        return _CachedFiles(name, folder)
+    return _HubFiles(name, revision, info.sha or revision or "main", [file.rfilename for file in info.siblings or []])
+
+
+def _cached_folder(name: str, revision: str | None, file: str) -> Path | None:
+    path = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
+    return Path(path).parent if isinstance(path, str) else None
+
+
+def _explain(name: str, revision: str | None, error: BaseException) -> LoadError:
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if isinstance(error, errors.GatedRepoError):
+        message = f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then {_LOG_IN}."
+    elif isinstance(error, errors.RevisionNotFoundError):
+        message = f"{name} has no revision {brief(revision)}. Give one of its branches, tags or commits."
+    elif isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
+        message = f"{name} is neither a folder nor a hub model that you can read. Check the spelling; if it is private, {_LOG_IN}."
+    elif isinstance(error, errors.OfflineModeIsEnabled):
+        message = f"{name} is not in the cache, and HF_HUB_OFFLINE is set. Unset it, or give a folder."
+    elif isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
+        message = f"Cannot store {name} in the cache: {error.strerror}. Make room, or set HF_HOME to another folder."
+    else:
+        message = f"{name} is not in the cache, and the hub is out of reach ({first_line(error)}). Check the network, or give a folder."
+    return LoadError(message)

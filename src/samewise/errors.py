@@ -1,0 +1,50 @@
+"""The errors that samewise raises on purpose. Each message is one line that names the cause and the fix."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+class SamewiseError(Exception):
+    """The base of them all."""
+
+
+class InputError(SamewiseError, ValueError):
+    """A prompt, setting or option is wrong. Nothing was queued."""
+
+
+class LoadError(SamewiseError, OSError):
+    """A model cannot be found, read or run."""
+
+
+class GenerationError(SamewiseError, RuntimeError):
+    """A request failed after it was queued.
+
+    When `generate` raises it, `results` has an entry for each prompt: its output, or None where it failed.
+    """
+
+    results: Sequence[Any] = ()
+
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 80
+_BRIEF.maxlevel = 2
+
+
+def brief(value: object) -> str:
+    """A user's value for a message: short, escaped and on one line."""
+    if isinstance(value, int) and value.bit_length() > 256:
+        return "a huge integer"
+    return " ".join(_BRIEF.repr(value).splitlines())
+
+
+def first_line(error: BaseException) -> str:
+    """What another library's error says, for a message."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence to append, with its leading space; empty if no known name is close."""
+    close = difflib.get_close_matches(name[:100], list(known), n=1, cutoff=0.7)
+    return f" Did you mean {close[0]}?" if close else ""

@@ -1,0 +1,53 @@
+from abc import abstractmethod
+from typing import Annotated, ClassVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from samewise.ops import Activation, Ops, Shape, T
+
+ACTIVATIONS: dict[str, Activation] = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+def check_activation(name: str) -> str:
+    if name not in ACTIVATIONS:
+        raise ValueError(f"the activation must be one of {', '.join(ACTIVATIONS)}")
+    return name
+
+
+ActivationName = Annotated[str, AfterValidator(check_activation)]
+Size = Annotated[int, Field(gt=0, le=1 << 24)]
+Count = Annotated[int, Field(gt=0, le=4096)]
+Epsilon = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Family(BaseModel):
+    """A `samewise.ops.Model`. Its fields are those of config.json, with transformers' defaults."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    tensor_prefix: ClassVar[str] = ""
+    """What a checkpoint's names may or may not start with."""
+    default_tokenizer: ClassVar[str | None] = None
+    """transformers' tokenizer class, where the model's files name none."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> Shape: ...
+
+    def encode(self, ops: Ops[T]) -> None:
+        raise TypeError(f"{type(self).__name__} has no encoder")
+
+    @abstractmethod
+    def decode(self, ops: Ops[T]) -> T: ...
+
+    @abstractmethod
+    def logits(self, ops: Ops[T], hidden: T) -> T: ...

@@ -1,0 +1,115 @@
+"""Rotary position frequencies, rounded to float32 at each step as transformers rounds them."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field
+
+from samewise.exact import log, power
+from samewise.models.family import Size
+from samewise.ops import Rotary
+
+Positive = Annotated[float, Field(gt=1e-6, lt=1e15)]
+Frequencies = NDArray[np.float32]
+
+
+def gather_rope_parameters(config: Mapping[str, Any], default_positions: int) -> Any:
+    """Joins the old spelling (rope_theta and rope_scaling) and the new one (rope_parameters)."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(given, dict):
+        return given
+    positions = config.get("max_position_embeddings", default_positions)
+    layers = [
+        {"rope_type": given.get("type"), "original_max_position_embeddings": positions},
+        {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")},
+        given,
+        {
+            "max_position_embeddings": positions,
+            "original_max_position_embeddings": config.get("original_max_position_embeddings"),
+        },
+    ]
+    return {key: value for layer in layers for key, value in layer.items() if value is not None}
+
+
+class Rope(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    rope_type: Literal["default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional"] = "default"
+    rope_theta: Annotated[float, Field(gt=1, lt=1e15)] = 10000.0
+    max_position_embeddings: Size
+    original_max_position_embeddings: Annotated[Size, Field(gt=1)]
+    partial_rotary_factor: Annotated[float, Field(ge=0, le=1)] = 1.0
+    factor: Positive | None = None
+    attention_factor: Positive | None = None
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    mscale: Annotated[float, Field(ge=0, lt=1e15)] = 0.0
+    mscale_all_dim: Annotated[float, Field(ge=0, lt=1e15)] = 0.0
+    truncate: bool = True
+    short_factor: tuple[Positive, ...] = ()
+
+    @property
+    def context(self) -> int:
+        """Beyond this, `dynamic` and `longrope` would change the frequencies of tokens that are already cached."""
+        return self.original_max_position_embeddings if self.rope_type == "longrope" else self.max_position_embeddings
+
+    def check(self, head_dim: int) -> None:
+        if head_dim % 2 or not 0 < head_dim <= 4096:
+            raise ValueError("rope needs an even head size up to 4096")
+        if self.rope_type == "longrope" and len(self.short_factor) != head_dim // 2:
+            raise ValueError(f"short_factor needs {head_dim // 2} values")
+        if self.rope_type == "llama3" and self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must be above low_freq_factor")
+        if self.partial_rotary_factor != 1 and self.rope_type not in ("default", "proportional"):
+            raise ValueError(f"partial_rotary_factor does not go with {self.rope_type} rope")
+
+    def rotary(self, head_dim: int) -> Rotary:
+        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+        periods = np.array([power(self.rope_theta, float(exponent)) for exponent in exponents], np.float32)
+        frequencies, scale = 1 / periods, 1.0
+        stretch = self.factor or self.max_position_embeddings / self.original_max_position_embeddings
+        match self.rope_type:
+            case "linear":
+                frequencies = frequencies / stretch
+            case "proportional":
+                frequencies = frequencies / (self.factor or 1.0)
+                frequencies[int(self.partial_rotary_factor * head_dim // 2) :] = 0
+            case "llama3":
+                frequencies = self._llama3(frequencies, stretch)
+            case "yarn":
+                kept = 1 - self._yarn_ramp(head_dim)
+                frequencies = 1 / (stretch * periods) * (1 - kept) + frequencies * kept
+                scale = self.attention_factor or self._yarn_scale(stretch)
+            case "longrope":
+                frequencies = 1 / (np.array(self.short_factor, np.float32) * periods)
+                growth = log(max(stretch, 1)) / log(self.original_max_position_embeddings)
+                scale = self.attention_factor or math.sqrt(1 + growth)
+        return Rotary(tuple(frequencies.tolist()), scale)
+
+    def _llama3(self, frequencies: Frequencies, stretch: float) -> Frequencies:
+        turns = self.original_max_position_embeddings / (math.tau / frequencies)
+        kept = np.clip((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor), 0, 1)
+        return np.asarray((1 - kept) * frequencies / stretch + kept * frequencies, np.float32)
+
+    def _yarn_ramp(self, head_dim: int) -> Frequencies:
+        def index_with(turns: float) -> float:
+            return (
+                head_dim * log(self.original_max_position_embeddings / (turns * math.tau)) / (2 * log(self.rope_theta))
+            )
+
+        low, high = index_with(self.beta_fast), index_with(self.beta_slow)
+        if self.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, head_dim - 1)
+        return np.clip((np.arange(head_dim // 2, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
+
+    def _yarn_scale(self, stretch: float) -> float:
+        growth = 0.1 * log(max(stretch, 1))
+        if self.mscale and self.mscale_all_dim:
+            return (1 + self.mscale * growth) / (1 + self.mscale_all_dim * growth)
+        return 1 + growth

@@ -1,0 +1,143 @@
+"""T5 v1.0, v1.1 and Flan."""
+
+from functools import cache
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from samewise.exact import log
+from samewise.models.family import ACTIVATIONS, ActivationName, Count, Epsilon, Family, Size
+from samewise.ops import Dense, Ops, RelativeBias, Shape, T
+
+DEFAULT_CONTEXT = 4096
+_EMBEDDINGS = ("shared", "encoder.embed_tokens", "decoder.embed_tokens")
+
+
+class T5(Family):
+    default_tokenizer: ClassVar[str | None] = "T5Tokenizer"
+
+    vocab_size: Size = 32128
+    d_model: Size = 512
+    d_kv: Count = 64
+    d_ff: Size = 2048
+    num_layers: Count = 6
+    num_decoder_layers: Count | None = None
+    num_heads: Count = 8
+    relative_attention_num_buckets: Annotated[Count, Field(ge=4)] = 32
+    relative_attention_max_distance: Annotated[int, Field(le=1 << 15)] = 128
+    layer_norm_epsilon: Epsilon = 1e-6
+    dense_act_fn: ActivationName
+    is_gated_act: bool
+    tie_word_embeddings: bool | None = True
+    scale_decoder_outputs: bool
+
+    @model_validator(mode="before")
+    @classmethod
+    def _derive(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """What older files leave implicit. transformers 5 writes these out, and always says that the head is tied."""
+        feed_forward = str(config.get("feed_forward_proj", "relu"))
+        return {
+            "dense_act_fn": "gelu_new" if feed_forward == "gated-gelu" else feed_forward.removeprefix("gated-"),
+            "is_gated_act": feed_forward.startswith("gated-"),
+            "scale_decoder_outputs": config.get("tie_word_embeddings") is not False,
+            **config,
+        }
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.relative_attention_max_distance <= self.relative_attention_num_buckets // 2:
+            raise ValueError("relative_attention_max_distance must be above half of relative_attention_num_buckets")
+        return self
+
+    @property
+    def shape(self) -> Shape:
+        layers = self.num_decoder_layers or self.num_layers
+        return Shape(
+            self.vocab_size,
+            layers,
+            self.num_heads,
+            self.d_kv,
+            DEFAULT_CONTEXT,
+            context_is_fixed=False,
+            has_encoder=True,
+        )
+
+    def encode(self, ops: Ops[T]) -> None:
+        x = ops.embed(self._embedding("encoder"))
+        bias = self._bias("encoder")
+        for layer in range(self.num_layers):
+            name = f"encoder.block.{layer}.layer"
+            q, k, v = self._project(ops, self._norm(ops, x, f"{name}.0"), f"{name}.0.SelfAttention", "qkv")
+            h = ops.encoder_attention(q, k, v, heads=self.num_heads, scale=1.0, bias=bias)
+            x = ops.linear(h, self._output(f"{name}.0.SelfAttention"), residual=x)
+            x = self._feed_forward(ops, x, f"{name}.1")
+        x = ops.rms_norm(x, "encoder.final_layer_norm", self.layer_norm_epsilon)
+        for layer in range(self.shape.layers):
+            k, v = self._project(ops, x, f"decoder.block.{layer}.layer.1.EncDecAttention", "kv")
+            ops.write_cache(layer, k, v)
+
+    def decode(self, ops: Ops[T]) -> T:
+        x = ops.embed(self._embedding("decoder"))
+        bias = self._bias("decoder")
+        for layer in range(self.shape.layers):
+            name = f"decoder.block.{layer}.layer"
+            q, k, v = self._project(ops, self._norm(ops, x, f"{name}.0"), f"{name}.0.SelfAttention", "qkv")
+            ops.write_cache(layer, k, v)
+            h = ops.paged_attention(q, layer, scale=1.0, bias=bias)
+            x = ops.linear(h, self._output(f"{name}.0.SelfAttention"), residual=x)
+
+            [q] = self._project(ops, self._norm(ops, x, f"{name}.1"), f"{name}.1.EncDecAttention", "q")
+            h = ops.cross_attention(q, layer, scale=1.0)
+            x = ops.linear(h, self._output(f"{name}.1.EncDecAttention"), residual=x)
+            x = self._feed_forward(ops, x, f"{name}.2")
+        return x
+
+    def logits(self, ops: Ops[T], hidden: T) -> T:
+        scale = 1 / np.sqrt(self.d_model) if self.scale_decoder_outputs else 1.0
+        hidden = ops.rms_norm(hidden, "decoder.final_layer_norm", self.layer_norm_epsilon, scale=scale)
+        tied = () if self.tie_word_embeddings is False else _EMBEDDINGS
+        return ops.linear(hidden, Dense("lm_head", self.d_model, self.vocab_size, tied=tied))
+
+    def _feed_forward(self, ops: Ops[T], x: T, name: str) -> T:
+        def widen(part: str) -> Dense:
+            return Dense(f"{name}.DenseReluDense.{part}", self.d_model, self.d_ff)
+
+        first, second = (widen("wi_0"), widen("wi_1")) if self.is_gated_act else (widen("wi"), None)
+        h = ops.linear(self._norm(ops, x, name), first, activation=ACTIVATIONS[self.dense_act_fn], times=second)
+        return ops.linear(h, Dense(f"{name}.DenseReluDense.wo", self.d_ff, self.d_model), residual=x)
+
+    def _norm(self, ops: Ops[T], x: T, name: str) -> T:
+        return ops.rms_norm(x, f"{name}.layer_norm", self.layer_norm_epsilon)
+
+    def _project(self, ops: Ops[T], x: T, name: str, parts: str) -> list[T]:
+        return [*ops.project(x, *(Dense(f"{name}.{part}", self.d_model, self.num_heads * self.d_kv) for part in parts))]
+
+    def _output(self, name: str) -> Dense:
+        return Dense(f"{name}.o", self.num_heads * self.d_kv, self.d_model)
+
+    def _embedding(self, stack: str) -> Dense:
+        # Only v1.0, which scales its output, ever has a head that can stand in for the embedding.
+        head = ("lm_head",) if self.scale_decoder_outputs else ()
+        return Dense(f"{stack}.embed_tokens", self.d_model, self.vocab_size, tied=_EMBEDDINGS + head)
+
+    def _bias(self, stack: str) -> RelativeBias:
+        buckets = self.relative_attention_num_buckets
+        by_distance = relative_buckets(buckets, self.relative_attention_max_distance, both_ways=stack == "encoder")
+        return RelativeBias(
+            f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias", buckets, self.num_heads, by_distance
+        )
+
+
+@cache
+def relative_buckets(buckets: int, reach: int, *, both_ways: bool) -> tuple[int, ...]:
+    """The bucket of each (key - query) from -reach to reach. Rounds to float32 wherever transformers does."""
+    count = buckets // 2 if both_ways else buckets
+    exact = count // 2
+    f32 = np.float32
+    span = f32(log(reach / exact))
+    steps = (
+        f32(log(float(f32(distance) / f32(exact)))) / span * f32(count - exact) for distance in range(exact, reach + 1)
+    )
+    past = [*range(exact), *(min(exact + int(step), count - 1) for step in steps)]
+    return (*reversed(past), *(count + bucket if both_ways else 0 for bucket in past[1:]))

@@ -1,0 +1,121 @@
+"""The seam between a model and a backend: the fused operations that a family's file is written against.
+
+A model is straight-line code over opaque handles, one row per token. It names its weights and never sees a value or a
+row count, so a backend may record it once and replay it for every step.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeVar
+
+T = TypeVar("T")
+
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
+
+
+@dataclass(frozen=True)
+class Dense:
+    """A linear layer or an embedding table, stored as `name`.weight with shape [outputs, inputs]."""
+
+    name: str
+    inputs: int
+    outputs: int
+    bias: bool = False
+    transposed: bool = False
+    """Stored as [inputs, outputs]."""
+    tied: tuple[str, ...] = ()
+    """The layers that stand in, in this order, when the checkpoint lacks `name`."""
+
+
+@dataclass(frozen=True)
+class RelativeBias:
+    """A learned bias on attention's scores, stored as `name`.weight with shape [buckets, heads]."""
+
+    name: str
+    buckets: int
+    heads: int
+    bucket_by_distance: tuple[int, ...]
+    """For each (key - query) from -reach to reach. Greater distances share the outermost buckets."""
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: tuple[float, ...]
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What the engine and a backend must know of a model."""
+
+    vocabulary: int
+    layers: int
+    key_heads: int
+    head_dim: int
+    context: int
+    """The most tokens in a sequence. An encoder-decoder has that many on each side."""
+    context_is_fixed: bool = True
+    has_encoder: bool = False
+
+
+class Ops(Protocol[T]):
+    def embed(self, table: Dense, *, scale: float = 1.0) -> T:
+        """Looks up each row's token."""
+        ...
+
+    def add_positions(self, x: T, table: Dense, *, offset: int = 0) -> T: ...
+
+    def rms_norm(self, x: T, name: str, epsilon: float, *, scale: float = 1.0) -> T: ...
+
+    def layer_norm(self, x: T, name: str, epsilon: float) -> T: ...
+
+    def linear(
+        self,
+        x: T,
+        layer: Dense,
+        *,
+        activation: Activation | None = None,
+        times: Dense | None = None,
+        residual: T | None = None,
+    ) -> T:
+        """activation(layer(x)) * times(x) + residual"""
+        ...
+
+    def project(self, x: T, *layers: Dense) -> Sequence[T]:
+        """Each layer's output, from one product."""
+        ...
+
+    def split(self, x: T, parts: int) -> Sequence[T]: ...
+
+    def angles(self, rotary: Rotary) -> T:
+        """Each row's cosines and sines, for `rope`."""
+        ...
+
+    def rope(self, x: T, angles: T) -> T: ...
+
+    def write_cache(self, layer: int, keys: T, values: T) -> None:
+        """In `decode`, for `paged_attention`. In `encode`, for that decoder layer's `cross_attention`."""
+        ...
+
+    def encoder_attention(
+        self, queries: T, keys: T, values: T, *, heads: int, scale: float, bias: RelativeBias | None = None
+    ) -> T: ...
+
+    def paged_attention(self, queries: T, layer: int, *, scale: float, bias: RelativeBias | None = None) -> T: ...
+
+    def cross_attention(self, queries: T, layer: int, *, scale: float) -> T: ...
+
+
+class Model(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+
+    def encode(self, ops: Ops[T]) -> None:
+        """Leaves the source's keys and values in the cache. Only for a shape that has an encoder."""
+        ...
+
+    def decode(self, ops: Ops[T]) -> T: ...
+
+    def logits(self, ops: Ops[T], hidden: T) -> T:
+        """Runs on those rows of `decode`'s result that are to be scored."""
+        ...

@@ -1,0 +1,22 @@
+"""The forms that a prompt can take. The names are vLLM's."""
+
+from typing import NotRequired, TypedDict
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+
+
+SingletonPrompt = str | list[int] | TextPrompt | TokensPrompt
+
+
+class ExplicitEncoderDecoderPrompt(TypedDict):
+    encoder_prompt: SingletonPrompt
+    decoder_prompt: NotRequired[SingletonPrompt | None]
+
+
+Prompt = SingletonPrompt | ExplicitEncoderDecoderPrompt
