@@ -13,7 +13,7 @@ if(MSVC)
   set(flags_avx2 /arch:AVX2)
   set(flags_avx512 /arch:AVX512)
 else()
-  add_compile_options(-ffp-contract=off -fno-fast-math -fno-math-errno -Wall)
+  add_compile_options(-ffp-contract=off -fno-fast-math -fno-math-errno -fno-trapping-math -Wall)
   set(flags_avx2 -mavx2 -mfma -mf16c)
   set(flags_avx512 -mavx512f ${flags_avx2})
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
@@ -23,7 +23,7 @@ endif()
 
 add_library(core STATIC
   csrc/device.cpp csrc/mapping.cpp csrc/matrix.cpp csrc/model.cpp csrc/pages.cpp csrc/processor.cpp csrc/program.cpp
-  csrc/thread_pool.cpp csrc/selector/selector.cpp)
+  csrc/thread_pool.cpp csrc/selector/filters.cpp csrc/selector/rules.cpp csrc/selector/selector.cpp)
 find_package(Threads REQUIRED)
 target_link_libraries(core PUBLIC Threads::Threads)
 

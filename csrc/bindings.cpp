@@ -26,19 +26,70 @@ std::vector<float> to_vector(const std::optional<Floats>& array) {
 // Field `index` of one of plan.py's named tuples.
 template <class T>
 T field(nb::handle tuple, size_t index) {
-  T value;
-  if (!nb::isinstance<nb::tuple>(tuple) || !nb::try_cast(nb::borrow<nb::tuple>(tuple)[index], value)) {
+  try {
+    return nb::cast<T>(nb::cast<nb::tuple>(tuple)[index]);
+  } catch (const nb::cast_error&) {
     throw nb::type_error("a field of the step plan has the wrong type");
   }
-  return value;
 }
 
-using Ids = std::vector<int32_t>;
+// Rules have no setters, since a step reads them without the GIL.
+Rules read_rules(const nb::kwargs& given) {
+  Rules rules;
+  size_t known = 0;
+  const auto read = [&](const char* name, auto& member) {
+    if (!given.contains(name)) return;
+    if (!nb::try_cast(given[name], member))
+      throw nb::type_error((std::string("the wrong type for the rule ") + name).c_str());
+    ++known;
+  };
+  read("prompt", rules.prompt);
+  read("source", rules.source);
+  read("logit_bias", rules.logit_bias);
+  read("encoder_repetition_penalty", rules.encoder_repetition_penalty);
+  read("repetition_penalty", rules.repetition_penalty);
+  read("presence_penalty", rules.presence_penalty);
+  read("frequency_penalty", rules.frequency_penalty);
+  read("no_repeat_ngram_size", rules.no_repeat_ngram_size);
+  read("encoder_no_repeat_ngram_size", rules.encoder_no_repeat_ngram_size);
+  read("bad_words_ids", rules.bad_words_ids);
+  read("min_tokens", rules.min_tokens);
+  read("max_tokens", rules.max_tokens);
+  read("ending_tokens", rules.ending_tokens);
+  read("forced_bos", rules.forced_bos);
+  read("forced_eos", rules.forced_eos);
+  read("suppress_tokens", rules.suppress_tokens);
+  read("begin_suppress_tokens", rules.begin_suppress_tokens);
+  read("allowed_token_ids", rules.allowed_token_ids);
+  read("do_sample", rules.do_sample);
+  read("renormalize_logits", rules.renormalize_logits);
+  read("seed", rules.seed);
+  read("temperature", rules.temperature);
+  read("top_k", rules.top_k);
+  read("top_p", rules.top_p);
+  read("min_p", rules.min_p);
+  read("typical_p", rules.typical_p);
+  read("epsilon_cutoff", rules.epsilon_cutoff);
+  read("eta_cutoff", rules.eta_cutoff);
+  read("keep", rules.keep);
+  read("beams", rules.beams);
+  read("candidates", rules.candidates);
+  read("measures", rules.measures);
+  read("logprobs", rules.logprobs);
+  read("logprobs_mode", rules.logprobs_mode);
+  if (known != given.size()) throw nb::type_error("there is no such rule");
+  require(rules.keep > 0 && rules.candidates > 0 && rules.temperature > 0,
+          "keep, candidates and temperature must be positive");
+  return rules;
+}
 
 std::vector<Pick> read_picks(const nb::list& picks) {
   std::vector<Pick> result;
   for (nb::handle pick : picks) {
-    result.push_back({field<int>(pick, 0), field<std::shared_ptr<Rules>>(pick, 1), field<int>(pick, 2)});
+    const auto mask = field<nb::bytes>(pick, 5);
+    result.push_back({field<int>(pick, 0), field<std::shared_ptr<Rules>>(pick, 1), field<Ids>(pick, 2),
+                      field<int>(pick, 3), static_cast<float>(field<double>(pick, 4)),
+                      std::string(mask.c_str(), mask.size()), field<int>(pick, 6)});
     require(result.back().rules != nullptr, "a pick needs rules");
   }
   return result;
@@ -166,12 +217,19 @@ void bind_programs(nb::module_& m) {
 }
 
 void bind_selector(nb::module_& m) {
-  nb::class_<Rules>(m, "Rules")
-      .def(nb::init<int, Ids, int>(), nb::kw_only(), "min_tokens"_a = 0, "ending_tokens"_a = Ids{}, "logprobs"_a = -1);
+  nb::enum_<LogprobsMode>(m, "LogprobsMode")
+      .value("raw_logprobs", LogprobsMode::raw_logprobs)
+      .value("temperature_logprobs", LogprobsMode::temperature_logprobs)
+      .value("processed_logprobs", LogprobsMode::processed_logprobs);
+  nb::class_<Rules>(m, "Rules").def("__init__", [](Rules* rules, const nb::kwargs& given) {
+    new (rules) Rules(read_rules(given));
+  });
   nb::class_<Candidate>(m, "Candidate")
       .def_ro("token", &Candidate::token)
       .def_ro("logprob", &Candidate::logprob)
-      .def_ro("rank", &Candidate::rank);
+      .def_ro("rank", &Candidate::rank)
+      .def_ro("sum", &Candidate::sum)
+      .def_ro("key", &Candidate::key);
   nb::enum_<Failure>(m, "Failure")
       .value("none", Failure::none)
       .value("not_finite", Failure::not_finite)

@@ -10,7 +10,16 @@
 namespace samewise::SAMEWISE_SET {
 
 extern const KernelSet kernels;
-const KernelSet kernels = {
-    SAMEWISE_NAME(SAMEWISE_SET), multiply, normalize, rotate, attend, all_finite, maximum, log_sum_exp, find_above};
+const KernelSet kernels = {SAMEWISE_NAME(SAMEWISE_SET),
+                           multiply,
+                           normalize,
+                           rotate,
+                           attend,
+                           all_finite,
+                           maximum,
+                           log_sum_exp,
+                           find_above,
+                           exponentiate,
+                           add_gumbel_noise};
 
 }  // namespace samewise::SAMEWISE_SET

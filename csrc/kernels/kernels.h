@@ -77,6 +77,8 @@ struct KernelSet {
   float (*maximum)(const float* x, int count);
   float (*log_sum_exp)(const float* x, int count, float maximum);           // Of x - maximum.
   int (*find_above)(const float* x, int from, int count, float threshold);  // `count` if there is none.
+  void (*exponentiate)(const float* x, int count, float maximum, float log_sum, float* y);
+  void (*add_gumbel_noise)(const float* x, int count, uint64_t key, float* y);
 };
 
 }  // namespace samewise

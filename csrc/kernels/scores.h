@@ -45,4 +45,36 @@ inline int find_above(const float* x, int from, int count, float threshold) {
   return count;
 }
 
+inline void exponentiate(const float* x, int count, float maximum, float log_sum, float* y) {
+  for (int i = 0; i < count; i += kLanes) store(y + i, exp(load(x + i) - splat(maximum) - splat(log_sum)));
+}
+
+// MurmurHash3's finaliser.
+SAMEWISE_INLINE uint32_t scramble(uint32_t x) {
+  x = (x ^ x >> 16) * 0x85ebca6bu;
+  x = (x ^ x >> 13) * 0xc2b2ae35u;
+  return x ^ x >> 16;
+}
+
+// Each token's noise is -log(-log(1 - u)), for a uniform u that depends on the key and the token alone.
+inline void add_gumbel_noise(const float* x, int count, uint64_t key, float* y) {
+  constexpr int kBlock = 8 * kLanes;
+  const auto low = static_cast<uint32_t>(key), high = static_cast<uint32_t>(key >> 32);
+  for (int start = 0; start < count; start += kBlock) {
+    // Both u and 1 - u come from the integer: a rare token wins only on a tiny u, which 1 - u would round away.
+    float uniform[kBlock], complement[kBlock];
+    for (int i = 0; i < kBlock; ++i) {
+      const uint32_t bits = scramble(scramble(static_cast<uint32_t>(start + i) ^ low) + high);
+      uniform[i] = (static_cast<float>(static_cast<int32_t>(bits >> 1)) + 0.5f) * 0x1p-31f;
+      complement[i] = (static_cast<float>(static_cast<int32_t>(~bits >> 1)) + 0.5f) * 0x1p-31f;
+    }
+    for (int i = 0; i < kBlock && start + i < count; i += kLanes) {
+      const Vec u = load(uniform + i);
+      const Vec exponential =
+          if_less(u, splat(0.25f), log_ratio(u / (splat(2) - u)), splat(0) - log(load(complement + i)));
+      store(y + start + i, load(x + start + i) - log(exponential));
+    }
+  }
+}
+
 }  // namespace samewise::SAMEWISE_SET

@@ -20,6 +20,9 @@ class Scores {
  public:
   Scores(const KernelSet& kernels, float* memory, int size) : kernels_(kernels), data_(memory), size_(size) {}
 
+  int size() const { return size_; }
+  const float* data() const { return data_; }
+
   void assign(const float* values) {
     std::copy_n(values, size_, data_);
     std::fill(data_ + size_, data_ + round_up(size_, kLanes), -INFINITY);
@@ -32,11 +35,48 @@ class Scores {
 
   void ban(int token) { (*this)[token] = -INFINITY; }
 
+  void ban_all_but(const std::vector<int>& tokens) {
+    std::vector<float> kept;
+    for (int token : tokens) kept.push_back((*this)[token]);
+    std::fill_n(data_, size_, -INFINITY);
+    for (size_t i = 0; i < tokens.size(); ++i) data_[tokens[i]] = kept[i];
+  }
+
+  // Sets each score to f(score, token).
+  template <class F>
+  void transform(F f) {
+    float* const data = data_;
+    for (int token = 0, size = size_; token < size; ++token) data[token] = f(data[token], token);
+  }
+
+  void divide(float divisor) {
+    if (divisor != 1) transform([=](float score, int) { return score / divisor; });
+  }
+
+  void normalize(Normalizer normalizer) {
+    transform([=](float score, int) { return normalizer.logprob(score); });
+  }
+
+  // These scores become the probabilities of `from`.
+  void assign_softmax(const Scores& from, Normalizer normalizer) {
+    kernels_.exponentiate(from.data_, size_, normalizer.maximum, normalizer.log_sum, data_);
+  }
+
+  void assign_with_noise(const Scores& from, uint64_t key) { kernels_.add_gumbel_noise(from.data_, size_, key, data_); }
+
+  float exp(float x) const {
+    float lanes[kLanes] = {x};
+    kernels_.exponentiate(lanes, 1, 0, 0, lanes);
+    return lanes[0];
+  }
+
+  float maximum() const { return kernels_.maximum(data_, size_); }
+
   bool all_finite() const { return kernels_.all_finite(data_, size_); }
 
   Normalizer normalizer() const {
-    const float maximum = kernels_.maximum(data_, size_);
-    return {maximum, kernels_.log_sum_exp(data_, size_, maximum)};
+    const float highest = maximum();
+    return {highest, kernels_.log_sum_exp(data_, size_, highest)};
   }
 
   // The order of tokens everywhere: by score, and ties to the lowest id.
@@ -54,6 +94,12 @@ class Scores {
     }
     std::sort_heap(heap.begin(), heap.end(), order);
     return heap;
+  }
+
+  std::vector<int> above(float threshold) const {
+    std::vector<int> tokens;
+    for (int token = 0; (token = next_above(token, threshold)) < size_; ++token) tokens.push_back(token);
+    return tokens;
   }
 
   // The token's place in that order, from 1.

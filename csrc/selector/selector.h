@@ -5,35 +5,9 @@
 #include <vector>
 
 #include "device.h"
+#include "selector/pick.h"
 
 namespace samewise {
-
-// How one request chooses its tokens.
-struct Rules {
-  int min_tokens = 0;
-  std::vector<int32_t> ending_tokens;  // Masked until there are min_tokens.
-  int logprobs = -1;                   // How many of the likeliest tokens to list; -1 skips logprobs altogether.
-};
-
-// One choice to make.
-struct Pick {
-  int position;  // Which of the step's tokens the choice follows.
-  std::shared_ptr<const Rules> rules;
-  int generated;
-};
-
-struct Candidate {
-  int token;
-  float logprob;
-  int rank;
-};
-
-enum class Failure { none, not_finite, all_masked };
-
-struct Choice {
-  Failure failure = Failure::none;
-  std::vector<Candidate> chosen, likeliest;
-};
 
 class Selector {
  public:

@@ -4,16 +4,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from samewise.errors import GenerationError, InputError, LoadError, SamewiseError
-from samewise.outputs import CompletionOutput, Logprob, RequestOutput
+from samewise.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, Logprob, RequestOutput
 from samewise.prompts import ExplicitEncoderDecoderPrompt, TextPrompt, TokensPrompt
-from samewise.settings import SamplingParams, Setting
+from samewise.settings import BeamSearchParams, SamplingParams, Setting, StructuredOutputsParams
+from samewise.settings.explanation import Explanation
 
 if TYPE_CHECKING:
     from samewise.llm import LLM
 
 __all__ = [
     "LLM",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "CompletionOutput",
+    "Explanation",
     "ExplicitEncoderDecoderPrompt",
     "GenerationError",
     "InputError",
@@ -23,6 +28,7 @@ __all__ = [
     "SamewiseError",
     "SamplingParams",
     "Setting",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
 ]

@@ -1,3 +1,3 @@
 from samewise.cli import main
 
-main()
+raise SystemExit(main())

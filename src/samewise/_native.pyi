@@ -1,5 +1,4 @@
 import enum
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -69,13 +68,21 @@ class Model:
         self, copies: list[tuple[int, int]], sources: list[Any], spans: list[Any], picks: list[Any]
     ) -> list[Choice]: ...
 
+class LogprobsMode(enum.Enum):
+    raw_logprobs = 0
+    temperature_logprobs = 1
+    processed_logprobs = 2
+
 class Rules:
-    def __init__(self, *, min_tokens: int = 0, ending_tokens: Sequence[int] = (), logprobs: int = -1) -> None: ...
+    def __init__(self, **rules: object) -> None:
+        """Takes the members of csrc/selector/pick.h's Rules."""
 
 class Candidate:
     token: int
     logprob: float
     rank: int
+    sum: float
+    key: float
 
 class Failure(enum.Enum):
     none = 0

@@ -44,7 +44,7 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+def suggestion(name: str, known: Iterable[str], cutoff: float = 0.7) -> str:
     """A sentence to append, with its leading space; empty if no known name is close."""
-    close = difflib.get_close_matches(name[:100], list(known), n=1, cutoff=0.7)
+    close = difflib.get_close_matches(name[:100], list(known), n=1, cutoff=cutoff)
     return f" Did you mean {close[0]}?" if close else ""

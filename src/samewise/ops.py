@@ -25,6 +25,8 @@ class Dense:
     """Stored as [inputs, outputs]."""
     tied: tuple[str, ...] = ()
     """The layers that stand in, in this order, when the checkpoint lacks `name`."""
+    optional_bias: str | None = None
+    """A bias stored under this name with shape [1, outputs], or not at all."""
 
 
 @dataclass(frozen=True)

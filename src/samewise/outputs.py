@@ -29,6 +29,9 @@ class CompletionOutput:
     """For each token: the token itself, then the likeliest ones."""
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
+    """The stop string or stop token; None for EOS."""
+    score: float | None = None
+    """A beam's score: transformers' `sequences_scores`."""
 
 
 @dataclass(slots=True)
@@ -45,6 +48,8 @@ class RequestOutput:
     """Every setting's value, and where it came from."""
     notices: list[str]
     """What was ignored or inherited, in words."""
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    """For each token of the prompt, or of the decoder's prompt. The first has none."""
     num_cached_tokens: int = 0
     decoder_prompt_token_ids: list[int] | None = None
     """What an encoder-decoder's output continues, from its start token on."""
@@ -56,3 +61,24 @@ class RequestOutput:
     @property
     def encoder_prompt_token_ids(self) -> list[int] | None:
         return None if self.decoder_prompt_token_ids is None else self.prompt_token_ids
+
+
+@dataclass(slots=True)
+class BeamSearchSequence:
+    """As in vLLM, `tokens` and `text` include a decoder-only model's prompt."""
+
+    tokens: list[int]
+    text: str
+    cum_logprob: float
+    logprobs: list[dict[int, Logprob]]
+    finish_reason: FinishReason | None
+    stop_reason: int | str | None
+    score: float
+
+
+@dataclass(slots=True)
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]
+    """Every beam, best first."""
+    settings: Mapping[str, Setting] = field(repr=False)
+    notices: list[str]

@@ -6,9 +6,21 @@ The bindings read these tuples by position.
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from samewise._native import PAGE_TOKENS, Candidate, Choice, Failure, Rules
+from samewise._native import PAGE_TOKENS, Candidate, Choice, Failure, LogprobsMode, Rules
 
-__all__ = ["PAGE_TOKENS", "Candidate", "Choice", "Failure", "Pick", "Rules", "Runner", "Source", "Span", "StepPlan"]
+__all__ = [
+    "PAGE_TOKENS",
+    "Candidate",
+    "Choice",
+    "Failure",
+    "LogprobsMode",
+    "Pick",
+    "Rules",
+    "Runner",
+    "Source",
+    "Span",
+    "StepPlan",
+]
 
 
 class Source(NamedTuple):
@@ -35,7 +47,16 @@ class Pick(NamedTuple):
     position: int
     """Counts the tokens of all the plan's spans."""
     rules: Rules
-    generated: int
+    output: list[int]
+    """The row's tokens after the prompt."""
+    stream: int = 0
+    """The sample's index or the beam's rank, which keys the noise."""
+    sum: float = 0.0
+    """The beam's sum so far."""
+    mask: bytes = b""
+    """A bit for each token that a grammar allows."""
+    target: int = -1
+    """A given token to score, in place of a choice."""
 
 
 @dataclass(slots=True)
@@ -48,7 +69,7 @@ class StepPlan:
     forks: list[tuple[int, int]] = field(default_factory=list)
     """(parent, child): a new row that starts with all that its parent has seen."""
     released: list[int] = field(default_factory=list)
-    """Rows and sources that will not come again. No id is used twice."""
+    """Rows and sources that will not come again. No id is used twice; after a failed step, one may be unknown."""
     copies: list[tuple[int, int]] = field(default_factory=list)
     """(from, to) pages."""
     sources: list[Source] = field(default_factory=list)

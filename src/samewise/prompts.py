@@ -1,6 +1,7 @@
 """The forms that a prompt can take. The names are vLLM's."""
 
-from typing import NotRequired, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, NotRequired, TypedDict
 
 
 class TextPrompt(TypedDict):
@@ -20,3 +21,5 @@ class ExplicitEncoderDecoderPrompt(TypedDict):
 
 
 Prompt = SingletonPrompt | ExplicitEncoderDecoderPrompt
+
+Conversation = Sequence[Mapping[str, Any]]

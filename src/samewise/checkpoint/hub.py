@@ -74,11 +74,17 @@ def _explain(name: str, revision: str | None, error: BaseException) -> LoadError
     elif isinstance(error, errors.RevisionNotFoundError):
         message = f"{name} has no revision {brief(revision)}. Give one of its branches, tags or commits."
     elif isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
-        message = f"{name} is neither a folder nor a hub model that you can read. Check the spelling; if it is private, {_LOG_IN}."
+        message = (
+            f"{name} is neither a folder nor a hub model that you can read. "
+            f"Check the spelling; if it is private, {_LOG_IN}."
+        )
     elif isinstance(error, errors.OfflineModeIsEnabled):
         message = f"{name} is not in the cache, and HF_HUB_OFFLINE is set. Unset it, or give a folder."
     elif isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
         message = f"Cannot store {name} in the cache: {error.strerror}. Make room, or set HF_HOME to another folder."
     else:
-        message = f"{name} is not in the cache, and the hub is out of reach ({first_line(error)}). Check the network, or give a folder."
+        message = (
+            f"{name} is not in the cache, and the hub is out of reach ({first_line(error)}). "
+            "Check the network, or give a folder."
+        )
     return LoadError(message)

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from samewise.errors import LoadError, brief
+from samewise.models.bart import Bart
 from samewise.models.family import Family
 from samewise.models.gpt2 import Gpt2
 from samewise.models.llama import Llama
@@ -14,6 +15,7 @@ from samewise.models.t5 import T5
 __all__ = ["Family", "describe"]
 
 _FAMILIES: dict[str, type[Family]] = {
+    "bart": Bart,
     "gpt2": Gpt2,
     "llama": Llama,
     "t5": T5,

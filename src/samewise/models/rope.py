@@ -71,7 +71,8 @@ class Rope(BaseModel):
     def rotary(self, head_dim: int) -> Rotary:
         exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
         periods = np.array([power(self.rope_theta, float(exponent)) for exponent in exponents], np.float32)
-        frequencies, scale = 1 / periods, 1.0
+        frequencies: Frequencies = np.float32(1) / periods
+        scale = 1.0
         stretch = self.factor or self.max_position_embeddings / self.original_max_position_embeddings
         match self.rope_type:
             case "linear":

@@ -2,5 +2,6 @@
 
 from samewise.text.stream import TextStream
 from samewise.text.tokenizer import Tokenizer
+from samewise.text.transcript import Transcript
 
-__all__ = ["TextStream", "Tokenizer"]
+__all__ = ["TextStream", "Tokenizer", "Transcript"]

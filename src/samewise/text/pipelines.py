@@ -15,7 +15,7 @@ from samewise.errors import LoadError
 
 Config = Mapping[str, Any]
 
-_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -38,6 +38,15 @@ def _gpt2(stored: Tokenizer, config: Config) -> Tokenizer:
     tokenizer = _plain_bpe(stored, byte_fallback=False)
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
     tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _roberta(stored: Tokenizer, config: Config) -> Tokenizer:
+    tokenizer = _gpt2(stored, config)
+    ends: list[Any] = [
+        (text := token_text(config[role]), stored.token_to_id(text)) for role in ("sep_token", "cls_token")
+    ]
+    tokenizer.post_processor = processors.RobertaProcessing(*ends)
     return tokenizer
 
 
@@ -69,7 +78,10 @@ class _Class(NamedTuple):
     defaults: Config
 
 
+_ROBERTA = _Class(_roberta, dict(zip(ROLES, ("<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"), strict=True)))
 _CLASSES = {
+    "BartTokenizer": _ROBERTA,
+    "RobertaTokenizer": _ROBERTA,
     "GPT2Tokenizer": _Class(_gpt2, dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")),
     "LlamaTokenizer": _Class(_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
     "T5Tokenizer": _Class(_t5, {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>", "extra_ids": 100}),
@@ -145,7 +157,7 @@ def _added_tokens(stored: Tokenizer, config: Config) -> Iterator[AddedToken]:
         listed = {int(number): _added_token(token) for number, token in config["added_tokens_decoder"].items()}
     else:
         listed = stored.get_added_tokens_decoder()
-    named = [config[role] for role in _ROLES if config.get(role)]
+    named = [config[role] for role in ROLES if config.get(role)]
     named += [value for key, value in config.items() if key.endswith("_token") and isinstance(value, str)]
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
     if isinstance(extra, dict):

@@ -1,9 +1,7 @@
-import re
 from collections.abc import Sequence
 
+from samewise.text.spelling import BYTE_PIECE
 from samewise.text.tokenizer import Tokenizer, clean_up
-
-_BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
 class TextStream:
@@ -24,7 +22,7 @@ class TextStream:
         tokenizer = self._tokenizer
         self._tokens += tuple(t for t in token_ids if t not in self._skipped and tokenizer.piece(t) is not None)
         # One bad byte turns a whole run of byte tokens into replacement characters, so a run must end first.
-        if not self._tokens or _BYTE_PIECE.fullmatch(tokenizer.piece(self._tokens[-1]) or ""):
+        if not self._tokens or BYTE_PIECE.fullmatch(tokenizer.piece(self._tokens[-1]) or ""):
             return ""
         text = self._join()
         if text.endswith("\ufffd"):

@@ -1,12 +1,14 @@
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 
-from tokenizers import models
+from tokenizers import decoders, models
 
 from samewise.checkpoint import Files
+from samewise.checkpoint.files import read_text
 from samewise.errors import brief
 from samewise.text import pipelines
+from samewise.text.spelling import piece_bytes
 
 _log = logging.getLogger("samewise")
 
@@ -19,6 +21,15 @@ def clean_up(text: str) -> str:
     for spaced, tight in _CLEAN_UPS:
         text = text.replace(spaced, tight)
     return text
+
+
+def _chat_template(files: Files, configured: object) -> str | None:
+    if "chat_template.jinja" in files.names:
+        return read_text(files.path("chat_template.jinja"))
+    if isinstance(configured, list):
+        named = (entry for entry in configured if isinstance(entry, dict) and entry.get("name") == "default")
+        configured = next(named, {}).get("template")
+    return configured if isinstance(configured, str) else None
 
 
 class Tokenizer:
@@ -42,11 +53,25 @@ class Tokenizer:
         self.bos_token_id, self.eos_token_id, self.pad_token_id, self.unk_token_id = (
             self._id_of(role) for role in ("bos_token", "eos_token", "pad_token", "unk_token")
         )
+        self.chat_template = _chat_template(files, self._config.get("chat_template"))
+        self.special_tokens_map = {
+            role: pipelines.token_text(self._config[role]) for role in pipelines.ROLES if self._config.get(role)
+        }
         self.token_text = lru_cache(maxsize=1 << 16)(self._token_text)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         ids: list[int] = self._pipeline.encode(text, add_special_tokens=add_special_tokens).ids
         return ids
+
+    def unknown_in(self, text: str) -> list[str]:
+        """The distinct parts of the text that only the unknown token can spell."""
+        encoding = self._pipeline.encode(text, add_special_tokens=False)
+        parts = (
+            text[start:end]
+            for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True)
+            if token == self.unk_token_id
+        )
+        return [part for part in dict.fromkeys(parts) if part.strip() != self.special_tokens_map["unk_token"]]
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         text = self.join(token_ids, skip_special_tokens)
@@ -65,6 +90,22 @@ class Tokenizer:
         """A token's entry in the vocabulary. A model's table may have rows that have none."""
         piece: str | None = self._pipeline.id_to_token(token_id)
         return piece
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return piece_bytes(
+            self.piece(token_id) or "", byte_level=isinstance(self._pipeline.decoder, decoders.ByteLevel)
+        )
+
+    def word_ids(self, words: Iterable[str]) -> list[list[int]]:
+        """Each word's tokens, with and without a leading space."""
+        spellings = (
+            self.encode(space + word.lstrip(" "), add_special_tokens=False) for word in words for space in ("", " ")
+        )
+        return [list(ids) for ids in dict.fromkeys(map(tuple, spellings)) if ids]
+
+    @cached_property
+    def strips_first_space(self) -> bool:
+        return not self.join(self.encode(" a", add_special_tokens=False)).startswith(" ")
 
     def truncate(self, token_ids: list[int], length: int, side: str) -> list[int]:
         """Cuts from `side` down to `length` tokens, or to the special tokens at the two ends if they are more."""

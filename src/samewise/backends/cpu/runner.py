@@ -39,6 +39,11 @@ class CpuRunner:
             encoder.program if shape.has_encoder else None, decoder.program, head.program, self.pages
         )
 
+    def __str__(self) -> str:
+        return (
+            f"the cpu backend: {self.instruction_set}, {self.threads} threads, weights in {' and '.join(self.storage)}"
+        )
+
     def step(self, plan: StepPlan) -> list[Choice]:
         return self._model.step(plan.copies, plan.sources, plan.spans, plan.picks)
 

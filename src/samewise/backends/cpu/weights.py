@@ -28,14 +28,13 @@ class Weights:
         return self.matrices[names, gated]
 
     def bias(self, layers: Sequence[Dense]) -> NDArray[np.float32] | None:
-        if not any(layer.bias for layer in layers):
-            return None
-        return np.concatenate(
-            [
-                self.floats(f"{layer.name}.bias", layer.outputs) if layer.bias else np.zeros(layer.outputs, np.float32)
-                for layer in layers
-            ]
-        )
+        biases = np.concatenate([self._bias(layer) for layer in layers])
+        return biases if biases.any() else None
+
+    def _bias(self, layer: Dense) -> NDArray[np.float32]:
+        if layer.optional_bias and layer.optional_bias in self._tensors:
+            return self.floats(layer.optional_bias, 1, layer.outputs).ravel()
+        return self.floats(f"{layer.name}.bias", layer.outputs) if layer.bias else np.zeros(layer.outputs, np.float32)
 
     def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
         return self._read(name, shape).astype(np.float32)

@@ -1,0 +1,69 @@
+"""`samewise VERB MODEL ...`. Results go to stdout, and all else to stderr."""
+
+import io
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+import samewise
+from samewise.cli.explain import explain
+from samewise.cli.flags import with_declared_flags
+from samewise.cli.generate import generate
+from samewise.cli.terminal import say
+from samewise.errors import InputError, SamewiseError
+
+__all__ = ["main"]
+
+_app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (generate, explain):
+    _app.command(no_args_is_help=True)(with_declared_flags(_command))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"samewise {samewise.__version__}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Text generation with transformers' answers, the same on every run."""
+
+
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say("note", record.getMessage())
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """The exit status: 0, 2 for a mistake in the call, 130 after Ctrl-C, and 1 for any other failure."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")
+    log, handler = logging.getLogger("samewise"), _ToStderr()
+    log.addHandler(handler)
+    say.cache_clear()
+    try:
+        status = _app(arguments, prog_name="samewise", standalone_mode=False)
+        sys.stdout.flush()
+        return int(status or 0)
+    except SamewiseError as error:
+        say("error", str(error))
+        return 2 if isinstance(error, InputError) else 1
+    except typer.TyperException as error:
+        if message := error.format_message():
+            say("error", f"{message.rstrip('.')}. See --help.")
+        return 2
+    except OSError as error:
+        say("error", f"Cannot read or write: {error.strerror or error}.")
+        return 1
+    finally:
+        log.removeHandler(handler)

@@ -1,0 +1,46 @@
+from typing import Annotated, Any
+
+import typer
+
+from samewise.cli.generate import Model
+from samewise.cli.terminal import say, write, write_json
+from samewise.settings.export import TARGETS
+from samewise.settings.fields import read_values
+from samewise.settings.kinds import OneOf
+from samewise.settings.options import read_options
+
+
+def explain(
+    options: dict[str, Any],
+    settings: dict[str, Any],
+    model: Model,
+    prompt: Annotated[str | None, typer.Option(help="Fit the lengths to this prompt.", show_default=False)] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Explain a chat request.")] = False,
+    target: Annotated[
+        str | None,
+        typer.Option(
+            "--for",
+            metavar="SYSTEM",
+            help=f"Print the same request, spelt out for one of {', '.join(TARGETS)}.",
+            show_default=False,
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+) -> None:
+    """Show each setting, its source and what it overrode. Reads no weights."""
+    from samewise.frontend import Planner, Profile
+
+    read_values(settings)
+    if target is not None:
+        OneOf(*TARGETS).parse("--for", target)
+    values, _ = read_options(options)
+    explanation = Planner(Profile(model, values)).explain(prompt, None, settings, "chat" if chat else "text")
+    if target is None and as_json:
+        write_json(explanation)
+    elif target is None:
+        write(f"{explanation}\n")
+    else:
+        request, inexpressible = explanation.request_for(target)
+        write_json(request, indent=None if as_json else 2)
+        for remark in inexpressible:
+            say(f"not the same in {target}", remark)

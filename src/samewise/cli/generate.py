@@ -1,0 +1,125 @@
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import samewise
+from samewise.cli.terminal import read_stdin, say, write, write_json
+from samewise.errors import GenerationError, InputError
+from samewise.outputs import RequestOutput
+from samewise.settings.fields import read_values
+
+if TYPE_CHECKING:
+    from samewise.llm import LLM
+
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A hub id, such as google-t5/t5-small, or a folder.", show_default=False)
+]
+
+
+def generate(
+    options: dict[str, Any],
+    settings: dict[str, Any],
+    model: Model,
+    prompts: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="PROMPT", help="Without any, each line of stdin is one.", show_default=False),
+    ] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Send each prompt as a user's message.")] = False,
+    system: Annotated[str | None, typer.Option(help="The system message for --chat.", show_default=False)] = None,
+    whole: Annotated[bool, typer.Option("--whole", help="Take all of stdin as one prompt.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each whole output as a line of JSON.")] = False,
+) -> None:
+    """Generate text for each prompt."""
+    read_values(settings)
+    if system is not None and not chat:
+        raise InputError("--system needs --chat.")
+    if whole and prompts:
+        raise InputError("--whole reads stdin, but there are prompts on the command line. Give one or the other.")
+    is_interactive = not prompts and not whole and bool(sys.stdin) and sys.stdin.isatty()
+    texts = [] if is_interactive else prompts or _stdin_prompts(whole)
+    with samewise.LLM(model, **options) as llm:
+        session = _Session(llm, settings, chat=chat, system=system, as_json=as_json)
+        if is_interactive:
+            session.converse()
+        else:
+            session.answer(texts)
+
+
+def _stdin_prompts(whole: bool) -> list[str | None]:
+    """None stands for a blank line, whose answer is a blank line."""
+    text = read_stdin()
+    if not text.strip():
+        raise InputError("There is no prompt. Give one after the model, or on standard input.")
+    return [text] if whole else [line if line.strip() else None for line in text.split("\n")]
+
+
+class _Session:
+    def __init__(self, llm: "LLM", settings: dict[str, Any], *, chat: bool, system: str | None, as_json: bool) -> None:
+        self._llm, self._settings, self._chat, self._as_json = llm, settings, chat, as_json
+        self._history = [] if system is None else [{"role": "system", "content": system}]
+
+    def converse(self) -> None:
+        say("note", "Type a prompt and press Enter. Ctrl-D ends.")
+        for line in sys.stdin:
+            try:
+                if text := line.strip() and line.removesuffix("\n"):
+                    reply = self.answer([text])
+                    self._history += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
+            except (InputError, GenerationError) as error:
+                say.cache_clear()
+                say("error", str(error))
+
+    def answer(self, texts: Sequence[str | None]) -> str:
+        """Prints the answers, and returns the first one's text."""
+        prompts: list[Any] = [
+            [*self._history, {"role": "user", "content": text}] if self._chat else text
+            for text in texts
+            if text is not None
+        ]
+        streams = len(texts) == 1 and sys.stdout.isatty() and not self._as_json
+        if streams and self._llm.explain(chat=self._chat, **self._settings).settings["n"].value == 1:
+            return self._stream(prompts[0])
+        try:
+            results = (self._llm.chat if self._chat else self._llm.generate)(prompts, **self._settings)
+        except GenerationError as error:
+            if len(texts) > 1:
+                self._print(texts, error.results)
+            raise
+        self._print(texts, results)
+        return results[0].outputs[0].text
+
+    def _stream(self, prompt: Any) -> str:
+        pieces = []
+        stream = self._llm.stream(prompt, **self._settings)
+        try:
+            for result in stream:
+                pieces.append(result.outputs[0].text)
+                write(pieces[-1])
+        finally:
+            write("\n")
+        _report([result])
+        return "".join(pieces)
+
+    def _print(self, texts: Sequence[str | None], results: Sequence[RequestOutput | None]) -> None:
+        remaining = iter(results)
+        for text in texts:
+            result = None if text is None else next(remaining)
+            if self._as_json:
+                write_json(result)
+            else:
+                write("\n".join(output.text for output in (result.outputs if result else ())) + "\n")
+        _report(filter(None, results))
+
+
+def _report(results: Iterable[RequestOutput]) -> None:
+    limits = []
+    for result in results:
+        for notice in result.notices:
+            say("note", notice)
+        if limit := result.settings["max_tokens"].value:
+            limits += [limit for output in result.outputs if output.finish_reason == "length"]
+    if limits:
+        what = "the text" if len(limits) == 1 else f"{len(limits)} texts"
+        say("hint", f"The length limit cut {what} at {max(limits)} tokens. Raise it with --max-tokens.")

@@ -1,0 +1,73 @@
+"""Standard input and output."""
+
+import codecs
+import json
+import math
+import re
+import sys
+from dataclasses import fields, is_dataclass
+from functools import cache
+from typing import Any
+
+from samewise.errors import InputError
+
+MAX_STDIN_BYTES = 64 << 20
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# UTF-32's first mark starts with UTF-16's.
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
+_JSON_INFINITY = 9999
+
+
+def _escaped(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+@cache
+def say(label: str, message: str) -> None:
+    """One line on stderr, once."""
+    print(f"{label}: {_escaped(' '.join(message.splitlines()))}", file=sys.stderr)
+
+
+def write(text: str) -> None:
+    """A model's text must not steer the terminal. A pipe gets it unchanged."""
+    if sys.stdout.isatty():
+        text = _escaped(text).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
+    print(text, end="", flush=True)
+
+
+def write_json(value: Any, indent: int | None = None) -> None:
+    print(json.dumps(_jsonable(value), ensure_ascii=sys.stdout.isatty(), allow_nan=False, indent=indent))
+
+
+def _jsonable(value: Any) -> Any:
+    if is_dataclass(value):
+        return {field.name: _jsonable(getattr(value, field.name)) for field in fields(value) if field.name[0] != "_"}
+    if isinstance(value, dict):
+        return {key: _jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_jsonable, value))
+    return int(math.copysign(_JSON_INFINITY, value)) if isinstance(value, float) and math.isinf(value) else value
+
+
+def read_stdin() -> str:
+    """With Unix line ends, and without the last one."""
+    data = sys.stdin.buffer.read(MAX_STDIN_BYTES + 1) if sys.stdin else b""
+    if len(data) > MAX_STDIN_BYTES:
+        raise InputError(f"Standard input is larger than the limit of {MAX_STDIN_BYTES >> 20} MB. Split it.")
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"Line {line} of standard input is not UTF-8 text; it may be in a Windows code page. Save it as UTF-8."
+        ) from None
+    if "\0" in text:
+        raise InputError("Standard input has NUL bytes, so it is binary, or UTF-16 without a mark. Save it as UTF-8.")
+    return re.sub(r"\r\n?", "\n", text).removesuffix("\n")

@@ -1,0 +1,1 @@
+"""Checks samewise's answers against transformers'."""

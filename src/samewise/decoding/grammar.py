@@ -1,0 +1,134 @@
+"""Structured output: llguidance says which tokens keep the text within a grammar."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Self
+
+import llguidance
+
+from samewise.errors import InputError, brief, first_line
+from samewise.text import Tokenizer
+
+# Forcing would allow only one of the ways to spell a fixed text, and T5 spells a word differently at its start.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+# Without a bound on blanks, a small model fills its whole length with them.
+_JSON_STYLE: Any = {"whitespace_pattern": r"[ \n]{1,2}", "whitespace_flexible": True}
+
+
+class Grammar:
+    """Where one sequence stands in a grammar."""
+
+    def __init__(self, matcher: llguidance.LLMatcher, vocabulary: "Vocabulary") -> None:
+        self._matcher, self._vocabulary = matcher, vocabulary
+
+    def fork(self) -> Self:
+        return type(self)(self._matcher.deep_copy(), self._vocabulary)
+
+    def mask(self) -> bytes:
+        mask = self._matcher.compute_bitmask()
+        # A matcher in error would allow EOS, and pass a broken text off as complete.
+        return bytes(len(mask)) if self._matcher.is_error() else mask
+
+    def consume(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+    def dead_end(self) -> str | None:
+        allowed = int.from_bytes(self.mask(), "little")
+        if self._matcher.is_error():
+            return f"the grammar failed ({first_line(Exception(self._matcher.get_error()))}). Simplify it."
+        size, missing = self._vocabulary.size, self._vocabulary.missing_bytes
+        if allowed & ((1 << size) - 1):
+            return None
+        needed = self._matcher.compute_ff_bytes() or bytes(
+            byte for i, byte in enumerate(missing) if allowed >> (size + i) & 1
+        )
+        return f"structured_outputs needs {brief(needed.decode(errors='ignore')[:1] or needed)}, {_NO_SUCH_TOKEN}"
+
+
+_NO_SUCH_TOKEN = "which this model's vocabulary cannot spell. Use another grammar or model."
+
+
+class _Spellings:
+    """The tokenizer as llguidance's wrapper takes it, since llguidance refuses T5's own file."""
+
+    bos_token_id = None
+
+    def __init__(self, tokens: list[bytes], special: Collection[int], eos: int) -> None:
+        self.tokens, self.special_token_ids, self.eos_token_id = tokens, list(special), eos
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []  # Only forcing asks for the tokens of a text.
+
+
+class Vocabulary:
+    """A model's tokens as bytes, for one set of EOS ids."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos: tuple[int, ...]) -> None:
+        self.size = size
+        special = {token for token in (*tokenizer.special_ids, *eos) if token < size}
+        tokens = [tokenizer.token_bytes(token) for token in range(size)]
+        ordinary = {spelling for token, spelling in enumerate(tokens) if token not in special}
+        # Imaginary tokens past the end stand for the missing bytes, so that a dead end can be named.
+        self.missing_bytes = [
+            byte for byte in range(0xF5) if bytes([byte]) not in ordinary and byte not in (0xC0, 0xC1)
+        ]
+        self._letters = set(b"\xff".join(ordinary).decode(errors="ignore"))
+        tokens += [bytes([byte]) for byte in self.missing_bytes]
+        wrapper = llguidance.TokenizerWrapper(_Spellings(tokens, special, eos[0]))
+        self._tokenizer = llguidance.LLTokenizer(wrapper, eos_token=list(eos))
+
+    def compile(self, structure: Mapping[str, Any], *, leading_space: bool) -> Grammar:
+        """`leading_space` allows one more space at the start, for a decoder that strips it."""
+        [(form, body)] = structure.items()
+        try:
+            inner = _translate(form, body)
+        except ValueError as error:
+            raise InputError(f"structured_outputs is not a valid {form} ({first_line(error)}). Mend it.") from error
+        bare = self._matcher([inner])
+        if bare.is_error():
+            reason = " ".join(bare.get_error().split())[:200]
+            raise InputError(f"structured_outputs is not a valid {form} ({reason}). Mend it.")
+        self._check_spelling(form, body, inner, bare.compute_ff_bytes().decode(errors="ignore"))
+        start = 'start: " "? @body' if leading_space else "start: @body"
+        return Grammar(self._matcher([{"lark_grammar": _OPTIONS + start}, inner]), self)
+
+    def _matcher(self, grammars: list[dict[str, Any]]) -> llguidance.LLMatcher:
+        return llguidance.LLMatcher(self._tokenizer, json.dumps({"grammars": grammars}), log_level=0)
+
+    def _check_spelling(self, form: str, body: Any, inner: dict[str, Any], forced: str) -> None:
+        """Finds what can be found before generating. A later dead end fails the request with the same words."""
+        needed = forced + ("".join(body) if form == "choice" else "{}" if form == "json" and _has_object(body) else "")
+        for letter in needed:
+            if letter not in self._letters and any(byte in self.missing_bytes for byte in letter.encode()):
+                raise InputError(f"structured_outputs needs {brief(letter)}, {_NO_SUCH_TOKEN}")
+        if form == "regex" and 0x80 in self.missing_bytes:
+            alphabet = "".join(f"\\x{{{ord(letter):x}}}" for letter in sorted(self._letters))
+            pattern = inner["lark_grammar"].removeprefix("start: ")
+            spellable = self._matcher([{"lark_grammar": f"{_OPTIONS}start: BOTH\nBOTH: {pattern} & /[{alphabet}]*/"}])
+            spellable.compute_bitmask()
+            if spellable.get_error().startswith("NoExtension"):
+                raise InputError(f"Every match of the regex {brief(body)} has a character {_NO_SUCH_TOKEN}")
+
+
+def _translate(form: str, body: Any) -> dict[str, Any]:
+    if form in ("json", "json_object"):
+        text = llguidance.LLMatcher.grammar_from_json_schema(
+            body if form == "json" else {"type": "object"}, _JSON_STYLE
+        )
+    elif form == "choice":
+        text = "start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in body)
+    else:
+        text = llguidance.grammar_from("regex" if form == "regex" else "grammar", body)
+    grammar = json.loads(text)["grammars"][0] if form in ("json", "json_object", "regex") else {"lark_grammar": text}
+    return {**grammar, "name": "body"}
+
+
+def _has_object(schema: Any) -> bool:
+    return any(part.get("type") == "object" or "properties" in part for part in _dicts_in(schema))
+
+
+def _dicts_in(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict):
+        yield value
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _dicts_in(item)

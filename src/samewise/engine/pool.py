@@ -1,0 +1,79 @@
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from hashlib import blake2b
+
+
+def chain(before: bytes, tokens: Sequence[int]) -> bytes:
+    """A key for these tokens after everything that `before` stands for."""
+    return blake2b(before + array("i", tokens).tobytes(), digest_size=16).digest()
+
+
+class PagePool:
+    """Counts references to pages, and remembers what full ones hold.
+
+    Freed pages are reused before untouched ones, and at most `idle_limit` stay filled for nobody, so memory follows the
+    work and not the pool's size.
+    """
+
+    def __init__(self, size: int, idle_limit: int) -> None:
+        self.size, self._idle_limit = size, idle_limit
+        self._references: list[int] = []  # Of the pages touched so far.
+        self._free: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return self.size - len(self._references) + len(self._free) + len(self._idle)
+
+    def allocate(self) -> int:
+        if not self._free and len(self._references) < self.size:
+            self._references.append(1)
+            return len(self._references) - 1
+        if not self._free:
+            self._evict()
+        page = self._free.pop()
+        self._references[page] = 1
+        return page
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            if not self._references[page]:
+                del self._idle[page]
+            self._references[page] += 1
+
+    def release(self, pages: Sequence[int]) -> None:
+        # From the end, so that a prefix outlasts what follows it.
+        for page in reversed(pages):
+            self._references[page] -= 1
+            if self._references[page]:
+                continue
+            if page in self._key_of:
+                self._idle[page] = None
+            else:
+                self._free.append(page)
+        while len(self._idle) > self._idle_limit:
+            self._evict()
+
+    def is_shared(self, page: int) -> bool:
+        return self._references[page] > 1
+
+    def find(self, key: bytes) -> int | None:
+        return self._page_of.get(key)
+
+    def remember(self, key: bytes, page: int) -> None:
+        if key not in self._page_of and page not in self._key_of:
+            self._page_of[key], self._key_of[page] = page, key
+
+    def forget_all(self) -> None:
+        self._free += self._idle
+        self._idle.clear()
+        self._page_of.clear()
+        self._key_of.clear()
+
+    def _evict(self) -> None:
+        page, _ = self._idle.popitem(last=False)
+        del self._page_of[self._key_of.pop(page)]
+        self._free.append(page)

@@ -1,0 +1,186 @@
+import logging
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from samewise.engine.cache import Cache, pages_for
+from samewise.engine.group import Group, Progress
+from samewise.errors import GenerationError, first_line
+from samewise.plan import Choice, Pick, Runner, StepPlan
+
+_log = logging.getLogger("samewise")
+
+
+@dataclass(frozen=True)
+class Limits:
+    rows: int
+    step_tokens: int
+    """A step takes no more work once it has this many. A source, or a group's next tokens, is never split."""
+    reuses_prefixes: bool = True
+
+
+class _Turn(NamedTuple):
+    """A group's part in a step: its picks start with those on the prompt."""
+
+    group: Group
+    prompt_picks: int
+    picks: int
+    advances: bool
+
+
+class Scheduler:
+    """Continuous batching. The oldest groups are served first, and the youngest give way when pages run out."""
+
+    def __init__(self, runner: Runner, limits: Limits) -> None:
+        self._runner, self._limits = runner, limits
+        self.cache = Cache(runner, limits.reuses_prefixes)
+        self.waiting: deque[Group] = deque()
+        self.running: list[Group] = []
+        self.preemptions = 0
+        self._budget = self._position = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running or self.waiting or self.cache.plan.released)
+
+    def add(self, groups: Sequence[Group]) -> None:
+        self.waiting += groups
+
+    def abort(self, groups: Collection[Group]) -> None:
+        """Groups that have finished are passed over."""
+        aborted = set(groups)
+        self.waiting = deque(group for group in self.waiting if group not in aborted)
+        for group in aborted.intersection(self.running):
+            self._remove(group)
+
+    def fail_all(self, error: GenerationError) -> None:
+        groups = [*self.running, *self.waiting]
+        self.abort(groups)
+        for group in groups:
+            group.listener(Progress([], True, error))
+
+    def step(self) -> None:
+        try:
+            turns = self._plan()
+            plan, self.cache.plan = self.cache.plan, StepPlan()
+            choices = self._runner.step(plan)
+        except Exception as cause:
+            self._recover(cause)
+            return
+        first = 0
+        for turn in turns:
+            self._advance(turn, choices[first : first + turn.picks])
+            first += turn.picks
+
+    def _plan(self) -> list[_Turn]:
+        self._budget, self._position = self._limits.step_tokens, 0
+        turns: list[_Turn] = []
+        preemptions = self.preemptions
+        while len(turns) < len(self.running) and self._budget > 0:
+            group = self.running[len(turns)]
+            if self.cache.pages_needed(group) <= self.cache.pool.available:
+                turns.append(self._schedule(group))
+            else:
+                self._preempt_youngest()
+        rows = sum(group.search.request.rows for group in self.running) if self.waiting else 0
+        while (
+            self.waiting and self._budget > 0 and preemptions == self.preemptions and self._fits(self.waiting[0], rows)
+        ):
+            group = self.waiting.popleft()
+            self.running.append(group)
+            rows += group.search.request.rows
+            turns.append(self._admit(group))
+        return turns
+
+    def _fits(self, group: Group, rows: int) -> bool:
+        """With a page to spare for each row, so that it is not preempted at once. Any group fits alone."""
+        request = group.search.request
+        pages = pages_for(len(request.source or ())) + len(group.search.live) * pages_for(group.length)
+        rows += request.rows
+        return not self.running or (rows <= self._limits.rows and pages + rows <= self.cache.pool.available)
+
+    def _admit(self, group: Group) -> _Turn:
+        encoded = self.cache.open(group)
+        self._budget = max(self._budget - encoded, 1)
+        self.cache.take_prefix(group, 0)
+        if group.cached_tokens is None:
+            group.cached_tokens = len(group.source.tokens) - encoded if group.source else group.rows[0].computed
+        return self._schedule(group)
+
+    def _schedule(self, group: Group) -> _Turn:
+        """Rows catch up in chunks, and take their last tokens in one step, since the search needs all their choices."""
+        search, rows, length, cache = group.search, group.rows, group.length, self.cache
+        behind = length * len(rows) - sum(row.computed for row in rows)
+        advances = behind <= max(self._budget, len(rows)) or not self._runner.paged
+        picks: list[Pick] = []
+        prompt_picks = 0
+        for index, row in enumerate(rows):
+            if not row.computed:
+                cache.take_prefix(group, index)
+            start = row.computed
+            end = length if advances else min(length - 1, start + self._budget)
+            if end == start:
+                continue
+            cache.extend(group, index, end)
+            scoring = search.prompt_picks(start, end, self._position)
+            picks += scoring
+            prompt_picks += len(scoring)
+            self._position += end - start
+            self._budget -= end - start
+            if advances:
+                picks += search.picks(index, self._position - 1)
+        cache.plan.picks += picks
+        return _Turn(group, prompt_picks, len(picks), advances)
+
+    def _advance(self, turn: _Turn, choices: Sequence[Choice]) -> None:
+        group, search = turn.group, turn.group.search
+        try:
+            if turn.prompt_picks:
+                search.take_prompt_choices(choices[: turn.prompt_picks])
+            if not turn.advances:
+                return
+            if (parents := search.advance(choices[turn.prompt_picks :])) is not None:
+                self.cache.branch(group, parents)
+            if search.live and not group.streams:
+                return
+            progress = Progress(search.drain(), not search.live)
+        except Exception as cause:
+            progress = Progress([], True, _as_generation_error(cause))
+        if progress.finished:
+            self._remove(group)
+        if progress.pieces or progress.finished:
+            group.listener(progress)
+
+    def _preempt_youngest(self) -> None:
+        group = self.running[-1]
+        if len(self.running) == 1:
+            raise GenerationError("The request does not fit the cache. Raise kv_cache_memory_bytes.")
+        self._remove(group)
+        self.waiting.appendleft(group)
+        self.preemptions += 1
+
+    def _remove(self, group: Group) -> None:
+        self.running.remove(group)
+        self.cache.close(group)
+
+    def _recover(self, cause: Exception) -> None:
+        """A failed step leaves pages half written, so their groups fail and nothing is found again."""
+        error, groups = _as_generation_error(cause), self.running.copy()
+        self.cache.plan = StepPlan()
+        self.abort(groups)
+        self.cache.forget()
+        for group in groups:
+            group.listener(Progress([], True, error))
+
+
+def _as_generation_error(cause: Exception) -> GenerationError:
+    if isinstance(cause, GenerationError):
+        return cause
+    if isinstance(cause, MemoryError):
+        error = GenerationError("The engine ran out of memory. Lower max_num_batched_tokens or kv_cache_memory_bytes.")
+    else:
+        _log.debug("The engine failed.", exc_info=cause)
+        error = GenerationError(f"The engine failed ({type(cause).__name__}: {first_line(cause)}).")
+    error.__cause__ = cause
+    return error

@@ -1,0 +1,148 @@
+"""Reads the forms of a prompt into token ids."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+from samewise.errors import InputError, brief
+from samewise.frontend.profile import Profile
+from samewise.settings.kinds import is_text
+
+_MIN_CHARACTER_LIMIT, _CHARACTERS_PER_TOKEN = 1 << 20, 64
+_FORMS = 'a text, a list of token ids, {"prompt": text} or {"prompt_token_ids": ids}'
+
+
+@dataclass
+class Input:
+    text: str | None
+    token_ids: list[int]
+    """For an encoder-decoder, the source."""
+    decoder_ids: list[int] = field(default_factory=list)
+    continues_text: bool = False
+    """Whether the output is read as going on from a plain text."""
+    notices: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ChatStyle:
+    """How a conversation becomes a prompt."""
+
+    template: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    tools: Any = None
+    variables: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.add_generation_prompt and self.continue_final_message:
+            raise InputError(
+                "add_generation_prompt starts a message, and continue_final_message goes on with one. Give only one."
+            )
+        if not isinstance(self.variables, Mapping | None):
+            raise InputError(f"chat_template_kwargs is {brief(self.variables)}, but must be a mapping.")
+
+
+def as_prompts(prompts: Any) -> list[Any]:
+    """One prompt or many."""
+    if hasattr(prompts, "tolist"):
+        prompts = prompts.tolist()
+    if isinstance(prompts, str | bytes | Mapping | set | frozenset) or not isinstance(prompts, Iterable):
+        return [prompts]
+    prompts = list(prompts)
+    return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
+
+
+def read_prompt(profile: Profile, prompt: Any) -> Input:
+    if not (isinstance(prompt, Mapping) and "encoder_prompt" in prompt):
+        return read_single(profile, prompt, prefix=profile.prefix)
+    if not profile.shape.has_encoder:
+        raise InputError(f"{profile.files.name} has no encoder, so it takes no encoder_prompt. Give a plain prompt.")
+    if extra := prompt.keys() - {"encoder_prompt", "decoder_prompt"}:
+        raise InputError(f"A prompt with an encoder_prompt may have a decoder_prompt, but not {brief(extra.pop())}.")
+    result = read_single(profile, prompt["encoder_prompt"], prefix=profile.prefix)
+    if prompt.get("decoder_prompt") is not None:
+        decoder = read_single(profile, prompt["decoder_prompt"], special_tokens=False)
+        result.decoder_ids = decoder.token_ids
+        result.notices += decoder.notices
+    return result
+
+
+def read_chat(profile: Profile, conversation: Any, style: ChatStyle) -> Input:
+    from samewise.text.chat import render
+
+    if not isinstance(template := style.template or profile.chat_template, str):
+        raise InputError(
+            f"{profile.files.name} has no chat template. Give one as chat_template, or use a plain prompt."
+        )
+    continues = style.continue_final_message
+    variables = {
+        **profile.tokenizer.special_tokens_map,
+        "add_generation_prompt": not continues if style.add_generation_prompt is None else style.add_generation_prompt,
+        "tools": style.tools,
+        **(style.variables or {}),
+    }
+    # The template writes the special tokens, so adding them would give two BOS.
+    result = _read_text(
+        profile, render(template, conversation, variables, continue_final_message=continues), special_tokens=False
+    )
+    result.continues_text &= continues
+    return result
+
+
+def read_single(profile: Profile, prompt: Any, *, prefix: str = "", special_tokens: bool = True) -> Input:
+    if isinstance(prompt, Mapping):
+        text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
+        if prompt.keys() - {"prompt", "prompt_token_ids"} or not isinstance(text, str | None) or text is ids is None:
+            chat = " For messages, use chat." if "role" in prompt else ""
+            raise InputError(f"A prompt is {_FORMS}, not {brief(prompt)}.{chat}")
+    else:
+        text, ids = (prompt, None) if isinstance(prompt, str) else (None, prompt)
+    if ids is None and text is not None:
+        return _read_text(profile, prefix + text, special_tokens=special_tokens)
+    notices = [f"The task's prefix {brief(prefix)} is not put before token ids."] if prefix else []
+    return Input(text, _checked_ids(profile, ids), continues_text=not profile.shape.has_encoder, notices=notices)
+
+
+def _read_text(profile: Profile, text: str, *, special_tokens: bool) -> Input:
+    if len(text) > (limit := _size_limit(profile)):
+        raise InputError(f"The prompt has {len(text)} characters, and the limit is {limit}. Shorten or split it.")
+    if not is_text(text):
+        raise InputError(
+            f"The prompt {brief(text)} holds half a surrogate pair, so it is not valid Unicode. "
+            "Check how it was decoded."
+        )
+    tokenizer = profile.tokenizer
+    ids = tokenizer.encode(text, add_special_tokens=special_tokens)
+    if ids and max(ids) >= profile.shape.vocabulary:
+        raise InputError(
+            f"The tokenizer gives the id {max(ids)}, but this model's ids run from 0 to "
+            f"{profile.shape.vocabulary - 1}. "
+            "Use the tokenizer that the model was trained with."
+        )
+    notices = []
+    if tokenizer.unk_token_id in ids and (unknown := tokenizer.unknown_in(text)):
+        shown = ", ".join(map(brief, unknown[:8])) + (" and more" if len(unknown) > 8 else "")
+        notices.append(f"The tokenizer cannot spell {shown}: the model sees its unknown token there.")
+    return Input(text, ids, continues_text=not profile.shape.has_encoder, notices=notices)
+
+
+def _size_limit(profile: Profile) -> int:
+    return max(_MIN_CHARACTER_LIMIT, _CHARACTERS_PER_TOKEN * profile.context)
+
+
+def _checked_ids(profile: Profile, given: Any) -> list[int]:
+    ids = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(ids, list | tuple | range):
+        raise InputError(f"A prompt is {_FORMS}, not {brief(given)}.")
+    if len(ids) > (limit := _size_limit(profile)):
+        raise InputError(f"The prompt has {len(ids)} ids, and the limit is {limit}. Shorten or split it.")
+    vocabulary = profile.shape.vocabulary
+    for token in ids:
+        is_integer = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))
+        if not is_integer or not 0 <= token < vocabulary:
+            chat = " For messages, use chat." if isinstance(token, Mapping) else ""
+            raise InputError(
+                f"The prompt has the id {brief(token)}, but this model's ids run from 0 to {vocabulary - 1}.{chat}"
+            )
+    return list(map(int, ids))

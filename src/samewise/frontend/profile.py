@@ -1,0 +1,141 @@
+import logging
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from samewise import models
+from samewise.checkpoint import locate, read_config
+from samewise.checkpoint.files import read_json, read_text
+from samewise.errors import InputError, LoadError, brief, suggestion
+from samewise.settings import Defaults, Layer
+from samewise.settings.fields import in_words, read_values
+from samewise.settings.generation_file import check_token_ids, generation_keys, read_layer
+from samewise.settings.notices import changes
+from samewise.settings.resolve import resolve
+from samewise.text import Tokenizer
+
+_log = logging.getLogger("samewise")
+
+_FILE = "generation_config.json"
+
+
+class Profile:
+    """A model as an engine's options set it up, without its weights."""
+
+    def __init__(self, model: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
+        self._options = options
+        override = read_values(options["override_generation_config"] or {})
+        self.files = locate(model, options["revision"])
+        self._config = read_config(self.files)
+        self.family = models.describe(self.files.name, self._config)
+        self.shape = self.family.shape
+        self.context = self._context()
+        tasks = self._config.get("task_specific_params")
+        self.tasks = (
+            {name: task for name, task in tasks.items() if isinstance(task, dict)} if isinstance(tasks, dict) else {}
+        )
+        self.prefix = str(self._task().get("prefix") or "")
+        self.defaults = self._defaults(override)
+        # Refuses at load what would refuse every bare request.
+        resolve(self.defaults, None, {})
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        name, revision = self._options["tokenizer"], self._options["tokenizer_revision"]
+        files = locate(name or self.files.name, revision) if name or revision else self.files
+        return Tokenizer(files, self.family.default_tokenizer)
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        given: str | None = self._options["chat_template"]
+        if given is None or "{" in given:
+            return given or self.tokenizer.chat_template
+        if not os.path.isfile(given):  # noqa: PTH113 (pathlib raises on names that are too long)
+            raise InputError(f"chat_template is {brief(given)}, which is neither a file nor a Jinja template.")
+        return read_text(Path(given))
+
+    def log_defaults(self) -> None:
+        for layer in self.defaults.inherited:
+            if layer.source == "model" and layer.origin != self._task_origin and (values := changes(layer)):
+                _log.warning(
+                    '%s: %s sets %s. To turn that off, set generation_config to "none".',
+                    self.files.name,
+                    layer.origin,
+                    in_words(values),
+                )
+        for notice in self.defaults.notices:
+            _log.warning("%s", notice)
+
+    def _context(self) -> int:
+        asked: int | None = self._options["max_model_len"]
+        if asked and asked > self.shape.context and self.shape.context_is_fixed:
+            raise InputError(
+                f"max_model_len is {asked}, but {self.files.name} has only {self.shape.context} positions. Lower it."
+            )
+        return asked or self.shape.context
+
+    @property
+    def _task_origin(self) -> str:
+        return f"the task {brief(self._options['task'])}"
+
+    def _task(self) -> dict[str, Any]:
+        name = self._options["task"]
+        if name is not None and name not in self.tasks:
+            offered = (
+                f"Its tasks: {', '.join(map(brief, self.tasks))}." if self.tasks else "It has none: leave out `task`."
+            )
+            raise InputError(f"{self.files.name} has no task {brief(name)}.{suggestion(name, self.tasks)} {offered}")
+        return self.tasks.get(name, {})
+
+    def _defaults(self, override: dict[str, Any]) -> Defaults:
+        vocabulary, mode = self.shape.vocabulary, self._options["generation_config"]
+        check_token_ids(override, vocabulary)
+        if "generation_config" in override:
+            raise InputError(
+                "override_generation_config cannot hold generation_config. Give that as an option of its own."
+            )
+        notices: list[str] = []
+
+        def layer(origin: str, content: Mapping[str, Any], *, in_use: bool = True) -> Layer:
+            result, warnings = read_layer(origin, content, vocabulary, in_use=in_use)
+            notices.extend(warnings)
+            return result
+
+        inherited = [Layer("override", "override_generation_config", override), layer(self._task_origin, self._task())]
+        if mode not in ("auto", "none", "vllm"):
+            inherited.append(layer(mode, _read_given_file(mode)))
+        content = self.files.read_json(_FILE)
+        name, content = ("config.json", generation_keys(self._config)) if content is None else (_FILE, content)
+        own = layer(f"the model's {name}", content, in_use=mode == "auto")
+        switched_off = [] if mode == "auto" else [own]
+        inherited += [own] if mode == "auto" else []
+
+        if not any("eos_token_id" in each.values for each in (*inherited[1:], own)):
+            origin, eos = "config.json", self._config.get("eos_token_id") if name == _FILE else None
+            if eos is None:
+                origin, eos = "the tokenizer", self.tokenizer.eos_token_id
+            inherited.append(fallback := layer(origin, {"eos_token_id": eos}))
+            if fallback.values:
+                notices.append(f"The model's {name} names no EOS, so {in_words(fallback.values)} comes from {origin}.")
+        return Defaults(
+            vocabulary,
+            self.shape.has_encoder,
+            inherited,
+            switched_off,
+            self._options["defaults"],
+            self._options["logprobs_mode"],
+            notices,
+        )
+
+
+def _read_given_file(name: str) -> dict[str, Any]:
+    path = os.path.expanduser(name)  # noqa: PTH111 (os.path, since pathlib raises on names that are too long)
+    path = os.path.join(path, _FILE) if os.path.isdir(path) else path  # noqa: PTH112, PTH118
+    if not os.path.isfile(path):  # noqa: PTH113
+        raise LoadError(
+            f"generation_config is {brief(name)}, but must be auto, none, vllm, a JSON file, or a folder with "
+            f"a {_FILE}."
+        )
+    return read_json(Path(path))

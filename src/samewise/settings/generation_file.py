@@ -1,0 +1,70 @@
+"""Turns the content of a generation_config.json, or of its stand-ins, into a layer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from samewise.errors import InputError, LoadError, brief, suggestion
+from samewise.settings.fields import BY_ANY_NAME, TOKEN_FIELDS, read_values, token_ids_in
+from samewise.settings.layers import Layer
+
+# Keys that change transformers' tokens and not ours, with the values at which they do nothing.
+_UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "penalty_alpha": (0,),
+    "num_beam_groups": (1,),
+    "diversity_penalty": (0,),
+    "guidance_scale": (1,),
+    "remove_invalid_values": (False,),
+    "token_healing": (False,),
+    **dict.fromkeys(("top_h", "max_time", "dola_layers", "exponential_decay_length_penalty"), ()),
+    **dict.fromkeys(("sequence_bias", "constraints", "force_words_ids", "watermarking_config"), ([], {})),
+}
+# In config.json these mean something else.
+_NOT_IN_CONFIG = ("n", "seed", "stop", "truncate", "logprobs", "generation_config")
+
+
+def generation_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    known = (BY_ANY_NAME.keys() | _UNIMPLEMENTED.keys()) - set(_NOT_IN_CONFIG)
+    return {key: value for key, value in config.items() if key in known}
+
+
+def read_layer(
+    origin: str, content: Mapping[str, Any], vocabulary: int, *, in_use: bool = True
+) -> tuple[Layer, list[str]]:
+    """The layer, and warnings about what it leaves out. A layer that is not in use may hold bad values."""
+    values: dict[str, Any] = {}
+    warnings = []
+    for key, raw in content.items():
+        if raw is None or key == "generation_config":
+            continue
+        if key in BY_ANY_NAME:
+            is_token = BY_ANY_NAME[key].name in TOKEN_FIELDS
+            try:
+                values |= _read_entry(key, raw, vocabulary)
+            except InputError as error:
+                if is_token and key != "pad_token_id":
+                    warnings.append(f"In {origin}, {error} It is ignored.")
+                elif in_use and not is_token:
+                    raise LoadError(f"In {origin}, {error} Mend it, or set generation_config to none.") from error
+        elif in_use and key in _UNIMPLEMENTED and raw not in _UNIMPLEMENTED[key]:
+            warnings.append(f"{key}={brief(raw)} in {origin} is ignored: samewise does not implement it.")
+        elif in_use and key not in _UNIMPLEMENTED and (close := suggestion(key, BY_ANY_NAME, cutoff=0.85)):
+            warnings.append(f"{brief(key)} in {origin} is not a setting, and is ignored.{close}")
+    return Layer("model", origin, values), warnings
+
+
+def _read_entry(key: str, raw: Any, vocabulary: int) -> dict[str, Any]:
+    # Old files write a flag as 0 or 1.
+    is_flag = isinstance(BY_ANY_NAME[key].default, bool) and raw in (0, 1)
+    if key == "eos_token_id" and isinstance(raw, list):
+        # An EOS that the model cannot produce does not spoil the others.
+        raw = [token for token in raw if not isinstance(token, int) or token < vocabulary] or raw
+    values = read_values({key: bool(raw) if is_flag else raw})
+    check_token_ids(values, vocabulary)
+    return values
+
+
+def check_token_ids(values: Mapping[str, Any], vocabulary: int) -> None:
+    for name, value in values.items():
+        for token in token_ids_in(name, value):
+            if token >= vocabulary:
+                raise InputError(f"{name} has the id {token}, but this model's ids run from 0 to {vocabulary - 1}.")

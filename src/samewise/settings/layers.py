@@ -1,0 +1,60 @@
+"""The layers under a request: the engine's override, the model's file, and the built-in defaults."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from samewise.settings.fields import FIELDS, TOKEN_FIELDS
+
+Source = Literal["request", "override", "model", "default"]
+Use = Literal["text", "chat"]
+
+# What each system does differently from samewise. A max_tokens of None is the rest of the context.
+SYSTEMS: dict[str, dict[Use, dict[str, Any]]] = {
+    "samewise": {"text": {}, "chat": {"max_tokens": None}},
+    "vllm": {"text": {"do_sample": True, "max_tokens": 16}, "chat": {"do_sample": True, "max_tokens": None}},
+    "tgi": {"text": {"max_tokens": None}, "chat": {"max_tokens": None}},
+    "transformers": {"text": {"max_tokens": 20, "top_k": 50}, "chat": {"max_tokens": 20, "top_k": 50}},
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    value: Any
+    source: Source
+
+
+class Layer(NamedTuple):
+    source: Source
+    origin: str
+    """Where a user would look for it."""
+    values: Mapping[str, Any]
+
+    def only_token_ids(self) -> "Layer":
+        return self._replace(values={name: value for name, value in self.values.items() if name in TOKEN_FIELDS})
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """All that an engine knows of a request before it arrives."""
+
+    vocabulary: int
+    has_encoder: bool = False
+    inherited: Sequence[Layer] = ()
+    """The override and model layers, highest first."""
+    switched_off: Sequence[Layer] = ()
+    """The model's own file, where the engine's `generation_config` has set it aside. Its token ids still apply."""
+    system: str = "samewise"
+    logprobs_mode: str = "raw_logprobs"
+    notices: Sequence[str] = ()
+    """For every output."""
+
+    def below(self, *, inherits: bool, use: Use) -> list[Layer]:
+        if inherits:
+            layers = [*self.inherited]
+        else:
+            layers = [layer.only_token_ids() for layer in self.inherited if layer.source == "model"]
+        layers += [layer.only_token_ids() for layer in self.switched_off]
+        built_in = {name: field.default for name, field in FIELDS.items()}
+        built_in |= {"logprobs_mode": self.logprobs_mode, **SYSTEMS[self.system][use]}
+        return [*layers, Layer("default", f"{self.system}'s defaults", built_in)]
