@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -13,6 +12,13 @@ from samewise.checkpoint.files import Files
 from samewise.errors import LoadError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_TYPES = {"F64": "float32", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+
+
+def numpy_type(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401 (teaches NumPy the type, which takes half a second)
+    return np.dtype(name)
 
 
 class _Entry(NamedTuple):
@@ -62,11 +68,12 @@ class Tensors:
                 f"The tensor {entry.key} of {model} has shape {list(entry.shape)}, but its config.json calls for "
                 f"{list(shape)}. Use the config.json that was saved with these weights."
             )
-        if entry.dtype not in ("F64", "F32", "BF16", "F16"):
+        if entry.dtype not in _TYPES:
             raise LoadError(f"The tensor {entry.key} of {model} has type {entry.dtype}. Use an unquantized checkpoint.")
+        wanted = numpy_type(_TYPES[entry.dtype])
         with self._open(entry.file) as reader:
             array: NDArray[Any] = reader.get_tensor(entry.key)
-        return array.astype(np.float32) if entry.dtype == "F64" else array
+        return array.astype(wanted, copy=False)
 
     def _are_same(self, first: str, second: str) -> bool:
         pair, a, b = frozenset((first, second)), self._entries[first], self._entries[second]

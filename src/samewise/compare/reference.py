@@ -60,11 +60,12 @@ def generate(
     if getattr(result, "beam_indices", None) is None:
         return Run([Output(row, None) for row in rows], result.scores)
     lengths, scores = (result.beam_indices >= 0).sum(1).tolist(), result.sequences_scores.tolist()
-    outputs = [Output(row[:length], score) for row, length, score in zip(rows, lengths, scores, strict=True)]
     penalty = settings.get("length_penalty", model.generation_config.length_penalty)
-    margins = _beam_margins(
-        histories, result.scores, 1.0 if penalty is None else penalty, settings.get("max_new_tokens")
-    )
+    penalty = 1.0 if penalty is None else penalty
+    # Where the rules leave too few sequences, transformers fills up with junk.
+    found = zip(rows, lengths, scores, strict=True)
+    outputs = [Output(row[:length], score) for row, length, score in found if score * max(length, 1) ** penalty > _JUNK]
+    margins = _beam_margins(histories, result.scores, penalty, settings.get("max_new_tokens"))
     return Run(outputs, result.scores, min(margins, default=math.inf))
 
 

@@ -42,7 +42,7 @@ class _Writer:
                 self.request[theirs] = self[ours]
 
     def decoder_length(self, bound: str) -> Any:
-        """In new tokens. Without a prompt, a `*_length` can be converted only after an encoder-decoder's start token."""
+        """In new tokens. Without a prompt, only an encoder-decoder's `*_length` can be converted."""
         if self.values[f"{bound}_length"] is not None and self.has_encoder:
             return max(self[f"{bound}_length"] - 1, 0)
         return self[f"{bound}_tokens"]

@@ -151,6 +151,8 @@ class Many(Kind):
         if isinstance(value, str | int) and not isinstance(self.item, Many):
             value = [value]
         _require(isinstance(value, list | tuple | range | set | frozenset) and self.least <= len(value) <= self.most)
+        # A flat list where lists are wanted could mean one sequence or many.
+        _require(not (isinstance(self.item, Many) and any(isinstance(item, int) for item in value)))
         return [self.item._convert(_plain(item)) for item in value]
 
     def from_text(self, text: str) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from samewise.settings.fields import FIELDS, FILTERS, TOKEN_FIELDS, in_words
-from samewise.settings.layers import Defaults, Layer
+from samewise.settings.layers import Defaults, Layer, Setting
 from samewise.settings.params import SamplingParams
 from samewise.settings.resolve import LENGTH_PAIRS, Resolution, resolve
 
@@ -47,7 +47,9 @@ def in_effect(resolution: Resolution, layer: Layer) -> dict[str, Any]:
 
     def decides(name: str) -> bool:
         rivals = next((pair for pair in LENGTH_PAIRS if name in pair), (name,))
-        return resolution.layer_of(*rivals) is layer and resolution[name] == layer.values[name]
+        return resolution.layer_of(*rivals) is layer and resolution.settings[name] == Setting(
+            layer.values[name], layer.source
+        )
 
     return {name: value for name, value in changes(layer).items() if decides(name) and not resolution.why_unused(name)}
 

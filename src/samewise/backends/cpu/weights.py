@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samewise._native import Device, Matrix, Storage
-from samewise.checkpoint.tensors import Tensors
+from samewise.checkpoint.tensors import Tensors, numpy_type
 from samewise.errors import LoadError
 from samewise.ops import Dense
 
@@ -72,7 +72,7 @@ class Weights:
                 return (
                     array
                     if array.dtype.name == self._dtype
-                    else array.astype(np.float32, copy=False).astype(self._dtype, copy=False)
+                    else array.astype(np.float32, copy=False).astype(numpy_type(self._dtype), copy=False)
                 )
         except FloatingPointError as error:
             raise LoadError(f"The tensor {name} has values too large for {self._dtype}. Use dtype 'auto'.") from error

@@ -1,0 +1,193 @@
+// Checks each kernel set that this processor runs against double precision, and against the other sets bit for bit.
+// Prints a digest of all results, which must be the same on every processor.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <vector>
+
+#include "common.h"
+#include "float_bits.h"
+#include "matrix.h"
+#include "pages.h"
+
+namespace samewise {
+namespace {
+
+using Floats = std::vector<float>;
+
+class Suite {
+ public:
+  explicit Suite(const KernelSet& kernels) : kernels_(kernels), device_(std::make_shared<Device>(kernels.name, 3)) {}
+
+  uint64_t run() {
+    for (Storage storage : {Storage::float32, Storage::bfloat16, Storage::float16}) {
+      for (int rows = 1; rows <= 27; ++rows) product(storage, rows, static_cast<Activation>(rows % 5), rows % 3 == 0);
+    }
+    for (int width : {1, 15, 16, 77}) norm(width, false), norm(width, true);
+    for (int head_dim : {2, 16, 38, 64}) rotation(head_dim);
+    for (int head_dim : {5, 16, 64, 80}) {
+      for (int tokens : {1, 2, 7, 53}) attention(head_dim, tokens, false), attention(head_dim, tokens, true);
+    }
+    for (int count : {1, 16, 1001}) scores(count);
+    return digest_;
+  }
+
+ private:
+  // Multiples of 1/64 below 2, which every storage type holds.
+  Floats random(size_t count, float scale = 1) {
+    Floats values(count);
+    for (float& value : values) {
+      state_ = state_ * 6364136223846793005 + 1442695040888963407;
+      value = (static_cast<int>(state_ >> 56) - 128) / 64.0f * scale;
+    }
+    return values;
+  }
+
+  void expect(const char* what, float got, double wanted) {
+    if (!(std::fabs(got - wanted) <= 2e-5 * std::max(1.0, std::fabs(wanted)))) {
+      std::fprintf(stderr, "%s: %s gave %.9g, not %.9g\n", kernels_.name, what, got, wanted);
+      std::exit(1);
+    }
+    digest_ = (digest_ ^ to_bits(got)) * 0x100000001b3;
+  }
+
+  static double activate(Activation activation, double x) {
+    if (activation == Activation::relu) return std::max(x, 0.0);
+    if (activation == Activation::gelu) return x * (1 + std::erf(x / std::sqrt(2.0))) / 2;
+    if (activation == Activation::gelu_tanh) return x * (1 + std::tanh(0.7978845608 * (x + 0.044715 * x * x * x))) / 2;
+    return activation == Activation::silu ? x / (1 + std::exp(-x)) : x;
+  }
+
+  void product(Storage storage, int rows, Activation activation, bool gated) {
+    const int outputs = 45 + rows, depth = 20 + rows, columns = gated ? 2 * outputs : outputs;
+    const size_t stride = 160;
+    const Floats weights = random(columns * depth), bias = random(columns);
+    Floats x = random(rows * stride, 0.37f), residual = random(rows * stride), y(rows * stride);
+    Matrix matrix(device_, outputs, depth, storage, gated);
+    matrix.fill(0, {weights.data(), Storage::float32, columns, depth, depth, 1});
+    Floats packed_bias(matrix.strips() * kStripColumns);
+    for (int i = 0; i < columns; ++i) packed_bias[matrix.column_of(i)] = bias[i];
+    const Product p{{x.data(), stride},
+                    {y.data(), stride},
+                    {residual.data(), stride},
+                    matrix.panels(),
+                    matrix.panel_bytes,
+                    storage,
+                    depth,
+                    packed_bias.data(),
+                    activation,
+                    gated};
+    for (int strip = 0; strip < matrix.strips(); ++strip) kernels_.multiply(p, 0, rows, strip);
+    for (int row = 0; row < rows; ++row) {
+      const auto linear = [&](int column) {
+        double sum = bias[column];
+        for (int k = 0; k < depth; ++k) sum += 1.0 * x[row * stride + k] * weights[column * depth + k];
+        return sum;
+      };
+      for (int i = 0; i < outputs; ++i) {
+        const double gate = gated ? linear(outputs + i) : 1;
+        expect("a product", y[row * stride + i], activate(activation, linear(i)) * gate + residual[row * stride + i]);
+      }
+    }
+  }
+
+  void norm(int width, bool centred) {
+    Floats x = random(96, 3.3f), weight = random(96), bias = random(96), y(96);
+    std::fill(x.begin() + width, x.end(), NAN);
+    kernels_.normalize({weight.data(), centred ? bias.data() : nullptr, width, 1e-5f, 0.5f, centred}, x.data(),
+                       y.data());
+    double mean = 0, variance = 0;
+    for (int i = 0; centred && i < width; ++i) mean += 1.0 * x[i] / width;
+    for (int i = 0; i < width; ++i) variance += (x[i] - mean) * (x[i] - mean) / width;
+    for (int i = 0; i < width; ++i) {
+      expect("a norm", y[i], ((x[i] - mean) / std::sqrt(variance + 1e-5) * weight[i] + (centred ? bias[i] : 0)) / 2);
+    }
+  }
+
+  void rotation(int head_dim) {
+    const int half = head_dim / 2;
+    Floats x = random(256, 1.7f), angles = random(96, 0.3f), y(256);
+    kernels_.rotate(x.data(), angles.data(), 3, head_dim, y.data());
+    for (int start = 0; start < 3 * head_dim; start += head_dim) {
+      for (int i = 0; i < half; ++i) {
+        const double a = x[start + i], b = x[start + half + i], cos = angles[i], sin = angles[half + i];
+        expect("rope", y[start + i], a * cos - b * sin), expect("rope", y[start + half + i], b * cos + a * sin);
+      }
+    }
+  }
+
+  // Two query heads share one key head. Every slot that is not written holds NaN.
+  void attention(int head_dim, int tokens, bool causal) {
+    const int keys = tokens + 19, reach = 4, span = 2 * (reach + kLanes);
+    const size_t stride = 192;
+    const PageLayout layout(1, 1, head_dim);
+    const std::vector<int32_t> numbers{4, 0, 3, 5, 1};
+    Floats pages(6 * layout.page_floats, NAN), out(tokens * stride);
+    Floats q = random(tokens * stride, 0.7f), k = random(keys * stride), v = random(keys * stride),
+           bias = random(2 * span);
+    for (int head = 0; head < 2; ++head) {
+      float* const centre = &bias[head * span + reach + kLanes];
+      for (int i = -reach - kLanes; i < reach + kLanes; ++i) centre[i] = centre[std::clamp(i, -reach, reach)];
+    }
+    const std::vector<Segment> written{{0, keys, 0, numbers.data(), keys}}, read{{0, tokens, 19, numbers.data(), keys}};
+    Mapping scratch;
+    write_pages(*device_, {layout, pages.data(), 0, written}, {k.data(), stride}, {v.data(), stride});
+    attend_pages(*device_, {layout, pages.data(), 0, read}, {2, 0.25f, causal, bias, reach}, {q.data(), stride},
+                 {out.data(), stride}, scratch);
+    for (int query = 0; query < 2 * tokens; ++query) {
+      const int token = query / 2, head = query % 2, position = 19 + token;
+      const size_t at = token * stride + head * head_dim;
+      std::vector<double> sums(head_dim);
+      double total = 0;
+      for (int key = 0; key < (causal ? position + 1 : keys); ++key) {
+        double score = bias[head * span + reach + kLanes + std::clamp(key - position, -reach, reach)];
+        for (int d = 0; d < head_dim; ++d) score += 0.25 * q[at + d] * k[key * stride + d];
+        total += std::exp(score);
+        for (int d = 0; d < head_dim; ++d) sums[d] += std::exp(score) * v[key * stride + d];
+      }
+      for (int d = 0; d < head_dim; ++d) expect("attention", out[at + d], sums[d] / total);
+    }
+  }
+
+  void scores(int count) {
+    Floats x = random(count, 4.1f), y(round_up(count, kLanes)), noisy(y);
+    const float highest = *std::max_element(x.begin(), x.end());
+    const auto first_positive = std::find_if(x.begin(), x.end(), [](float score) { return score > 0; }) - x.begin();
+    double total = 0;
+    for (float score : x) total += std::exp(1.0 * score - highest);
+    x.resize(y.size(), -INFINITY);
+    expect("maximum", kernels_.maximum(x.data(), count), highest);
+    expect("log_sum_exp", kernels_.log_sum_exp(x.data(), count, highest), std::log(total));
+    expect("find_above", static_cast<float>(kernels_.find_above(x.data(), 0, count, 0)),
+           static_cast<double>(first_positive));
+    kernels_.exponentiate(x.data(), count, highest, 0, y.data());
+    for (int i = 0; i < count; ++i) expect("exponentiate", y[i], std::exp(1.0 * x[i] - highest));
+
+    // Only the range of the noise is checked here, and its bits; the Python tests check its distribution.
+    kernels_.add_gumbel_noise(x.data(), count, state_, noisy.data());
+    for (int i = 0; i < count; ++i) expect("noise", noisy[i], std::clamp(noisy[i], x[i] - 3.2f, x[i] + 22.3f));
+
+    expect("all_finite", kernels_.all_finite(x.data(), count), 1);
+    for (float bad : {NAN, INFINITY, -INFINITY})
+      x[count - 1] = bad, expect("all_finite", kernels_.all_finite(x.data(), count), 0);
+  }
+
+  const KernelSet& kernels_;
+  std::shared_ptr<Device> device_;
+  uint64_t state_ = 1, digest_ = 0;
+};
+
+}  // namespace
+}  // namespace samewise
+
+int main() {
+  std::vector<uint64_t> digests;
+  for (const samewise::KernelSet* kernels : samewise::supported_kernel_sets()) {
+    digests.push_back(samewise::Suite(*kernels).run());
+    const bool same = digests.back() == digests.front();
+    std::fprintf(stderr, "%s: %s\n", kernels->name, same ? "passed" : "its bits differ from the first set's");
+    if (!same) return 1;
+  }
+  std::printf("%016llx\n", static_cast<unsigned long long>(digests.front()));
+}

@@ -1,0 +1,31 @@
+"""Prints docs/settings.md from the declarations."""
+
+from collections.abc import Iterator, Sequence
+
+from samewise.settings.fields import GROUPS, Field
+from samewise.settings.options import MEANING_OPTIONS, RUN_OPTIONS
+
+INTRODUCTION = """\
+# Settings and options
+
+<!-- Written by `make docs`. Edit src/samewise/settings/ instead. -->
+
+A *setting* belongs to a request: a keyword of `generate`, `chat`, `stream` or `SamplingParams`. An *option* belongs to
+the engine: a keyword of `LLM`. Each is also a CLI flag, with dashes; there a list is `1,2` or JSON, and a mapping is
+JSON. [Decoding](decoding.md) says how settings combine. The default is the built-in one, which a model's file can
+replace."""
+
+
+def table(title: str, fields: Sequence[Field]) -> Iterator[str]:
+    yield f"\n## {title}\n\n| Name | Takes | Default | Meaning |\n|---|---|---|---|"
+    for field in fields:
+        names = ", ".join(f"`{name}`" for name in (field.name, *field.aliases))
+        default = "" if field.default is None else f"`{field.default}`"
+        yield f"| {names} | {field.kind} | {default} | {field.help} |"
+
+
+if __name__ == "__main__":
+    print(INTRODUCTION)
+    sections = {**GROUPS, "Options: the model and its defaults": MEANING_OPTIONS, "Options: running it": RUN_OPTIONS}
+    for title, fields in sections.items():
+        print(*table(title, fields), sep="\n")

@@ -1,0 +1,110 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from samewise import LLM, InputError, _native
+from samewise.backends import machine
+from samewise.plan import Pick, Rules, Source, Span, StepPlan
+from tests.support.engines import inspect
+from tests.support.models import edit_tensors
+
+
+def runner_of(llm):
+    return inspect(llm, lambda scheduler: scheduler._runner)
+
+
+@pytest.mark.parametrize("exact_in", ["float32", "bfloat16", "float16"])
+def test_auto_stores_float32_files_in_the_narrowest_lossless_type(tiny, tmp_path, exact_in):
+    model = tiny("llama").copy(tmp_path)
+    edit_tensors(model.name, lambda tensors: [t.copy_(t.to(getattr(torch, exact_in))) for t in tensors.values()])
+    assert runner_of(model.llm).storage == [exact_in]
+    wide = LLM(model.name, dtype="float32")
+    assert model.llm.generate("one", logprobs=3)[0].outputs == wide.generate("one", logprobs=3)[0].outputs
+
+
+def test_an_instruction_set_that_is_lacking_is_an_error(tiny, monkeypatch):
+    monkeypatch.setenv("SAMEWISE_ISA", "neon" if "avx2" in _native.instruction_sets() else "avx2")
+    with pytest.raises(InputError, match=r"runs only .*portable"):
+        LLM(tiny("gpt2").name)
+
+
+def test_another_librarys_flush_to_zero_changes_no_bit(tiny):
+    expected = tiny("t5").llm.generate("one", logprobs=3)[0].outputs
+    torch.set_flush_denormal(True)
+    try:
+        assert LLM(tiny("t5").name).generate("one", logprobs=3)[0].outputs == expected
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@pytest.mark.parametrize(
+    ("affinity", "files", "cores"),
+    [
+        (1, {}, 1),
+        (8, {"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/b/cpu.max": "max 100000"}, 8),
+        (8, {"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "150000 100000"}, 1),
+        (
+            8,
+            {
+                "proc/self/cgroup": "3:cpu,cpuacct:/",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "300000",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            },
+            3,
+        ),
+    ],
+)
+def test_threads_follow_the_affinity_and_the_quota(tmp_path, monkeypatch, affinity, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(affinity), raising=False)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert machine.usable_cores(tmp_path) == cores
+
+
+SOURCE = Source([5], [0], 0)
+SPAN = Span([5], 0, [1], SOURCE, 1)
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        {"copies": [(0, 1 << 24)]},
+        {"sources": [Source([5] * 17, [0], 0)]},
+        {"sources": [Source([5] * 257, [0] * 17, 0)]},
+        {"spans": [SPAN._replace(tokens=[-1])]},
+        {"spans": [SPAN._replace(tokens=[1 << 20])]},
+        {"spans": [SPAN._replace(tokens=[])]},
+        {"spans": [SPAN._replace(start=16)]},
+        {"spans": [SPAN._replace(start=(1 << 31) - 1)]},
+        {"spans": [SPAN._replace(pages=[-1])]},
+        {"spans": [SPAN._replace(source=None)]},
+        {"spans": ["x"]},
+        {"spans": [SPAN], "picks": [Pick(1, Rules(), [])]},
+        {"spans": [SPAN], "picks": [Pick(0, None, [])]},
+        {"spans": [SPAN], "picks": [Pick(0, Rules(), [], target=1 << 20)]},
+        {"spans": [SPAN], "picks": [Pick(0, Rules(), [], mask=b"x")]},
+        {"spans": [SPAN], "picks": [Pick(0, Rules(repetition_penalty=2.0), [-5])]},
+        {"spans": [SPAN], "picks": [Pick(0, Rules(allowed_token_ids=[1 << 20]), [])]},
+    ],
+)
+def test_the_bindings_refuse_a_plan_that_reaches_out_of_bounds(tiny, plan):
+    runner = runner_of(LLM(tiny("bart").name))
+    with pytest.raises((ValueError, TypeError)):
+        runner.step(StepPlan(**plan))
+    assert len(runner.step(StepPlan(sources=[SOURCE], spans=[SPAN], picks=[Pick(0, Rules(), [])]))) == 1
+
+
+def test_the_bindings_refuse_weights_that_do_not_fit():
+    matrix = _native.Matrix(_native.Device("portable", 1), 4, 3, _native.Storage.float32, False)
+    for first, array in [
+        (0, np.zeros((5, 3), "f")),
+        (1, np.zeros((4, 3), "f")),
+        (-1, np.zeros((1, 3), "f")),
+        (0, np.zeros((4, 2), "f")),
+        (0, np.zeros((4, 3), "H")),
+    ]:
+        with pytest.raises(ValueError, match="weights"):
+            matrix.fill(first, array)

@@ -1,0 +1,110 @@
+"""Folders as people have them, good and bad."""
+
+import json
+
+import pytest
+import torch
+import transformers as hf
+
+from samewise import LLM, LoadError
+from tests.support.models import Model, edit_json, edit_tensors
+
+PROMPT = "one fish two fish red fish"
+
+
+def test_a_trainers_folder_loads_without_its_truncation_and_padding(tiny, tmp_path):
+    original = Model(tiny("t5").name)
+    rows = original.tokenizer(
+        [PROMPT, "no"], text_target=["yes", "yes"], truncation=True, max_length=4, padding="max_length"
+    )
+    data = [{key: values[i] for key, values in rows.items()} for i in range(2)]
+    arguments = hf.TrainingArguments(tmp_path, max_steps=2, save_steps=1, report_to=[], use_cpu=True, disable_tqdm=True)
+    hf.Trainer(original.theirs, arguments, train_dataset=data, processing_class=original.tokenizer).train()
+    with pytest.raises(LoadError, match=r"only training checkpoints.*checkpoint-2"):
+        LLM(tmp_path)
+
+    trained = Model(tmp_path / "checkpoint-2")
+    assert json.loads((trained.name / "tokenizer.json").read_text())["truncation"]
+    assert trained.check(PROMPT, max_new_tokens=8).prompt_token_ids == tiny("t5").tokenizer(PROMPT).input_ids
+    assert trained.llm.generate("no")[0].prompt_token_ids == tiny("t5").tokenizer("no").input_ids
+
+
+def remove(*names):
+    return lambda folder: [(folder / name).unlink() for name in names]
+
+
+def write(name, content):
+    return lambda folder: (folder / name).write_bytes(content)
+
+
+def cut(name):
+    return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:-9])
+
+
+def rename_weights(name):
+    return lambda folder: (folder / "model.safetensors").rename(folder / name)
+
+
+def configure(**changes):
+    return lambda folder: edit_json(folder / "config.json", **changes)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (remove("config.json"), "has no config.json"),
+        (remove("model.safetensors"), "has no model.safetensors"),
+        (remove("tokenizer.json"), "has no tokenizer.*option `tokenizer`"),
+        (cut("model.safetensors"), "model.safetensors .* is cut off"),
+        (cut("tokenizer.json"), "tokenizer.json .* is cut off"),
+        (cut("config.json"), "not valid JSON"),
+        (cut("generation_config.json"), "not valid JSON"),
+        (write("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n"), "cut off or damaged"),
+        (write("config.json", b"[" * 100_000), "not valid JSON"),
+        (write("config.json", b"[]"), "must hold a JSON object"),
+        (rename_weights("model.bin"), "CTranslate2"),
+        (rename_weights("model.Q8_0.gguf"), "GGUF"),
+        (rename_weights("pytorch_model.bin"), "pickled"),
+        (configure(hidden_size=48), r"has shape \[\d+, 40\], but its config.json calls for \[\d+, 48\]"),
+        (configure(num_hidden_layers=3), "lacks the tensor layers.2"),
+        (configure(num_hidden_layers=-1), "num_hidden_layers = -1"),
+        (configure(vocab_size=1 << 24), "has shape"),
+        (configure(model_type="no-such-family"), "model_type 'no-such-family'.*llama"),
+        (configure(quantization_config={"quant_method": "awq"}), "quantized with 'awq'"),
+        (lambda folder: edit_tensors(folder, lambda t: t.pop("lm_head.weight")), "lacks the tensor lm_head.weight"),
+        (
+            lambda folder: edit_tensors(folder, lambda t: t.update({"model.norm.weight": torch.ones(40).char()})),
+            "type I8",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_folder_gets_one_line(tiny, tmp_path, damage, message):
+    folder = tiny("llama").copy(tmp_path).name
+    damage(folder)
+    with pytest.raises(LoadError, match=message) as caught:
+        LLM(folder)
+    assert "\n" not in str(caught.value)
+
+
+def test_what_is_not_a_folder(tiny, tmp_path):
+    for model, message in [
+        (tmp_path / "absent", "no folder"),
+        (tiny("t5").name / "config.json", "is a file"),
+        ("x/y.gguf", "GGUF"),
+    ]:
+        with pytest.raises(LoadError, match=message):
+            LLM(model)
+
+
+def test_the_tokenizer_may_come_from_elsewhere(tiny, tmp_path):
+    folder = tiny("llama").copy(tmp_path).name
+    remove("tokenizer.json", "tokenizer_config.json")(folder)
+    tiny("llama").check(PROMPT, LLM(folder, tokenizer=tiny("llama").name), max_new_tokens=5)
+
+
+def test_weights_too_large_for_float16_are_refused(tiny, tmp_path):
+    folder = tiny("llama").copy(tmp_path).name
+    edit_tensors(folder, lambda tensors: tensors["lm_head.weight"].mul_(1e6))
+    with pytest.raises(LoadError, match="too large for float16"):
+        LLM(folder, dtype="float16")

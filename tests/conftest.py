@@ -1,0 +1,34 @@
+import os
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+
+import functools
+
+import hypothesis
+import pytest
+
+from tests.support.models import Model, save_tiny
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(family, **config) is a random model, made once. Tests that change its files use `copy`."""
+    made = {}
+
+    def get(family, **config):
+        key = repr((family, config))
+        if key not in made:
+            made[key] = Model(save_tiny(tmp_path_factory.mktemp(family), family, **config))
+        return made[key]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def real():
+    return functools.cache(Model)

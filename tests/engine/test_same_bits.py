@@ -1,0 +1,77 @@
+"""A request's bits do not depend on what else runs, or on how the engine is set up."""
+
+import random
+
+import pytest
+
+from samewise import LLM, SamplingParams, _native
+from tests.support.engines import cache_bytes, inspect, is_empty
+from tests.support.models import FAMILIES
+from tests.support.requests import bits, random_ids, random_rules, random_search
+
+SAMPLERS = [
+    {"top_k": 20},
+    {"top_p": 0.9},
+    {"min_p": 0.02},
+    {"typical_p": 0.8},
+    {"eta_cutoff": 0.01},
+    {"temperature": 1.3},
+]
+
+
+def random_requests(rng, config, count):
+    stems = [random_ids(rng, config.vocab_size, 50) for _ in range(3)]
+    for _ in range(count):
+        ids = rng.choice(stems)[: rng.choice([1, 16, 17, 33, 50])] + random_ids(
+            rng, config.vocab_size, rng.choice([0, 0, 3])
+        )
+        has_decoder_prompt = config.is_encoder_decoder and rng.random() < 0.4
+        prompt = {"encoder_prompt": ids, "decoder_prompt": rng.choice(stems)[:35]} if has_decoder_prompt else ids
+        settings = random_rules(rng, config.vocab_size, range(4, 90)) | random_search(rng)
+        if rng.random() < 0.5:
+            settings |= {"do_sample": True, "seed": rng.randrange(100), **rng.choice(SAMPLERS)}
+            settings |= {} if "num_beams" in settings else rng.choice([{}, {"n": 3}, {"n": 2, "best_of": 4}])
+        settings |= {"max_tokens": rng.randint(1, 40), "logprobs": 2, "prompt_logprobs": rng.choice([None, None, 1])}
+        yield prompt, SamplingParams(**settings, logprobs_mode=rng.choice(["raw_logprobs", "processed_logprobs"]))
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"), [*((f, "float32") for f in FAMILIES), ("t5", "bfloat16"), ("llama", "float16")]
+)
+def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
+    model, rng = tiny(family), random.Random(family + dtype)
+    requests = list(random_requests(rng, model.theirs.config, 40))
+    # These start small and grow, so they are all admitted and then cannot all stay.
+    growing = {"do_sample": True, "temperature": 3.0, "max_tokens": 100, "ignore_eos": True, "logprobs": 0}
+    requests += [
+        ([7, seed], SamplingParams(seed=seed, n=4, num_beams=[1, 4][seed % 2], **growing)) for seed in range(6)
+    ]
+    with LLM(model.name, dtype=dtype, threads=1, enable_prefix_caching=False) as plain:
+        alone = [bits(plain.generate([prompt], params)[0]) for prompt, params in requests]
+
+    preemptions = hits = 0
+    for trial in range(9):
+        monkeypatch.setenv("SAMEWISE_ISA", _native.instruction_sets()[trial % len(_native.instruction_sets())])
+        options = {
+            "threads": rng.choice([1, 2, 3, 5]),
+            "max_num_batched_tokens": rng.choice([1, 7, 16, 50, 512]),
+            "max_num_seqs": 256 if trial < 4 else rng.choice([3, 16, 256]),
+            "enable_prefix_caching": trial % 4 != 3,
+            "kv_cache_memory_bytes": cache_bytes(model, 36 if trial < 6 else 2000),
+        }
+        order = rng.sample(range(40), 40) + rng.sample(range(40, 46), 6)
+        with LLM(model.name, dtype=dtype, **options) as llm:
+            # Streams that are under way make the batch arrive among rows of every age.
+            early = [llm.stream(*requests[index]) for index in order[:4]]
+            pieces = [[next(stream)] for stream in early]
+            results = llm.generate(*map(list, zip(*(requests[index] for index in order), strict=True)))
+            for index, result in zip(order, results, strict=True):
+                assert bits(result) == alone[index], (options, requests[index])
+            for index, first, rest in zip(order, pieces, early, strict=False):
+                tokens = [t for piece in (*first, *rest) for o in piece.outputs if o.index == 0 for t in o.token_ids]
+                assert tokens == alone[index][0][0][0]
+            assert inspect(llm, is_empty)
+            preemptions += inspect(llm, lambda scheduler: scheduler.preemptions)
+            hits += sum(result.num_cached_tokens for result in results)
+    assert preemptions > 0
+    assert hits > 0
