@@ -64,6 +64,8 @@ def transformers(model: str, options: Options, dtype: str = "float32", batch: st
 
 
 def ct2(model: str, options: Options, dtype: str = "float32", workers: str = "1", batch: str = "32") -> Generate:
+    # It imports these for its converters whenever they are installed, which would count against its memory.
+    sys.modules.update(dict.fromkeys(("torch", "transformers")))
     import ctranslate2
     from tokenizers import Tokenizer
 
