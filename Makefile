@@ -5,7 +5,7 @@ CMAKE := PATH="$(CURDIR)/$(BIN):$$PATH" cmake
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test test-large test-kernels test-neon lint format docs bench
+.PHONY: demo test test-large test-kernels test-neon lint format docs bench check-cuda
 
 demo: .venv/built
 	$(BIN)/samewise generate google-t5/t5-small --max-tokens 60 \
@@ -53,12 +53,16 @@ docs: .venv/built
 bench: .venv/bench
 	$(BIN)/python benchmarks/run.py $(WORKLOADS)
 
+check-cuda: .venv/torch
+	$(BIN)/python benchmarks/cuda.py
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/built: EXTRA :=
 .venv/dev: EXTRA := [dev]
 .venv/bench: EXTRA := [bench]
-.venv/built .venv/dev .venv/bench: pyproject.toml $(NATIVE) | $(BIN)/python
+.venv/torch: EXTRA := [torch]
+.venv/built .venv/dev .venv/bench .venv/torch: pyproject.toml $(NATIVE) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".$(EXTRA)"
 	@touch .venv/built $@

@@ -209,6 +209,15 @@ void bind_programs(nb::module_& m) {
             return p.attend_within(queries, keys, values, heads, scale, to_vector(bias));
           },
           "queries"_a, "keys"_a, "values"_a, "heads"_a, "scale"_a, "bias"_a.none())
+      .def(
+          "observe",
+          [](Program& p, int x, nb::callable observer) {
+            p.observe(x, [observer](const Program::Floats& values) {
+              nb::gil_scoped_acquire acquire;
+              observer(nb::bytes(values.data(), values.size() * sizeof(float)));
+            });
+          },
+          "x"_a, "observer"_a)
       .def("finish", &Program::finish, "result"_a.none());
   nb::class_<Model>(m, "Model")
       .def(nb::init<std::shared_ptr<Program>, std::shared_ptr<Program>, std::shared_ptr<Program>, int>(),

@@ -235,6 +235,15 @@ int Program::attend_within(int queries, int keys, int values, int heads, float s
   return y;
 }
 
+void Program::observe(int x, std::function<void(const Floats&)> observer) {
+  const int count = width(x);
+  record({x}, [=](const Pass& pass) {
+    Floats values;
+    for (int row = 0; row < pass.rows; ++row) values.insert(values.end(), row_of(x, row), row_of(x, row) + count);
+    observer(values);
+  });
+}
+
 void Program::finish(std::optional<int> result) {
   require(!finished_, "the program is finished");
   if (result && width(*result)) buffers_[values_[*result].buffer].last_use = operations_.size();

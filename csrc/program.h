@@ -45,6 +45,9 @@ class Program {
   int attend_cache(int queries, int layer, Keys keys, float scale, const Floats& bias);
   int attend_within(int queries, int keys, int values, int heads, float scale, const Floats& bias);
 
+  // At each run, the observer gets a copy of the value's rows.
+  void observe(int x, std::function<void(const Floats&)> observer);
+
   int width(int value) const;
 
   // Ends the recording, and lets values that are never alive together share memory.

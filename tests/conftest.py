@@ -5,10 +5,13 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 
 import functools
+import io
+import sys
 
 import hypothesis
 import pytest
 
+from samewise.cli import main
 from tests.support.models import Model, save_tiny
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -32,3 +35,14 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real():
     return functools.cache(Model)
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Runs the CLI in this process, and gives its status, stdout and stderr."""
+
+    def call(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        return main(list(map(str, arguments))), *capsys.readouterr()
+
+    return call

@@ -1,4 +1,5 @@
 import enum
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,7 @@ class Program:
     def attend_within(
         self, queries: int, keys: int, values: int, heads: int, scale: float, bias: _Floats | None
     ) -> int: ...
+    def observe(self, x: int, observer: Callable[[bytes], None]) -> None: ...
     def finish(self, result: int | None) -> None: ...
 
 class Model:

@@ -6,14 +6,13 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from samewise.backends.cpu import CpuRunner
-from samewise.checkpoint.tensors import Tensors
 from samewise.engine import Engine, Limits, Scheduler
 from samewise.errors import GenerationError, InputError, brief
 from samewise.frontend import Job, Planner, Profile, calls, shapes
 from samewise.frontend.calls import Bar
 from samewise.frontend.inputs import ChatStyle, as_prompts
 from samewise.frontend.planner import Params
+from samewise.frontend.runners import open_runner
 from samewise.outputs import BeamSearchOutput, RequestOutput
 from samewise.prompts import Conversation, Prompt, SingletonPrompt
 from samewise.settings import BeamSearchParams, SamplingParams
@@ -46,19 +45,21 @@ class LLM:
         values, notices = read_options(options)
         self._profile = profile = Profile(model, values)
         _ = profile.tokenizer, profile.chat_template  # A fault in these should show before the weights download.
-        tensors = Tensors(profile.files, profile.family.tensor_prefix)
-        runner = CpuRunner(
-            profile.family,
-            tensors,
-            dtype=values["dtype"],
-            threads=values["threads"],
-            cache_bytes=values["kv_cache_memory_bytes"],
-        )
+        runner = open_runner(profile, values)
         limits = Limits(values["max_num_seqs"], values["max_num_batched_tokens"], values["enable_prefix_caching"])
         self._engine = Engine(Scheduler(runner, limits))
         self._planner = Planner(profile, runner.pages, values["seed"])
         self._finalize = weakref.finalize(self, self._engine.close)
-        _log.info("%s runs on %s.", profile.files.name, runner)
+        is_fallback = values["backend"] == "auto" and profile.family is None
+        level = logging.WARNING if is_fallback else logging.INFO
+        _log.log(
+            level,
+            "%s runs on the %s backend (%s), %s.",
+            profile.files.name,
+            profile.backend.name,
+            str(runner),
+            profile.backend.reason,
+        )
         for notice in notices:
             _log.warning("%s", notice)
         profile.log_defaults()

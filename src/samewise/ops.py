@@ -4,13 +4,17 @@ A model is straight-line code over opaque handles, one row per token. It names i
 row count, so a backend may record it once and replay it for every step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 T = TypeVar("T")
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
+Observer = Callable[[Any], None]
+
+UNFIXED_CONTEXT = 4096
+"""The default context of a model that has no table of positions."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,10 @@ class Ops(Protocol[T]):
     def paged_attention(self, queries: T, layer: int, *, scale: float, bias: RelativeBias | None = None) -> T: ...
 
     def cross_attention(self, queries: T, layer: int, *, scale: float) -> T: ...
+
+    def observe(self, x: T, observer: Observer) -> None:
+        """For tracing: at each run, the observer gets a float32 NumPy copy of the value."""
+        ...
 
 
 class Model(Protocol):

@@ -1,4 +1,3 @@
-import io
 import json
 import os
 import pty
@@ -8,21 +7,11 @@ import sys
 
 import pytest
 
-from samewise.cli import main
 from samewise.settings.fields import FIELDS
 from samewise.settings.options import OPTIONS
 from tests.support.models import GPT2, SMOL, T5
 
 COMMAND = [sys.executable, "-m", "samewise"]
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-    def call(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        return main(list(map(str, arguments))), *capsys.readouterr()
-
-    return call
 
 
 def on_terminal(*arguments, typed=None, interrupt=False):

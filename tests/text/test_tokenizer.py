@@ -4,7 +4,7 @@ import pytest
 
 from samewise.checkpoint import locate
 from samewise.models import describe
-from samewise.text import Tokenizer
+from samewise.text import NativeTokenizer
 from tests.support.models import BART, FAMILIES, FLAN, GPT2, SMOL, T5
 
 FRAGMENTS = [
@@ -19,7 +19,10 @@ FRAGMENTS = [
 def test_ids_and_text_equal_transformers(tiny, real, name):
     model, rng = tiny(name) if name in FAMILIES else real(name), random.Random(0)
     files = locate(model.name)
-    ours, theirs = Tokenizer(files, describe(name, files.read_json("config.json")).default_tokenizer), model.tokenizer
+    ours, theirs = (
+        NativeTokenizer(files, describe(name, files.read_json("config.json")).default_tokenizer),
+        model.tokenizer,
+    )
     for text in ["", *FRAGMENTS, *("".join(rng.choices(FRAGMENTS, k=rng.randint(2, 9))) for _ in range(1500))]:
         ids = theirs(text).input_ids
         assert ours.encode(text) == ids, text

@@ -7,7 +7,10 @@ from pathlib import Path
 from samewise import _native
 from samewise.errors import InputError, brief
 
+IDLE_BYTES = 256 << 20
+"""How much of a pool may stay filled only for the prefix cache."""
 _ASSUMED_MEMORY = 8 << 30
+_MAX_PAGES = 1 << 24
 
 
 def instruction_set() -> str:
@@ -35,6 +38,15 @@ def usable_memory(root: Path = Path("/")) -> int:
     for group in _control_groups(root, "memory"):
         memory = min([memory, *_numbers(group / "memory.max"), *_numbers(group / "memory.limit_in_bytes")])
     return memory
+
+
+def count_pages(cache_bytes: int | None, page_bytes: int, memory: int, share: float = 0.25) -> int:
+    if cache_bytes is not None and not page_bytes <= cache_bytes <= memory:
+        raise InputError(
+            f"kv_cache_memory_bytes is {cache_bytes}, but must be from {page_bytes} "
+            f"(a page of {_native.PAGE_TOKENS} tokens for this model) to {memory} (the device's memory)."
+        )
+    return max(1, min((cache_bytes or int(memory * share)) // page_bytes, _MAX_PAGES))
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -13,6 +13,9 @@ class Files:
 
     def __init__(self, name: str, folder: Path, names: Collection[str] | None = None) -> None:
         self.name = name
+        # How transformers finds the same files.
+        self.location = str(folder)
+        self.revision: str | None = None
         self._folder = folder
         try:
             self.names = frozenset(

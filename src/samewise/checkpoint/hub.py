@@ -20,20 +20,18 @@ class _HubFiles(Files):
 
     def __init__(self, name: str, revision: str | None, commit: str, names: list[str]) -> None:
         super().__init__(name, Path(), names)
-        self._revision, self._commit = revision, commit
+        self.location, self.revision, self._commit = name, revision, commit
 
     def path(self, file: str) -> Path:
         if file not in self.names:
             raise self.missing(file)
         # Asking by the revision's name once is what lets the cache resolve that name offline.
-        cached = _cached_folder(self.name, self._revision, file)
+        cached = _cached_folder(self.name, self.revision, file)
         by_name = file in ("config.json", "tokenizer.json") and (cached is None or cached.name != self._commit)
         try:
-            path = huggingface_hub.hf_hub_download(
-                self.name, file, revision=self._revision if by_name else self._commit
-            )
+            path = huggingface_hub.hf_hub_download(self.name, file, revision=self.revision if by_name else self._commit)
         except Exception as error:  # The transfer libraries have error types of their own.
-            raise _explain(self.name, self._revision, error) from error
+            raise _explain(self.name, self.revision, error) from error
         self._folder = Path(path).parent
         return Path(path)
 

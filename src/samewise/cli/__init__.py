@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import samewise
+from samewise.cli.compare import compare
 from samewise.cli.explain import explain
 from samewise.cli.flags import with_declared_flags
 from samewise.cli.generate import generate
@@ -22,7 +23,7 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (generate, explain):
+for _command in (generate, explain, compare):
     _app.command(no_args_is_help=True)(with_declared_flags(_command))
 
 

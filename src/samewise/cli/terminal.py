@@ -7,11 +7,12 @@ import re
 import sys
 from dataclasses import fields, is_dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from samewise.errors import InputError
 
-MAX_STDIN_BYTES = 64 << 20
+MAX_INPUT_BYTES = 64 << 20
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # UTF-32's first mark starts with UTF-16's.
@@ -24,20 +25,20 @@ _MARKS = [
 _JSON_INFINITY = 9999
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 @cache
 def say(label: str, message: str) -> None:
     """One line on stderr, once."""
-    print(f"{label}: {_escaped(' '.join(message.splitlines()))}", file=sys.stderr)
+    print(f"{label}: {escaped(' '.join(message.splitlines()))}", file=sys.stderr)
 
 
 def write(text: str) -> None:
     """A model's text must not steer the terminal. A pipe gets it unchanged."""
     if sys.stdout.isatty():
-        text = _escaped(text).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
+        text = escaped(text).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
     print(text, end="", flush=True)
 
 
@@ -48,6 +49,8 @@ def write_json(value: Any, indent: int | None = None) -> None:
 def _jsonable(value: Any) -> Any:
     if is_dataclass(value):
         return {field.name: _jsonable(getattr(value, field.name)) for field in fields(value) if field.name[0] != "_"}
+    if isinstance(value, float) and math.isnan(value):
+        return None
     if isinstance(value, dict):
         return {key: _jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -56,18 +59,31 @@ def _jsonable(value: Any) -> Any:
 
 
 def read_stdin() -> str:
+    return _decode(sys.stdin.buffer.read(MAX_INPUT_BYTES + 1) if sys.stdin else b"", "standard input")
+
+
+def read_file(name: str) -> str:
+    try:
+        with Path(name).open("rb") as file:
+            return _decode(file.read(MAX_INPUT_BYTES + 1), name)
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}.") from error
+
+
+def _decode(data: bytes, origin: str) -> str:
     """With Unix line ends, and without the last one."""
-    data = sys.stdin.buffer.read(MAX_STDIN_BYTES + 1) if sys.stdin else b""
-    if len(data) > MAX_STDIN_BYTES:
-        raise InputError(f"Standard input is larger than the limit of {MAX_STDIN_BYTES >> 20} MB. Split it.")
+    if len(data) > MAX_INPUT_BYTES:
+        raise InputError(f"The limit for {origin} is {MAX_INPUT_BYTES >> 20} MB. Split it.")
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(
-            f"Line {line} of standard input is not UTF-8 text; it may be in a Windows code page. Save it as UTF-8."
+            f"Line {line} of {origin} is not UTF-8 text; it may be in a Windows code page. Save it as UTF-8."
         ) from None
     if "\0" in text:
-        raise InputError("Standard input has NUL bytes, so it is binary, or UTF-16 without a mark. Save it as UTF-8.")
+        raise InputError(
+            f"There are NUL bytes in {origin}, so it is binary, or UTF-16 without a mark. Save it as UTF-8."
+        )
     return re.sub(r"\r\n?", "\n", text).removesuffix("\n")

@@ -1,6 +1,7 @@
 """transformers' own `generate`, one unpadded prompt at a time, with the margin of each of its decisions."""
 
 import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -23,6 +24,7 @@ class Run:
     outputs: list[Output]
     scores: Sequence[Any]
     """For each position and row, after the rules."""
+    seconds: float
     beam_margin: float | None = None
 
     def margin(self, position: int, token: int | None) -> float:
@@ -48,6 +50,7 @@ def generate(
     if decoder_ids:
         inputs["decoder_input_ids"] = [decoder_ids]
     tensors = {name: torch.tensor(value, device=model.device) for name, value in inputs.items()}
+    start = time.perf_counter()
     result = model.generate(
         **tensors,
         **settings,
@@ -57,8 +60,9 @@ def generate(
         output_scores=True,
     )
     rows = result.sequences[:, len(histories[0][0]) :].tolist()
+    seconds = time.perf_counter() - start
     if getattr(result, "beam_indices", None) is None:
-        return Run([Output(row, None) for row in rows], result.scores)
+        return Run([Output(row, None) for row in rows], result.scores, seconds)
     lengths, scores = (result.beam_indices >= 0).sum(1).tolist(), result.sequences_scores.tolist()
     penalty = settings.get("length_penalty", model.generation_config.length_penalty)
     penalty = 1.0 if penalty is None else penalty
@@ -66,7 +70,7 @@ def generate(
     found = zip(rows, lengths, scores, strict=True)
     outputs = [Output(row[:length], score) for row, length, score in found if score * max(length, 1) ** penalty > _JUNK]
     margins = _beam_margins(histories, result.scores, penalty, settings.get("max_new_tokens"))
-    return Run(outputs, result.scores, min(margins, default=math.inf))
+    return Run(outputs, result.scores, seconds, min(margins, default=math.inf))
 
 
 def _beam_margins(

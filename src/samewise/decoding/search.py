@@ -48,7 +48,10 @@ class Search(ABC):
     def failure(self, choice: Choice, hypothesis: Hypothesis) -> GenerationError:
         where = f"After {len(hypothesis.tokens)} new tokens"
         if choice.failure is Failure.not_finite:
-            return GenerationError(f"{where} the model's logits are not finite. Check its weights for NaN or overflow.")
+            return GenerationError(
+                f"{where} the model's logits are not finite. "
+                "Try dtype float32; `samewise compare --trace` finds the layer."
+            )
         reason = (
             hypothesis.dead_end() or "the settings mask every token. Loosen the bans, the minimum or the constraint."
         )

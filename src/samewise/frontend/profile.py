@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from samewise import models
-from samewise.checkpoint import locate, read_config
+from samewise.backends.choice import choose_backend
+from samewise.checkpoint import Files, locate, read_config
 from samewise.checkpoint.files import read_json, read_text
 from samewise.errors import InputError, LoadError, brief, suggestion
 from samewise.settings import Defaults, Layer
@@ -14,7 +15,7 @@ from samewise.settings.fields import in_words, read_values
 from samewise.settings.generation_file import check_token_ids, generation_keys, read_layer
 from samewise.settings.notices import changes
 from samewise.settings.resolve import resolve
-from samewise.text import Tokenizer
+from samewise.text import NativeTokenizer, Tokenizer
 
 _log = logging.getLogger("samewise")
 
@@ -29,8 +30,18 @@ class Profile:
         override = read_values(options["override_generation_config"] or {})
         self.files = locate(model, options["revision"])
         self._config = read_config(self.files)
-        self.family = models.describe(self.files.name, self._config)
-        self.shape = self.family.shape
+        model_type = self._config.get("model_type")
+        self.backend = choose_backend(
+            options["backend"], options["device"], model_type, is_known=models.is_known(model_type)
+        )
+        self.family: models.Family | None = None
+        if self.backend.name == "transformers":
+            from samewise.backends.transformers import loading
+
+            self.shape = loading.shape_of(loading.load_config(self.files.location, self.files.revision, model_type))
+        else:
+            self.family = models.describe(self.files.name, self._config)
+            self.shape = self.family.shape
         self.context = self._context()
         tasks = self._config.get("task_specific_params")
         self.tasks = (
@@ -41,11 +52,24 @@ class Profile:
         # Refuses at load what would refuse every bare request.
         resolve(self.defaults, None, {})
 
+    @property
+    def tokenizer_source(self) -> tuple[str, str | None]:
+        """A folder or hub id, and a revision."""
+        return self._tokenizer_files.location, self._tokenizer_files.revision
+
+    @cached_property
+    def _tokenizer_files(self) -> Files:
+        name, revision = self._options["tokenizer"], self._options["tokenizer_revision"]
+        return locate(name or self.files.name, revision) if name or revision else self.files
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        name, revision = self._options["tokenizer"], self._options["tokenizer_revision"]
-        files = locate(name or self.files.name, revision) if name or revision else self.files
-        return Tokenizer(files, self.family.default_tokenizer)
+        if self.family:
+            return NativeTokenizer(self._tokenizer_files, self.family.default_tokenizer)
+        from samewise.backends.transformers.loading import load_tokenizer
+        from samewise.backends.transformers.tokenizer import TransformersTokenizer
+
+        return TransformersTokenizer(load_tokenizer(*self.tokenizer_source))
 
     @cached_property
     def chat_template(self) -> str | None:

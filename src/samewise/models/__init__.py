@@ -12,7 +12,7 @@ from samewise.models.gpt2 import Gpt2
 from samewise.models.llama import Llama
 from samewise.models.t5 import T5
 
-__all__ = ["Family", "describe"]
+__all__ = ["Family", "describe", "is_known"]
 
 _FAMILIES: dict[str, type[Family]] = {
     "bart": Bart,
@@ -22,13 +22,17 @@ _FAMILIES: dict[str, type[Family]] = {
 }
 
 
+def is_known(model_type: object) -> bool:
+    return isinstance(model_type, str) and model_type in _FAMILIES
+
+
 def describe(name: str, config: Mapping[str, Any]) -> Family:
     """The model that this config.json describes."""
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in _FAMILIES:
         raise LoadError(
-            f"{name} has the model_type {brief(model_type)}, which samewise does not run. "
-            f"Use a model of one of these: {', '.join(_FAMILIES)}."
+            f"{name} has the model_type {brief(model_type)}, and this backend runs only "
+            f"{', '.join(_FAMILIES)}. Use the transformers backend."
         )
     if isinstance(quantization := config.get("quantization_config"), dict):
         method = brief(quantization.get("quant_method"))

@@ -8,9 +8,8 @@ from pydantic import Field, model_validator
 
 from samewise.exact import log
 from samewise.models.family import ACTIVATIONS, ActivationName, Count, Epsilon, Family, Size
-from samewise.ops import Dense, Ops, RelativeBias, Shape, T
+from samewise.ops import UNFIXED_CONTEXT, Dense, Ops, RelativeBias, Shape, T
 
-DEFAULT_CONTEXT = 4096
 _EMBEDDINGS = ("shared", "encoder.embed_tokens", "decoder.embed_tokens")
 
 
@@ -58,7 +57,7 @@ class T5(Family):
             layers,
             self.num_heads,
             self.d_kv,
-            DEFAULT_CONTEXT,
+            UNFIXED_CONTEXT,
             context_is_fixed=False,
             has_encoder=True,
         )

@@ -4,6 +4,7 @@ import json
 import math
 import numbers
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -127,6 +128,15 @@ class Text(Kind):
 
     def from_text(self, text: str) -> str:
         return text
+
+
+class Device(Kind):
+    def __str__(self) -> str:
+        return "cpu, cuda or cuda:N"
+
+    def _convert(self, value: Any) -> str | None:
+        _require(re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", str(value)))
+        return None if value == "auto" else str(value)
 
 
 class TokenId(Integer):

@@ -5,7 +5,7 @@ from typing import Any
 
 from samewise.errors import InputError, brief, suggestion
 from samewise.settings.fields import BY_ANY_NAME, FIELDS, Field
-from samewise.settings.kinds import Flag, Integer, OneOf, Table, Text
+from samewise.settings.kinds import Device, Flag, Integer, OneOf, Table, Text
 from samewise.settings.layers import SYSTEMS
 
 _DTYPES = {"float": "float32", "fp32": "float32", "bf16": "bfloat16", "half": "float16", "fp16": "float16"}
@@ -27,14 +27,16 @@ MEANING_OPTIONS = [
     Field("logprobs_mode", FIELDS["logprobs_mode"].kind, "raw_logprobs", "The default for requests."),
 ]
 RUN_OPTIONS = [
-    Field("backend", OneOf("auto", "cpu"), "auto", "What runs the model."),
-    Field("device", OneOf("cpu", spellings={"auto": "cpu"}), None, "Where it runs."),
+    Field("backend", OneOf("auto", "cpu", "torch", "transformers"), "auto",
+          "What runs the model. auto is cpu, or transformers for a family that samewise lacks."),
+    Field("device", Device(), None, "Where PyTorch runs. A GPU makes auto take the torch backend."),
     Field("dtype", OneOf("auto", "float32", "bfloat16", "float16", spellings=_DTYPES), "auto",
-          "How weights are stored. auto is the narrowest type that loses nothing; any other rounds them."),
+          "auto loses nothing. Any other type rounds the weights to it, and on torch the products' inputs too."),
     Field("threads", Integer(1, 1024), None, "Compute threads. Unset: the cores that this process may use."),
     Field("max_num_seqs", Integer(1), 256, "The most sequences that run at once."),
     Field("max_num_batched_tokens", Integer(1, 1 << 16), 512, "The tokens in one step."),
-    Field("kv_cache_memory_bytes", Integer(1, 1 << 60), None, "The cache's limit. Unset: a quarter of the memory."),
+    Field("kv_cache_memory_bytes", Integer(1, 1 << 60), None,
+          "The cache's limit. Unset: a quarter of the RAM, or half a GPU's."),
     Field("enable_prefix_caching", Flag(), True, "Reuse the work on prompts and sources that come again."),
     Field("seed", FIELDS["seed"].kind, None, "Fixes the seeds that requests without one draw."),
 ]

@@ -25,7 +25,7 @@ class TextStream:
         if not self._tokens or BYTE_PIECE.fullmatch(tokenizer.piece(self._tokens[-1]) or ""):
             return ""
         text = self._join()
-        if text.endswith("\ufffd"):
+        if text.endswith("\ufffd") or tokenizer.hides_an_ending(self._tokens):
             return ""
         self._tokens, self._after_text = (), True
         if not tokenizer.cleans_up:

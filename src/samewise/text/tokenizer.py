@@ -1,16 +1,8 @@
-import logging
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence, Set
 from functools import cached_property, lru_cache
 
-from tokenizers import decoders, models
-
-from samewise.checkpoint import Files
-from samewise.checkpoint.files import read_text
-from samewise.errors import brief
-from samewise.text import pipelines
 from samewise.text.spelling import piece_bytes
-
-_log = logging.getLogger("samewise")
 
 _CLEAN_UPS = [(" " + ending, ending) for ending in ".?!,"] + [(" ' ", "'")]
 _CLEAN_UPS += [(" " + ending, ending) for ending in ("n't", "'m", "'s", "'ve", "'re")]
@@ -23,78 +15,64 @@ def clean_up(text: str) -> str:
     return text
 
 
-def _chat_template(files: Files, configured: object) -> str | None:
-    if "chat_template.jinja" in files.names:
-        return read_text(files.path("chat_template.jinja"))
-    if isinstance(configured, list):
-        named = (entry for entry in configured if isinstance(entry, dict) and entry.get("name") == "default")
-        configured = next(named, {}).get("template")
-    return configured if isinstance(configured, str) else None
-
-
-class Tokenizer:
+class Tokenizer(ABC):
     """Gives the ids and the text that transformers' tokenizer gives."""
 
-    def __init__(self, files: Files, default_class: str | None = None) -> None:
-        self._pipeline, self._config = pipelines.build(files, default_class)
-        if unknown := self._config.get("unknown_class"):
-            _log.warning(
-                "%s names the class %s, which samewise lacks: its tokenizer.json runs as stored.",
-                files.name,
-                brief(unknown),
-            )
-        self.truncation_side = "left" if self._config.get("truncation_side") == "left" else "right"
-        self.cleans_up = bool(self._config.get("clean_up_tokenization_spaces")) and (
-            not isinstance(self._pipeline.model, models.BPE)
-            or bool(self._config.get("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"))
-        )
-        added = self._pipeline.get_added_tokens_decoder()
-        self.special_ids = frozenset(number for number, token in added.items() if token.special)
+    def __init__(
+        self,
+        *,
+        special_ids: Set[int],
+        special_tokens: dict[str, str],
+        truncation_side: str,
+        cleans_up: bool,
+        chat_template: str | None,
+    ) -> None:
+        self.special_ids, self.special_tokens_map = frozenset(special_ids), special_tokens
+        self.truncation_side, self.cleans_up, self.chat_template = truncation_side, cleans_up, chat_template
+        self.bos_token, self.eos_token, self.pad_token, self.unk_token = roles = [
+            special_tokens.get(f"{role}_token") for role in ("bos", "eos", "pad", "unk")
+        ]
         self.bos_token_id, self.eos_token_id, self.pad_token_id, self.unk_token_id = (
-            self._id_of(role) for role in ("bos_token", "eos_token", "pad_token", "unk_token")
+            self._id_of(token) if token else None for token in roles
         )
-        self.chat_template = _chat_template(files, self._config.get("chat_template"))
-        self.special_tokens_map = {
-            role: pipelines.token_text(self._config[role]) for role in pipelines.ROLES if self._config.get(role)
-        }
         self.token_text = lru_cache(maxsize=1 << 16)(self._token_text)
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        ids: list[int] = self._pipeline.encode(text, add_special_tokens=add_special_tokens).ids
-        return ids
+    @abstractmethod
+    def __len__(self) -> int: ...
 
+    @abstractmethod
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
+
+    @abstractmethod
     def unknown_in(self, text: str) -> list[str]:
         """The distinct parts of the text that only the unknown token can spell."""
-        encoding = self._pipeline.encode(text, add_special_tokens=False)
-        parts = (
-            text[start:end]
-            for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True)
-            if token == self.unk_token_id
-        )
-        return [part for part in dict.fromkeys(parts) if part.strip() != self.special_tokens_map["unk_token"]]
+
+    @abstractmethod
+    def join(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        """The text before its clean-up."""
+
+    @abstractmethod
+    def piece(self, token_id: int) -> str | None:
+        """A token's entry in the vocabulary. A model's table may have rows that have none."""
+
+    @abstractmethod
+    def _id_of(self, piece: str) -> int | None: ...
+
+    def hides_an_ending(self, token_ids: Sequence[int]) -> bool:
+        """Whether these tokens would read differently with more after them."""
+        return False
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         text = self.join(token_ids, skip_special_tokens)
         return clean_up(text) if self.cleans_up else text
-
-    def join(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        """The text before its clean-up."""
-        return str(self._pipeline.decode(token_ids, skip_special_tokens=skip_special_tokens))
 
     def join_after_text(self, token_ids: Sequence[int]) -> str:
         """Like `join` in the middle of a text, where a first space is not stripped."""
         anchor, length = self._anchor
         return self.join([*anchor, *token_ids])[length:]
 
-    def piece(self, token_id: int) -> str | None:
-        """A token's entry in the vocabulary. A model's table may have rows that have none."""
-        piece: str | None = self._pipeline.id_to_token(token_id)
-        return piece
-
     def token_bytes(self, token_id: int) -> bytes:
-        return piece_bytes(
-            self.piece(token_id) or "", byte_level=isinstance(self._pipeline.decoder, decoders.ByteLevel)
-        )
+        return piece_bytes(self.piece(token_id) or "", byte_level=self._is_byte_level)
 
     def word_ids(self, words: Iterable[str]) -> list[list[int]]:
         """Each word's tokens, with and without a leading space."""
@@ -122,21 +100,21 @@ class Tokenizer:
     def _token_text(self, token_id: int) -> str:
         return self.join_after_text([token_id])
 
-    def _id_of(self, role: str) -> int | None:
-        token = self._config.get(role)
-        return self._pipeline.token_to_id(pipelines.token_text(token)) if token else None
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        return any("Ġ" in (self.piece(token) or "") for token in self.encode("a b", add_special_tokens=False))
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that go before and after a text."""
-        encoding = self._pipeline.encode("a")
-        inside = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
-        return (encoding.ids[: inside[0]], encoding.ids[inside[-1] + 1 :]) if inside else ([], [])
+        framed, bare = self.encode("a"), self.encode("a", add_special_tokens=False)
+        start = next((i for i in range(len(framed)) if bare and framed[i : i + len(bare)] == bare), None)
+        return ([], []) if start is None else (framed[:start], framed[start + len(bare) :])
 
     @cached_property
     def _anchor(self) -> tuple[list[int], int]:
         """An ordinary token, and the length of its text."""
-        for token_id in range(self._pipeline.get_vocab_size()):
+        for token_id in range(len(self)):
             piece = self.piece(token_id) or ""
             if piece.isascii() and piece.isalnum() and token_id not in self.special_ids:
                 return [token_id], len(self.join([token_id]))

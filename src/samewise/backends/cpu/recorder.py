@@ -6,14 +6,14 @@ from numpy.typing import NDArray
 
 from samewise import _native
 from samewise.backends.cpu.weights import Weights
-from samewise.ops import Activation, Dense, RelativeBias, Rotary
+from samewise.ops import Activation, Dense, Observer, RelativeBias, Rotary
 
 
 class Recorder:
     """`samewise.ops.Ops` that writes a native program instead of computing. A handle is a value's number in it."""
 
     def __init__(self, program: _native.Program, weights: Weights) -> None:
-        self.program, self._weights = program, weights
+        self.program, self._weights, self._layers = program, weights, weights.layers
 
     def embed(self, table: Dense, *, scale: float = 1.0) -> int:
         return self.program.embed(
@@ -24,11 +24,11 @@ class Recorder:
         return self.program.embed(self._weights.matrix([table]), by_position=True, offset=offset, scale=1.0, residual=x)
 
     def rms_norm(self, x: int, name: str, epsilon: float, *, scale: float = 1.0) -> int:
-        weight = self._weights.floats(f"{name}.weight", self.program.width(x))
+        weight = self._layers.floats(f"{name}.weight", self.program.width(x))
         return self.program.norm(x, weight, None, epsilon, centred=False, scale=scale)
 
     def layer_norm(self, x: int, name: str, epsilon: float) -> int:
-        weight, bias = (self._weights.floats(f"{name}.{part}", self.program.width(x)) for part in ("weight", "bias"))
+        weight, bias = (self._layers.floats(f"{name}.{part}", self.program.width(x)) for part in ("weight", "bias"))
         return self.program.norm(x, weight, bias, epsilon, centred=True, scale=1.0)
 
     def linear(
@@ -43,12 +43,12 @@ class Recorder:
         layers = [layer, times] if times else [layer]
         matrix = self._weights.matrix(layers, gated=times is not None)
         return self.program.linear(
-            x, matrix, self._weights.bias(layers), _native.Activation[activation or "none"], residual
+            x, matrix, self._layers.bias(layers), _native.Activation[activation or "none"], residual
         )
 
     def project(self, x: int, *layers: Dense) -> Sequence[int]:
         y = self.program.linear(
-            x, self._weights.matrix(layers), self._weights.bias(layers), _native.Activation.none, None
+            x, self._weights.matrix(layers), self._layers.bias(layers), _native.Activation.none, None
         )
         return self._slices(y, [layer.outputs for layer in layers])
 
@@ -75,13 +75,14 @@ class Recorder:
     def cross_attention(self, queries: int, layer: int, *, scale: float) -> int:
         return self.program.attend_cache(queries, layer, _native.Keys.source, scale, None)
 
+    def observe(self, x: int, observer: Observer) -> None:
+        width = self.program.width(x)
+        self.program.observe(x, lambda values: observer(np.frombuffer(values, np.float32).reshape(-1, width)))
+
     def _slices(self, x: int, widths: list[int]) -> list[int]:
         return [
             self.program.slice(x, end - width, width) for width, end in zip(widths, accumulate(widths), strict=True)
         ]
 
     def _bias_by_distance(self, bias: RelativeBias | None) -> NDArray[np.float32] | None:
-        if bias is None:
-            return None
-        table = self._weights.floats(f"{bias.name}.weight", bias.buckets, bias.heads)
-        return np.ascontiguousarray(table[list(bias.bucket_by_distance)].T)
+        return None if bias is None else self._layers.by_distance(bias)

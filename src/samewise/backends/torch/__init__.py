@@ -1,0 +1,5 @@
+"""The families of `samewise.models` on PyTorch: on a GPU with Triton kernels, or on the CPU with plain ones."""
+
+from samewise.backends.torch.runner import TorchRunner
+
+__all__ = ["TorchRunner"]

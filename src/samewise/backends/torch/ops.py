@@ -1,0 +1,124 @@
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from samewise.backends.torch.rows import Rows, Segments
+from samewise.backends.torch.weights import Weights
+from samewise.ops import Activation, Dense, Observer, RelativeBias, Rotary
+from samewise.plan import PAGE_TOKENS
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+}
+
+
+class TorchOps:
+    """`samewise.ops.Ops` for one pass. `pool` is [pages, layers, keys or values, 16, key heads, head_dim].
+
+    Every value is float32, and is rounded to the pool's type only as it enters a product or the cache. So neither the
+    residual stream nor what is added to it can overflow.
+    """
+
+    def __init__(self, weights: Weights, kernels: ModuleType, pool: Tensor, rows: Rows) -> None:
+        self._weights, self._kernels, self._pool, self._rows = weights, kernels, pool, rows
+
+    def embed(self, table: Dense, *, scale: float = 1.0) -> Tensor:
+        return self._weights.matrix((table,))[self._rows.tokens].float() * scale
+
+    def add_positions(self, x: Tensor, table: Dense, *, offset: int = 0) -> Tensor:
+        return x + self._weights.matrix((table,))[self._rows.positions + offset]
+
+    def rms_norm(self, x: Tensor, name: str, epsilon: float, *, scale: float = 1.0) -> Tensor:
+        y = functional.rms_norm(x, x.shape[1:], self._weights.vector(f"{name}.weight", x.shape[1]), epsilon)
+        return y if scale == 1 else y * scale
+
+    def layer_norm(self, x: Tensor, name: str, epsilon: float) -> Tensor:
+        weight, bias = (self._weights.vector(f"{name}.{part}", x.shape[1]) for part in ("weight", "bias"))
+        return functional.layer_norm(x, x.shape[1:], weight, bias, epsilon)
+
+    def linear(
+        self,
+        x: Tensor,
+        layer: Dense,
+        *,
+        activation: Activation | None = None,
+        times: Dense | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        y, *gate = self.project(x, layer, *([times] if times else []))
+        if activation:
+            y = _ACTIVATIONS[activation](y)
+        if gate:
+            y = y * gate[0]
+        return y if residual is None else y + residual
+
+    def project(self, x: Tensor, *layers: Dense) -> Sequence[Tensor]:
+        y = self._kernels.multiply(x.to(self._pool.dtype), self._weights.matrix(layers))
+        if (bias := self._weights.bias(layers)) is not None:
+            y += bias
+        return list(y.split([layer.outputs for layer in layers], 1))
+
+    def split(self, x: Tensor, parts: int) -> Sequence[Tensor]:
+        return list(x.chunk(parts, 1))
+
+    def angles(self, rotary: Rotary) -> Tensor:
+        angles = self._rows.positions[:, None].float() * self._weights.frequencies(rotary)
+        return torch.cat([angles.cos(), angles.sin()], 1) * rotary.scale
+
+    def rope(self, x: Tensor, angles: Tensor) -> Tensor:
+        cos, sin = angles[:, None].chunk(2, 2)
+        a, b = x.unflatten(1, (-1, angles.shape[1])).chunk(2, 2)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], 2).flatten(1)
+
+    def write_cache(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        _write(self._pool[:, layer], self._rows.own, keys, values)
+
+    def encoder_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        *,
+        heads: int,
+        scale: float,
+        bias: RelativeBias | None = None,
+    ) -> Tensor:
+        segments, count = self._rows.within
+        pages = self._pool.new_empty((count, 2, PAGE_TOKENS, heads, keys.shape[1] // heads))
+        _write(pages, segments, keys, values)
+        return self._attend(queries, pages, segments, scale, bias, causal=False)
+
+    def paged_attention(self, queries: Tensor, layer: int, *, scale: float, bias: RelativeBias | None = None) -> Tensor:
+        return self._attend(queries, self._pool[:, layer], self._rows.own, scale, bias, causal=True)
+
+    def cross_attention(self, queries: Tensor, layer: int, *, scale: float) -> Tensor:
+        return self._attend(queries, self._pool[:, layer], self._rows.source, scale, None, causal=False)
+
+    def observe(self, x: Tensor, observer: Observer) -> None:
+        observer(x.cpu().numpy().copy())
+
+    def _attend(
+        self,
+        queries: Tensor,
+        pages: Tensor,
+        segments: Segments,
+        scale: float,
+        bias: RelativeBias | None,
+        *,
+        causal: bool,
+    ) -> Tensor:
+        by_head = queries.to(pages.dtype).unflatten(1, (-1, pages.shape[-1]))
+        table = self._weights.by_distance(bias) if bias else None
+        return self._kernels.attend(by_head, pages, segments, scale, table, causal).flatten(1)
+
+
+def _write(pages: Tensor, segments: Segments, keys: Tensor, values: Tensor) -> None:
+    numbers, offsets = segments.slots
+    pages[numbers, :, offsets] = torch.stack([keys, values], 1).to(pages.dtype).unflatten(2, pages.shape[3:])

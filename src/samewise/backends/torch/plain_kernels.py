@@ -1,0 +1,57 @@
+"""The two kernels in plain PyTorch. They define what the Triton ones compute.
+
+Both take inputs of the model's type, accumulate in float32, and give float32.
+"""
+
+import math
+
+import torch
+
+from samewise.backends.torch.rows import Segments
+
+NAME = "plain"
+
+
+def stored(weight: torch.Tensor) -> torch.Tensor:
+    """Widened once, since PyTorch's own half-precision product rounds its result to half precision."""
+    return weight.float()
+
+
+def multiply(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """[rows, depth] by [outputs, depth]."""
+    return torch.nn.functional.linear(x.float(), weight.float())
+
+
+def attend(
+    queries: torch.Tensor,
+    pages: torch.Tensor,
+    segments: Segments,
+    scale: float,
+    bias: torch.Tensor | None,
+    causal: bool,
+) -> torch.Tensor:
+    """`queries` is [rows, heads, head_dim], and `pages` is [pages, keys or values, 16, key heads, head_dim].
+
+    `bias` has, for each head, a value for each (key - query) from -reach to reach.
+    """
+    out = torch.empty_like(queries, dtype=torch.float32)
+    key_heads = pages.shape[3]
+    for count, table in segments.alike:
+        steps = torch.arange(count, device=table.device)
+        rows, positions, lengths = table[:, :1] + steps, table[:, 2:3] + steps, table[:, 3:4]
+        keys, values = (pages[table[:, 4:], side].flatten(1, 2).float() for side in (0, 1))
+        grouped = queries[rows].float().unflatten(2, (key_heads, -1))
+        scores = torch.einsum("sqhgd,skhd->hgsqk", grouped, keys) * scale
+        key_positions = torch.arange(keys.shape[1], device=table.device)
+        if bias is not None:
+            reach = bias.shape[1] // 2
+            scores += bias[:, (key_positions - positions[..., None]).clamp(-reach, reach) + reach].unflatten(
+                0, (key_heads, -1)
+            )
+        # A hidden slot may hold anything, and 0 * NaN is not 0. So a bad value spoils its score, which gets masked.
+        is_bad = ~values.sum(-1).isfinite()
+        scores.masked_fill_(is_bad.permute(2, 0, 1)[:, None, :, None], math.nan)
+        values.masked_fill_(is_bad[..., None], 0)
+        scores.masked_fill_(key_positions >= (positions + 1 if causal else lengths)[..., None], -math.inf)
+        out[rows] = torch.einsum("hgsqk,skhd->sqhgd", scores.softmax(-1), values).flatten(2, 3)
+    return out

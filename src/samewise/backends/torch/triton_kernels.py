@@ -1,0 +1,147 @@
+"""The kernels of plain_kernels.py for a GPU.
+
+Every tile has a fixed size, and no sum is split between programs, so the order of a row's arithmetic does not depend
+on the other rows.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from samewise.backends.torch.rows import Segments
+from samewise.plan import PAGE_TOKENS
+
+NAME = "Triton"
+MULTIPLY_TILE = {"ROWS": 32, "COLUMNS": 64, "DEPTH": 64}
+ATTEND_TILE = {"QUERIES": 16, "KEYS": 32, "PAGE": PAGE_TOKENS}
+
+# The interpreter multiplies bfloat16 wrongly unless it is widened first.
+_WIDEN = bool(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, WIDEN: tl.constexpr) -> tl.tensor:
+    if WIDEN:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    # By default float32 would be cut to TF32.
+    return tl.dot(a, b, sums, input_precision="ieee")
+
+
+@triton.jit(do_not_specialize=["rows"])
+def multiply_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    depth: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, depth, DEPTH):
+        k = start + tl.arange(0, DEPTH)
+        a = tl.load(x + row * depth + k[None, :], (row < rows) & (k[None, :] < depth), 0.0)
+        b = tl.load(weight + column * depth + k[:, None], (column < columns) & (k[:, None] < depth), 0.0)
+        sums = _dot(a, b, sums, WIDEN)
+    tl.store(out + row * columns + column, sums, (row < rows) & (column < columns))
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def attend_kernel(
+    queries: tl.tensor,
+    pages: tl.tensor,
+    out: tl.tensor,
+    tiles: tl.tensor,
+    table: tl.tensor,
+    bias: tl.tensor,
+    table_width: tl.tensor,
+    page_stride: tl.tensor,
+    reach: tl.tensor,
+    scale: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    PAGE: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> None:
+    """One tile of a segment's queries, numbered token by token, against one key head."""
+    key_head = tl.program_id(1)
+    segment = table + tl.load(tiles + 2 * tl.program_id(0)) * table_width
+    query = tl.load(tiles + 2 * tl.program_id(0) + 1) + tl.arange(0, QUERIES)[:, None]
+    count, length = tl.load(segment + 1), tl.load(segment + 3)
+    token, head = tl.minimum(query // GROUP, count - 1), key_head * GROUP + query % GROUP
+    position = tl.load(segment + 2) + token
+    d = tl.arange(0, PADDED_DIM)[None, :]
+    place = ((tl.load(segment) + token) * KEY_HEADS * GROUP + head) * HEAD_DIM + d
+    q = tl.load(queries + place, d < HEAD_DIM, 0.0)
+    if CAUSAL:
+        length = tl.max(position) + 1
+
+    highest = tl.full((QUERIES, 1), float("-inf"), tl.float32)
+    total = tl.zeros((QUERIES, 1), tl.float32)
+    sums = tl.zeros((QUERIES, PADDED_DIM), tl.float32)
+    for start in range(0, length, KEYS):
+        key = start + tl.arange(0, KEYS)
+        page = tl.load(segment + 4 + key // PAGE, key < length, 0)
+        slot = (pages + page * page_stride + (key % PAGE * KEY_HEADS + key_head) * HEAD_DIM)[:, None] + d
+        is_written = (key < length)[:, None] & (d < HEAD_DIM)
+        k, v = tl.load(slot, is_written, 0.0), tl.load(slot + PAGE * KEY_HEADS * HEAD_DIM, is_written, 0.0)
+        scores = _dot(q, tl.trans(k), tl.zeros((QUERIES, KEYS), tl.float32), WIDEN) * scale
+        if bias is not None:
+            distance = tl.minimum(tl.maximum(key[None, :] - position, -reach), reach)
+            scores += tl.load(bias + head * (2 * reach + 1) + reach + distance)
+        # As in the plain kernel, a bad value spoils its score instead of the sum.
+        poison = tl.sum(v.to(tl.float32) * 0.0, 1)
+        v = tl.where(poison[:, None] == 0.0, v, tl.zeros_like(v))
+        is_seen = key[None, :] <= position if CAUSAL else key[None, :] < length
+        scores = tl.where(is_seen, scores + poison[None, :], float("-inf"))
+
+        higher = tl.maximum(highest, tl.max(scores, 1, keep_dims=True))
+        weights, shrink = tl.exp(scores - higher), tl.exp(highest - higher)
+        total = total * shrink + tl.sum(weights, 1, keep_dims=True)
+        sums = _dot(weights.to(v.dtype), v, sums * shrink, WIDEN)
+        highest = higher
+    tl.store(out + place, sums / total, (query // GROUP < count) & (d < HEAD_DIM))
+
+
+def stored(weight: torch.Tensor) -> torch.Tensor:
+    return weight.contiguous()
+
+
+def multiply(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    (rows, depth), columns = x.shape, weight.shape[0]
+    out = x.new_empty((rows, columns), dtype=torch.float32)
+    grid = (triton.cdiv(rows, MULTIPLY_TILE["ROWS"]), triton.cdiv(columns, MULTIPLY_TILE["COLUMNS"]))
+    multiply_kernel[grid](x.contiguous(), weight, out, rows, columns, depth, **MULTIPLY_TILE, WIDEN=_WIDEN)
+    return out
+
+
+def attend(
+    queries: torch.Tensor,
+    pages: torch.Tensor,
+    segments: Segments,
+    scale: float,
+    bias: torch.Tensor | None,
+    causal: bool,
+) -> torch.Tensor:
+    queries = queries.contiguous()
+    out = torch.empty_like(queries, dtype=torch.float32)
+    key_heads, head_dim = pages.shape[3:]
+    group, reach = queries.shape[1] // key_heads, 0 if bias is None else bias.shape[1] // 2
+    tiles, table = segments.tiles(group, ATTEND_TILE["QUERIES"]), segments.table
+    attend_kernel[len(tiles), key_heads](
+        *(queries, pages, out, tiles, table, bias, table.shape[1], pages.stride(0), reach, scale),
+        *(key_heads, group, head_dim, max(triton.next_power_of_2(head_dim), 16), causal),
+        **ATTEND_TILE,
+        WIDEN=_WIDEN,
+    )
+    return out

@@ -1,0 +1,105 @@
+import os
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from samewise.cli.terminal import read_file, read_stdin, write_json
+from samewise.errors import InputError
+from samewise.settings.fields import read_values
+from samewise.settings.options import OPTIONS
+
+if TYPE_CHECKING:
+    from samewise.compare.results import Cell
+
+BUILT_IN_PROMPTS = (
+    "Who are you?",
+    "How do you like your egg made",
+    "translate English to German: The ferry leaves at noon.",
+    "summarize: The council voted on Monday to replace the old ferry with two electric boats. Fishermen objected "
+    "that the charging pier would take their berths, and the mayor promised to find them others before next spring.",
+)
+
+
+def compare(
+    options: dict[str, Any],
+    settings: dict[str, Any],
+    models: Annotated[list[str], typer.Argument(metavar="MODEL", help="Hub ids or folders.", show_default=False)],
+    prompt: Annotated[
+        list[str] | None, typer.Option(help="In place of the built-in prompts. Repeatable.", show_default=False)
+    ] = None,
+    prompts_file: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A prompt on each line; - is stdin.", show_default=False)
+    ] = None,
+    trace: Annotated[bool, typer.Option("--trace", help="Find the first layer that departs or is not finite.")] = False,
+    against: Annotated[
+        str | None, typer.Option(metavar="URL", help="Check this OpenAI-compatible server instead.", show_default=False)
+    ] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="What that server calls the model.", show_default=False)
+    ] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="SAMEWISE_API_KEY", help="That server's key.", show_default=False)
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+) -> None:
+    """Check the answers against transformers'. Exits with 1 if any differ.
+
+    Here --dtype and --backend take lists, such as float16,bfloat16,float32.
+    """
+    from samewise.backends.choice import require_torch
+
+    read_values(settings)
+    if against and (trace or len(models) > 1 or {"dtype", "backend"} & options.keys()):
+        raise InputError(
+            "--against checks one model as the server runs it. Leave out other models, --dtype, --backend and --trace."
+        )
+    if served_model_name and not against:
+        raise InputError("--served-model-name needs --against.")
+    dtypes, backends = (_listed(name, options.pop(name, "auto")) for name in ("dtype", "backend"))
+    prompts = [*(prompt or ()), *(_lines(prompts_file) if prompts_file else ())] or list(BUILT_IN_PROMPTS)
+    require_torch("samewise compare")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+    from samewise.cli import report
+    from samewise.compare.baseline import Baseline
+    from samewise.compare.cells import compare_backends
+    from samewise.compare.server import Server, compare_server
+
+    server = Server(against, api_key) if against else None
+    # All are checked before any runs, and each is dropped, with its weights, once it has.
+    baselines = [Baseline(model, prompts, options, settings) for model in models]
+    cells: list[Cell] = []
+    while baselines:
+        baseline = baselines.pop(0)
+        for cell in (
+            [compare_server(baseline, server, served_model_name)]
+            if server
+            else compare_backends(baseline, backends, dtypes, traces=trace)
+        ):
+            cells.append(cell)
+            if not as_json:
+                report.print_cell(cell)
+    passes = all(cell.passes for cell in cells)
+    if as_json:
+        write_json(
+            {
+                "passes": passes,
+                "cells": [{"passes": cell.passes, "matches": cell.matches, **vars(cell)} for cell in cells],
+            }
+        )
+    else:
+        report.print_matrix(cells)
+    raise typer.Exit(0 if passes else 1)
+
+
+def _listed(option: str, text: Any) -> list[str]:
+    return list(dict.fromkeys(OPTIONS[option].kind.parse(option, part.strip()) for part in str(text).split(",")))
+
+
+def _lines(file: str) -> list[str]:
+    lines = [line for line in (read_stdin() if file == "-" else read_file(file)).split("\n") if line.strip()]
+    if not lines:
+        raise InputError(f"{file} has no prompts. Put one on each line.")
+    return lines

@@ -1,0 +1,174 @@
+"""The requests of one comparison, and transformers' answers to them."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from samewise.backends import devices
+from samewise.backends.transformers.loading import load_model, load_tokenizer
+from samewise.compare import reference
+from samewise.compare.judge import Answer, judge
+from samewise.compare.results import Case, Divergence, Likely
+from samewise.errors import InputError, LoadError, first_line
+from samewise.frontend import Planner, Profile
+from samewise.settings.explanation import Explanation
+from samewise.settings.options import read_options
+
+CANDIDATES = 3
+
+# These shape what is shown, or the prompt, and not the search.
+_PRESENTATION = (
+    "logprobs",
+    "prompt_logprobs",
+    "logprobs_mode",
+    "skip_special_tokens",
+    "include_stop_str_in_output",
+    "truncate_prompt_tokens",
+    "truncation_side",
+)
+
+
+class Question(NamedTuple):
+    prompt: str
+    text: str
+    """With the task's prefix."""
+    token_ids: list[int]
+    history: list[int]
+    is_truncated: bool
+    explanation: Explanation
+
+
+class Baseline:
+    """Making one checks the model's files and the settings. The weights load on first use."""
+
+    def __init__(
+        self, model: str, prompts: Sequence[str], options: Mapping[str, Any], settings: Mapping[str, Any]
+    ) -> None:
+        self.name, self.settings, self.notes = model, dict(settings), []
+        self.options, _ = read_options(options)
+        self.profile = Profile(model, self.options)
+        planner = Planner(self.profile)
+        sampling = planner.explain(None, None, settings, "text").settings["do_sample"]
+        if sampling.value and sampling.source == "request":
+            raise InputError(
+                "compare cannot judge samples, since transformers draws with another generator. "
+                "Leave out the sampling settings."
+            )
+        if sampling.value:
+            self.settings["do_sample"] = False
+            self.notes.append(
+                f"Sampling ({sampling.source}) is off for the comparison, since the two sides draw differently."
+            )
+        self.questions = []
+        for prompt, job in zip(prompts, planner.completions(prompts, None, self.settings), strict=True):
+            request, explanation = job.request, planner.explain(prompt, None, self.settings, "text")
+            lost = [
+                entry
+                for entry in explanation.request_for("transformers").inexpressible
+                if not entry.startswith(_PRESENTATION)
+            ]
+            if lost:
+                raise InputError(
+                    f"transformers cannot run this request, so there is nothing to compare with: {lost[0]}"
+                )
+            is_truncated = request["truncate_prompt_tokens"] is not None
+            self.questions.append(
+                Question(
+                    prompt,
+                    job.text or prompt,
+                    request.source or request.prompt,
+                    request.prompt,
+                    is_truncated,
+                    explanation,
+                )
+            )
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(*self.profile.tokenizer_source)
+
+    @cached_property
+    def model(self) -> Any:
+        return self.load("float32")
+
+    @cached_property
+    def runs(self) -> list[reference.Run]:
+        return self.run(self.model)
+
+    def load(self, dtype: str) -> Any:
+        files, device = (
+            self.profile.files,
+            devices.open_device(self.options["device"] or "cpu", self.options["threads"]),
+        )
+        return load_model(files.location, files.revision, dtype, device)
+
+    def run(self, model: Any) -> list[reference.Run]:
+        try:
+            # A first call pays for PyTorch's set-up.
+            self.logits(model, self.questions[0], [])
+            return [
+                reference.generate(
+                    model,
+                    self.tokenizer,
+                    self._their_ids(question),
+                    question.explanation.request_for("transformers").request,
+                )
+                for question in self.questions
+            ]
+        except (ValueError, RuntimeError, IndexError) as error:
+            raise LoadError(f"transformers fails on {self.name} with these settings ({first_line(error)}).") from error
+
+    def logits(self, model: Any, question: Question, output: list[int]) -> Any:
+        """For the token after `output`."""
+        history = question.history + output
+        inputs = (
+            {"input_ids": question.token_ids, "decoder_input_ids": history}
+            if self.profile.shape.has_encoder
+            else {"input_ids": history}
+        )
+        with torch.no_grad():
+            return model(
+                **{name: torch.tensor([ids], device=model.device) for name, ids in inputs.items()}, use_cache=False
+            ).logits[0, -1]
+
+    def texts(self, outputs: Sequence[Answer]) -> list[str]:
+        return [self.tokenizer.decode(output.token_ids, skip_special_tokens=True) for output in outputs]
+
+    def case(self, index: int) -> Case:
+        return Case(self.questions[index].prompt, self.texts(self.runs[index].outputs))
+
+    def settle(self, case: Case, index: int, outputs: Sequence[Answer]) -> None:
+        """Judges the outputs. The caller adds its own side's likeliest tokens to a divergence."""
+        question, run = self.questions[index], self.runs[index]
+        if question.token_ids != self._their_ids(question):
+            case.error = (
+                f"The prompt's ids are {question.token_ids}, and transformers' are {self._their_ids(question)}."
+            )
+            return
+        case.verdict = verdict = judge(run, outputs)
+        if verdict.sequence is None or verdict.position is None or verdict.margin is None:
+            return
+        ours, theirs = (side[verdict.sequence].token_ids for side in (outputs, run.outputs))
+        values, tokens = self.logits(self.model, question, ours[: verdict.position]).log_softmax(0).topk(CANDIDATES)
+        ours_text, their_text = (
+            self.spell(ids[verdict.position]) if verdict.position < len(ids) else None for ids in (ours, theirs)
+        )
+        case.divergence = Divergence(
+            ours_text, their_text, [], list(map(Likely, map(self.spell, tokens.tolist()), values.tolist()))
+        )
+
+    def spell(self, token: int) -> str:
+        return self.profile.tokenizer.token_text(token)
+
+    def _their_ids(self, question: Question) -> list[int]:
+        return (
+            question.token_ids
+            if question.is_truncated
+            else list(self.tokenizer(question.text, verbose=False).input_ids)
+        )
+
+
+def speed(runs: Sequence[reference.Run]) -> float:
+    return sum(len(output.token_ids) for run in runs for output in run.outputs) / sum(run.seconds for run in runs)

@@ -1,0 +1,125 @@
+"""Runs samewise and native PyTorch in each type, and judges both against float32."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from samewise.backends.transformers.runner import TransformersRunner
+from samewise.compare import layers
+from samewise.compare.baseline import CANDIDATES, Baseline, Question, speed
+from samewise.compare.judge import judge
+from samewise.compare.results import Case, Cell, Likely
+from samewise.compare.tracing import Trace, TracedModel, hooked
+from samewise.engine import pages_for
+from samewise.errors import GenerationError, LoadError
+from samewise.frontend import Profile
+from samewise.frontend.runners import open_runner
+from samewise.llm import LLM
+from samewise.plan import Pick, Rules, Source, Span, StepPlan
+
+_TRACED_TOKENS = 32  # Of an output that matches.
+
+
+def compare_backends(
+    baseline: Baseline, backends: Sequence[str], dtypes: Sequence[str], *, traces: bool
+) -> Iterator[Cell]:
+    for dtype in dtypes:
+        is_wide = dtype in ("auto", "float32")
+        native = baseline.model if is_wide else baseline.load(dtype)
+        native_runs = baseline.runs if is_wide else baseline.run(native)
+        for backend in backends:
+            options = {**baseline.options, "backend": backend, "dtype": dtype}
+            # `device` names where PyTorch runs.
+            options["device"] = None if backend == "cpu" else options["device"] or "cpu"
+            cell = Cell(
+                baseline.name,
+                baseline.profile.backend.name if backend == "auto" else backend,
+                dtype,
+                notes=[*baseline.notes],
+            )
+            cell.native_tokens_per_second = speed(native_runs)
+            for index, run in enumerate(native_runs):
+                case = baseline.case(index)
+                case.native, case.native_verdict = baseline.texts(run.outputs), judge(baseline.runs[index], run.outputs)
+                case.native_is_finite = not any(scores.isnan().any() for scores in run.scores)
+                cell.cases.append(case)
+            try:
+                with LLM(baseline.name, **options) as llm:
+                    _answer(llm, baseline, cell)
+                if traces:
+                    _trace(baseline, cell, Profile(baseline.name, options), options, None if is_wide else native)
+            except LoadError as error:
+                cell.error = str(error)
+            yield cell
+        del native
+
+
+def _answer(llm: LLM, baseline: Baseline, cell: Cell) -> None:
+    """One prompt at a time, as the reference runs."""
+    tokens = seconds = 0.0
+    for index, case in enumerate(cell.cases):
+        try:
+            start = time.perf_counter()
+            [result] = llm.generate(case.prompt, use_tqdm=False, **baseline.settings)
+            seconds += time.perf_counter() - start
+        except GenerationError as error:
+            case.error = str(error)
+            continue
+        tokens += sum(len(output.token_ids) for output in result.outputs)
+        case.texts = [output.text for output in result.outputs]
+        baseline.settle(case, index, result.outputs)
+        if case.divergence:
+            _add_likeliest(llm, baseline, case)
+    cell.tokens_per_second = tokens / seconds if seconds else None
+
+
+def _add_likeliest(llm: LLM, baseline: Baseline, case: Case) -> None:
+    assert case.divergence
+    settings = {**baseline.settings, "logprobs": CANDIDATES, "logprobs_mode": "raw_logprobs"}
+    output = llm.generate(case.prompt, use_tqdm=False, **settings)[0].outputs[case.verdict.sequence or 0]
+    for entries in (output.logprobs or [])[case.verdict.position or 0 :][:1]:
+        ranked = sorted(entries.items(), key=lambda item: item[1].rank)[:CANDIDATES]
+        case.divergence.likeliest.extend(Likely(baseline.spell(token), entry.logprob) for token, entry in ranked)
+
+
+def _trace(baseline: Baseline, cell: Cell, profile: Profile, options: dict[str, Any], native: Any) -> None:
+    """Feeds every side the reference's own tokens, on the first prompt that any side gets wrong."""
+    wrong = (
+        i
+        for i, case in enumerate(cell.cases)
+        for verdict in (case.verdict, case.native_verdict)
+        if verdict and not verdict.passes
+    )
+    index = next(wrong, 0)
+    question, case = baseline.questions[index], cell.cases[index]
+    output = baseline.runs[index].outputs[0].token_ids[:-1][: max(case.verdict.position or 0, _TRACED_TOKENS)]
+
+    def trace_of(model: Any) -> Trace:
+        with hooked(model, trace := Trace()):
+            baseline.logits(model, question, output)
+        return trace
+
+    expected, dtype = trace_of(baseline.model), "float32" if cell.dtype in (None, "auto") else str(cell.dtype)
+    cell.traced_prompt = question.prompt
+    cell.traces.append(layers.inspect(cell.engine, _our_trace(profile, options, question, output), expected, dtype))
+    if native is not None:
+        cell.traces.append(layers.inspect("native PyTorch", trace_of(native), expected, dtype))
+
+
+def _our_trace(profile: Profile, options: dict[str, Any], question: Question, output: list[int]) -> Trace:
+    trace, history = Trace(), question.history + output
+    runner = open_runner(profile, options, lambda model: TracedModel(model, trace))
+    trace.clear()
+    own = pages_for(len(history))
+    source_pages = list(range(own, own + pages_for(len(question.token_ids))))
+    source = Source(question.token_ids, source_pages, 0) if profile.shape.has_encoder else None
+    picks = [Pick(position, Rules(), []) for position in range(len(question.history) - 1, len(history))]
+    plan = StepPlan(
+        sources=[source] if source else [], spans=[Span(history, 0, list(range(own)), source, 1)], picks=picks
+    )
+    if isinstance(runner, TransformersRunner):
+        with hooked(runner.model, trace):
+            runner.step(plan)
+    else:
+        runner.step(plan)
+    return trace

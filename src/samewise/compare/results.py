@@ -1,0 +1,63 @@
+"""What a comparison finds. `samewise compare --json` prints these fields."""
+
+from dataclasses import dataclass, field
+
+from samewise.compare.judge import Verdict
+from samewise.compare.layers import TraceReport
+
+
+@dataclass(frozen=True)
+class Likely:
+    text: str
+    logprob: float
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """The first token that differs. A token of None is the end of the output."""
+
+    token: str | None
+    reference_token: str | None
+    likeliest: list[Likely]
+    reference_likeliest: list[Likely]
+
+
+@dataclass
+class Case:
+    prompt: str
+    reference: list[str]
+    """The texts of transformers in float32, which is the judge."""
+    texts: list[str] = field(default_factory=list)
+    verdict: Verdict = field(default_factory=lambda: Verdict("different"))
+    divergence: Divergence | None = None
+    error: str | None = None
+    native: list[str] | None = None
+    """The texts of transformers in the cell's type."""
+    native_verdict: Verdict | None = None
+    native_is_finite: bool = True
+
+
+@dataclass
+class Cell:
+    model: str
+    engine: str
+    """A backend or a URL."""
+    dtype: str | None
+    cases: list[Case] = field(default_factory=list)
+    tokens_per_second: float | None = None
+    native_tokens_per_second: float | None = None
+    traced_prompt: str | None = None
+    traces: list[TraceReport] = field(default_factory=list)
+    bare_requests: str | None = None
+    """What a server does with a request that has no settings."""
+    changed_under_concurrency: int | None = None
+    notes: list[str] = field(default_factory=list)
+    error: str | None = None
+
+    @property
+    def matches(self) -> int:
+        return sum(case.verdict.passes for case in self.cases)
+
+    @property
+    def passes(self) -> bool:
+        return not self.error and self.matches == len(self.cases) and not self.changed_under_concurrency

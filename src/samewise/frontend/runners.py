@@ -1,0 +1,28 @@
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from samewise.checkpoint.tensors import Tensors
+from samewise.frontend.profile import Profile
+from samewise.ops import Model
+from samewise.plan import Runner
+
+
+def open_runner(
+    profile: Profile, options: Mapping[str, Any], wrap: Callable[[Model], Model] = lambda model: model
+) -> Runner:
+    """Loads the weights onto the profile's backend. `wrap` may stand a model of its own in front of our family."""
+    shared = {"dtype": options["dtype"], "threads": options["threads"], "cache_bytes": options["kv_cache_memory_bytes"]}
+    if profile.family is None:
+        from samewise.backends.transformers.runner import TransformersRunner
+
+        return TransformersRunner(
+            profile.files.location, profile.files.revision, profile.shape, device=options["device"], **shared
+        )
+    model, tensors = wrap(profile.family), Tensors(profile.files, profile.family.tensor_prefix)
+    if profile.backend.name == "torch":
+        from samewise.backends.torch import TorchRunner
+
+        return TorchRunner(model, tensors, device=options["device"], **shared)
+    from samewise.backends.cpu import CpuRunner
+
+    return CpuRunner(model, tensors, **shared)

@@ -1,0 +1,73 @@
+import logging
+from collections.abc import Sequence
+
+from tokenizers import models
+
+from samewise.checkpoint import Files
+from samewise.checkpoint.files import read_text
+from samewise.errors import brief
+from samewise.text import pipelines
+from samewise.text.tokenizer import Tokenizer
+
+_log = logging.getLogger("samewise")
+
+
+class NativeTokenizer(Tokenizer):
+    """Runs on the `tokenizers` library alone."""
+
+    def __init__(self, files: Files, default_class: str | None = None) -> None:
+        self._pipeline, config = pipelines.build(files, default_class)
+        if unknown := config.get("unknown_class"):
+            _log.warning(
+                "%s names the class %s, which samewise lacks: its tokenizer.json runs as stored.",
+                files.name,
+                brief(unknown),
+            )
+        may_clean_up = not isinstance(self._pipeline.model, models.BPE) or config.get(
+            "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+        )
+        super().__init__(
+            special_ids={
+                number for number, token in self._pipeline.get_added_tokens_decoder().items() if token.special
+            },
+            special_tokens={role: pipelines.token_text(config[role]) for role in pipelines.ROLES if config.get(role)},
+            truncation_side="left" if config.get("truncation_side") == "left" else "right",
+            cleans_up=bool(config.get("clean_up_tokenization_spaces") and may_clean_up),
+            chat_template=_chat_template(files, config.get("chat_template")),
+        )
+
+    def __len__(self) -> int:
+        return int(self._pipeline.get_vocab_size())
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        ids: list[int] = self._pipeline.encode(text, add_special_tokens=add_special_tokens).ids
+        return ids
+
+    def unknown_in(self, text: str) -> list[str]:
+        encoding = self._pipeline.encode(text, add_special_tokens=False)
+        parts = (
+            text[start:end]
+            for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True)
+            if token == self.unk_token_id
+        )
+        return [part for part in dict.fromkeys(parts) if part.strip() != self.special_tokens_map["unk_token"]]
+
+    def join(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return str(self._pipeline.decode(token_ids, skip_special_tokens=skip_special_tokens))
+
+    def piece(self, token_id: int) -> str | None:
+        piece: str | None = self._pipeline.id_to_token(token_id)
+        return piece
+
+    def _id_of(self, piece: str) -> int | None:
+        number: int | None = self._pipeline.token_to_id(piece)
+        return number
+
+
+def _chat_template(files: Files, configured: object) -> str | None:
+    if "chat_template.jinja" in files.names:
+        return read_text(files.path("chat_template.jinja"))
+    if isinstance(configured, list):
+        named = (entry for entry in configured if isinstance(entry, dict) and entry.get("name") == "default")
+        configured = next(named, {}).get("template")
+    return configured if isinstance(configured, str) else None

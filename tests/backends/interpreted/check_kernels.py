@@ -1,0 +1,56 @@
+"""The Triton kernels against the plain ones. test_torch.py runs this file with TRITON_INTERPRET=1."""
+
+import pytest
+import torch
+
+from samewise import LLM
+from samewise.backends.torch import plain_kernels, runner, triton_kernels
+from samewise.backends.torch.rows import Segment, Segments
+
+CPU = torch.device("cpu")
+DTYPES = pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3), (torch.bfloat16, 2e-2)]
+)
+
+
+@DTYPES
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 1, 1), (33, 65, 130), (5, 200, 64)])
+def test_a_product(dtype, tolerance, rows, columns, depth):
+    torch.manual_seed(0)
+    x, weight = torch.randn(rows, depth).to(dtype), torch.randn(columns, depth).to(dtype)
+    found = triton_kernels.multiply(x, weight)
+    torch.testing.assert_close(found, plain_kernels.multiply(x, weight), atol=1e-4, rtol=1e-5)
+    assert torch.equal(found[-1:], triton_kernels.multiply(x[-1:], weight))
+
+
+@DTYPES
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(("group", "head_dim", "has_bias"), [(1, 10, True), (3, 32, False)])
+def test_attention_over_pages_that_hold_nan_where_unwritten(dtype, tolerance, causal, group, head_dim, has_bias):
+    torch.manual_seed(0)
+    segments = [Segment(0, 1, 40, 41, [5, 0, 3]), Segment(1, 19, 17, 36, [1, 6, 2]), Segment(20, 1, 0, 1, [4])]
+    pool = torch.full((7, 3, 2, 16, 2, head_dim), torch.nan, dtype=dtype)
+    for segment in segments:
+        for key in range(segment.keys):
+            pool[segment.pages[key // 16], 1, :, key % 16].normal_()
+    # The last value of the long segment is bad: only the queries that see it may suffer.
+    pool[2, 1, 1, 3, 0, 0] = torch.inf
+    queries, bias = torch.randn(21, 2 * group, head_dim).to(dtype), torch.randn(2 * group, 9) if has_bias else None
+    found, expected = (
+        kernels.attend(queries, pool[:, 1], Segments(segments, CPU), 0.3, bias, causal)
+        for kernels in (triton_kernels, plain_kernels)
+    )
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+    assert found.isnan().any(2).any(1).nonzero().flatten().tolist() == ([19] if causal else list(range(1, 20)))
+    alone = triton_kernels.attend(
+        queries[5:6], pool[:, 1], Segments([Segment(0, 1, 21, 22 if causal else 36, [1, 6, 2])], CPU), 0.3, bias, causal
+    )
+    torch.testing.assert_close(alone, found[5:6], atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("family", ["t5", "llama"])
+def test_a_whole_model(tiny, monkeypatch, family):
+    monkeypatch.setattr(runner, "kernels_for", lambda device: triton_kernels)
+    tiny(family).check(
+        list(range(5, 40)), LLM(tiny(family).name, backend="torch", device="cpu"), num_beams=2, max_new_tokens=4
+    )

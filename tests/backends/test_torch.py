@@ -1,0 +1,103 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from samewise import LLM
+from tests.models.test_families import VARIANTS, assert_logprobs_match
+from tests.support.models import FAMILIES, edit_tensors
+
+ROOT = Path(__file__).parents[2]
+PROMPT, TARGET = "the red fish is one", " two fish and the red one"
+
+
+def score(llm):
+    return llm.score(PROMPT, TARGET)[0].outputs[0].cumulative_logprob
+
+
+@pytest.mark.parametrize(("family", "config"), VARIANTS, ids=str)
+def test_a_variant_gives_the_reference(tiny, family, config):
+    model = tiny(family, **config)
+    assert_logprobs_match(model, LLM(model.name, backend="torch", device="cpu", max_num_batched_tokens=64))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 3e-3), ("bfloat16", 3e-2)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_half_precision_rounds_more_than_the_weights_and_stays_close(tiny, family, dtype, tolerance):
+    half, rounded = (
+        score(LLM(tiny(family).name, backend=backend, device="cpu", dtype=dtype)) for backend in ("torch", "cpu")
+    )
+    assert half == pytest.approx(rounded, rel=tolerance)
+    assert half != pytest.approx(rounded, rel=1e-6)
+
+
+def test_t5s_residual_stream_may_pass_float16s_limit(tiny, tmp_path):
+    model = tiny("t5").copy(tmp_path)
+    edit_tensors(model.name, lambda tensors: tensors["encoder.block.0.layer.1.DenseReluDense.wo.weight"].mul_(50_000))
+    assert score(LLM(model.name, backend="torch", device="cpu", dtype="float16")) == pytest.approx(
+        score(model.llm), rel=3e-3
+    )
+
+
+def test_the_triton_kernels_under_the_interpreter():
+    """In a process of their own, since Triton picks the interpreter at import."""
+    pytest.importorskip("triton")
+    command = [sys.executable, "-m", "pytest", "-q", "tests/backends/interpreted/check_kernels.py"]
+    done = subprocess.run(
+        command, cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-4000:]
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
+def test_the_triton_kernels_compile_for_an_h100(dtype, tmp_path, monkeypatch):
+    triton = pytest.importorskip("triton")
+    from samewise.backends.torch import triton_kernels as kernels
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+    def assembly(kernel, types, constants):
+        constants = {**constants, "WIDEN": False}
+        signature = {name: "constexpr" if name in constants else types.get(name, "i32") for name in kernel.arg_names}
+        target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
+        compiled = triton.compile(triton.compiler.ASTSource(kernel, signature, constants), target=target)
+        assert compiled.asm["cubin"]
+        assert compiled.metadata.shared <= 227 * 1024
+        return compiled.asm["ptx"]
+
+    types = dict.fromkeys(("x", "weight", "queries", "pages"), f"*{dtype}") | {
+        "out": "*fp32",
+        "bias": "*fp32",
+        "tiles": "*i64",
+        "table": "*i64",
+        "scale": "fp32",
+    }
+    heads = {"KEY_HEADS": 3, "GROUP": 3, "HEAD_DIM": 80, "PADDED_DIM": 128, **kernels.ATTEND_TILE}
+    for ptx in (
+        assembly(kernels.multiply_kernel, types, kernels.MULTIPLY_TILE),
+        assembly(kernels.attend_kernel, types, {**heads, "CAUSAL": True}),
+        assembly(kernels.attend_kernel, types, {**heads, "CAUSAL": False, "bias": None}),
+    ):
+        assert "sm_90" in ptx
+        assert "tf32" not in ptx
+        assert ("mma" in ptx) == (dtype != "fp32")
+
+
+def test_the_gpu_check_runs_on_a_cpu_too():
+    command = [
+        sys.executable,
+        ROOT / "benchmarks" / "cuda.py",
+        "--device",
+        "cpu",
+        "--small",
+        "--family",
+        "t5",
+        "--dtype",
+        "float32",
+        "float16",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert (done.stdout.count("ok "), done.stdout.count("times transformers'")) == (4, 4)
