@@ -191,3 +191,13 @@ def test_t5_large_does_not_overflow_in_float16():
         [result] = llm.generate(prompt, logprobs=0)
         assert -100 < result.outputs[0].cumulative_logprob < 0
         assert judge(model.reference(prompt, max_new_tokens=30), result.outputs).passes
+
+
+@pytest.mark.parametrize("name", [T5, GPT2])
+def test_the_transformers_backend_gives_the_same_beams_and_samples(real, name):
+    llm = LLM(name, backend="transformers")
+    real(name).check(ARTICLE, llm, num_beams=3, max_new_tokens=10)
+    ours, theirs = (
+        each.generate(ARTICLE, temperature=1.0, seed=3, max_tokens=10)[0].outputs for each in (real(name).llm, llm)
+    )
+    assert ours == theirs

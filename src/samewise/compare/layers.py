@@ -10,7 +10,7 @@ from samewise.compare.tracing import Trace
 
 LIMITS = {"float32": 3.4e38, "bfloat16": 3.39e38, "float16": 65504.0}
 # The relative error that counts as a departure: several times what rounding alone gives on t5-large.
-TOLERANCES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
+TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.15}
 
 _LAYER = re.compile(r".*?\.\d+(?=\.)")
 
