@@ -10,10 +10,12 @@ from samewise.settings import BeamSearchParams, SamplingParams, Setting, Structu
 from samewise.settings.explanation import Explanation
 
 if TYPE_CHECKING:
+    from samewise.async_llm import AsyncLLM
     from samewise.llm import LLM
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "BeamSearchOutput",
     "BeamSearchParams",
     "BeamSearchSequence",
@@ -36,8 +38,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # On first use, so that `import samewise` and `samewise --help` load no heavy library.
-    if name == "LLM":
-        return importlib.import_module("samewise.llm").LLM
+    if module := {"LLM": "samewise.llm", "AsyncLLM": "samewise.async_llm"}.get(name):
+        return getattr(importlib.import_module(module), name)
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("samewise")
     raise AttributeError(f"module 'samewise' has no attribute {name!r}")

@@ -35,6 +35,15 @@ class CompletionOutput:
 
 
 @dataclass(slots=True)
+class RequestMetrics:
+    """Readings of `time.monotonic`."""
+
+    arrival_time: float
+    first_scheduled_time: float = 0.0
+    token_times: list[float] = field(default_factory=list)
+
+
+@dataclass(slots=True)
 class RequestOutput:
     """The answer to one prompt."""
 
@@ -53,6 +62,8 @@ class RequestOutput:
     num_cached_tokens: int = 0
     decoder_prompt_token_ids: list[int] | None = None
     """What an encoder-decoder's output continues, from its start token on."""
+    metrics: RequestMetrics | None = field(default=None, repr=False, compare=False)
+    """Once it has finished."""
 
     @property
     def encoder_prompt(self) -> str | None:

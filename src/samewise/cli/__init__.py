@@ -10,10 +10,12 @@ import typer
 import samewise
 from samewise.cli.compare import compare
 from samewise.cli.explain import explain
-from samewise.cli.flags import with_declared_flags
+from samewise.cli.flags import SETTING_PANELS, with_declared_flags
 from samewise.cli.generate import generate
+from samewise.cli.serve import serve
 from samewise.cli.terminal import say
 from samewise.errors import InputError, SamewiseError
+from samewise.server.config import SERVER_OPTIONS
 
 __all__ = ["main"]
 
@@ -24,7 +26,8 @@ _app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command in (generate, explain, compare):
-    _app.command(no_args_is_help=True)(with_declared_flags(_command))
+    _app.command(no_args_is_help=True)(with_declared_flags(_command, SETTING_PANELS, {}))
+_app.command()(with_declared_flags(serve, {}, {"Server": SERVER_OPTIONS}))
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,7 +1,8 @@
 """Makes a flag of every declared option and setting."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import typer
@@ -10,33 +11,37 @@ from samewise.settings.fields import GROUPS, Field
 from samewise.settings.kinds import Flag, Integer, Many, Number, OneOf, Text
 from samewise.settings.options import OPTIONS
 
+Panels = Mapping[str, Sequence[Field]]
+
 # Of the names that are both an option and a setting, this one does more as an option, and the others as settings.
 _AS_OPTION = "generation_config"
-_SETTINGS = {title: [field for field in group if field.name != _AS_OPTION] for title, group in GROUPS.items()}
-_SETTING_NAMES = {field.name for group in _SETTINGS.values() for field in group}
-_PANELS = {
-    **_SETTINGS,
-    "Model and engine": [option for option in OPTIONS.values() if option.name not in _SETTING_NAMES],
+SETTING_PANELS: Panels = {
+    title: [field for field in group if field.name != _AS_OPTION] for title, group in GROUPS.items()
 }
-_FIELD_OF = {name: field for group in _PANELS.values() for field in group for name in (field.name, *field.aliases)}
 
 
-def with_declared_flags(command: Callable[..., None]) -> Callable[..., None]:
+def with_declared_flags(
+    command: Callable[..., None], setting_panels: Panels, option_panels: Panels
+) -> Callable[..., None]:
     """`command` gets the flags that were given as its first two arguments: `options` and `settings`."""
+    setting_names = {field.name for group in setting_panels.values() for field in group}
+    engine_options = [option for option in OPTIONS.values() if option.name not in setting_names]
+    panels = {**setting_panels, **option_panels, "Model and engine": engine_options}
 
     def run(**arguments: Any) -> None:
         options: dict[str, Any] = {}
         settings: dict[str, Any] = {}
-        for name, field in _FIELD_OF.items():
-            if (text := arguments.pop(name)) is not None:
-                value = field.kind.from_text(text) if isinstance(text, str) else text
-                (settings if field.name in _SETTING_NAMES else options)[name] = value
+        for field in chain(*panels.values()):
+            for name in (field.name, *field.aliases):
+                if (text := arguments.pop(name)) is not None:
+                    value = field.kind.from_text(text) if isinstance(text, str) else text
+                    (settings if field.name in setting_names else options)[name] = value
         command(options, settings, **arguments)
 
     own = list(inspect.signature(command).parameters.values())[2:]
     parameters = [
         *own,
-        *(parameter for panel, group in _PANELS.items() for field in group for parameter in _parameters(field, panel)),
+        *(parameter for panel, group in panels.items() for field in group for parameter in _parameters(field, panel)),
     ]
     vars(run)["__signature__"] = inspect.Signature(parameters)
     run.__name__, run.__doc__ = command.__name__, command.__doc__

@@ -2,15 +2,14 @@
 
 import codecs
 import json
-import math
 import re
 import sys
-from dataclasses import fields, is_dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from samewise.errors import InputError
+from samewise.jsonable import jsonable
 
 MAX_INPUT_BYTES = 64 << 20
 
@@ -22,7 +21,6 @@ _MARKS = [
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
-_JSON_INFINITY = 9999
 
 
 def escaped(text: str) -> str:
@@ -43,19 +41,7 @@ def write(text: str) -> None:
 
 
 def write_json(value: Any, indent: int | None = None) -> None:
-    print(json.dumps(_jsonable(value), ensure_ascii=sys.stdout.isatty(), allow_nan=False, indent=indent))
-
-
-def _jsonable(value: Any) -> Any:
-    if is_dataclass(value):
-        return {field.name: _jsonable(getattr(value, field.name)) for field in fields(value) if field.name[0] != "_"}
-    if isinstance(value, float) and math.isnan(value):
-        return None
-    if isinstance(value, dict):
-        return {key: _jsonable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_jsonable, value))
-    return int(math.copysign(_JSON_INFINITY, value)) if isinstance(value, float) and math.isinf(value) else value
+    print(json.dumps(jsonable(value), ensure_ascii=sys.stdout.isatty(), allow_nan=False, indent=indent))
 
 
 def read_stdin() -> str:

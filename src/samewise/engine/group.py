@@ -1,10 +1,11 @@
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from samewise.decoding import Search
 from samewise.errors import GenerationError
-from samewise.outputs import CompletionOutput
+from samewise.outputs import CompletionOutput, RequestMetrics
 from samewise.plan import Source
 
 
@@ -35,6 +36,7 @@ class Group:
     streams: bool = False
     """Whether the listener wants more than the end."""
     cached_tokens: int | None = None
+    metrics: RequestMetrics = field(default_factory=lambda: RequestMetrics(time.monotonic()))
     rows: list[Row] = field(default_factory=list)
     source: Source | None = None
 

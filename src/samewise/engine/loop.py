@@ -1,14 +1,26 @@
+import logging
 import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
+from typing import NamedTuple
 
 from samewise.engine.group import Group, Progress
 from samewise.engine.scheduler import Scheduler
-from samewise.errors import GenerationError, InputError
+from samewise.errors import GenerationError, InputError, first_line
+
+_log = logging.getLogger("samewise")
 
 Command = Callable[[Scheduler], None]
+
+
+class Stats(NamedTuple):
+    running: int
+    waiting: int
+    cache_usage: float
+    """The share of the pages that requests hold."""
+    preemptions: int
 
 
 class Engine:
@@ -21,17 +33,27 @@ class Engine:
         self._posting = threading.RLock()  # Reentrant, since the collector may close a stream anywhere.
         self._resumed = threading.Event()
         self._submitted: weakref.WeakSet[Group] = weakref.WeakSet()
+        self._end = "This LLM is closed. Make a new one."
         _ENGINES.add(self)
 
     def submit(self, groups: Sequence[Group]) -> None:
         with self._posting:
             if self._scheduler is None:
-                raise InputError("This LLM is closed. Make a new one.")
+                raise InputError(self._end)
             self._submitted.update(groups)
             self.post(lambda scheduler: scheduler.add(groups))
 
     def abort(self, groups: Sequence[Group]) -> None:
         self.post(lambda scheduler: scheduler.abort(groups))
+
+    def stats(self) -> Stats:
+        """Read without waiting for a step, so the numbers may be from different moments."""
+        if (scheduler := self._scheduler) is None:
+            raise GenerationError(self._end)
+        pool = scheduler.cache.pool
+        return Stats(
+            len(scheduler.running), len(scheduler.waiting), 1 - pool.available / pool.size, scheduler.preemptions
+        )
 
     def post(self, command: Command) -> None:
         """It runs between two steps, after every earlier command. A closed engine drops it."""
@@ -51,6 +73,17 @@ class Engine:
             thread.join()
 
     def _run(self, scheduler: Scheduler) -> None:
+        try:
+            self._work(scheduler)
+        except BaseException as cause:
+            _log.exception("The engine has died.")
+            with self._posting:
+                self._scheduler = self._thread = None
+                self._end = f"The engine has died ({type(cause).__name__}: {first_line(cause)}). Restart it."
+                groups = list(self._submitted)
+            _fail(groups, self._end)
+
+    def _work(self, scheduler: Scheduler) -> None:
         commands = self._commands
         while True:
             if commands.empty() and scheduler.has_work:
@@ -73,10 +106,11 @@ class Engine:
             resumed.wait()
 
         with self._posting:
-            if self._thread is None:
+            if (thread := self._thread) is None:
                 return
             self._commands.put(stand_still)
-        paused.wait()
+        while thread.is_alive() and not paused.wait(0.1):
+            pass
 
     def _restart_in_child(self) -> None:
         """The child has no engine thread, and what was in flight belongs to the parent."""
@@ -84,8 +118,12 @@ class Engine:
         groups = list(self._submitted)
         if self._scheduler:
             self._scheduler.abort(groups)
-        for group in groups:
-            group.listener(Progress([], True, GenerationError("The process forked during this request. Ask again.")))
+        _fail(groups, "The process forked during this request. Ask again.")
+
+
+def _fail(groups: Sequence[Group], message: str) -> None:
+    for group in groups:
+        group.listener(Progress([], True, GenerationError(message)))
 
 
 _ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()

@@ -1,4 +1,5 @@
 import logging
+import time
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -39,10 +40,11 @@ class Scheduler:
         self.running: list[Group] = []
         self.preemptions = 0
         self._budget = self._position = 0
+        self._news: deque[tuple[Group, Progress]] = deque()
 
     @property
     def has_work(self) -> bool:
-        return bool(self.running or self.waiting or self.cache.plan.released)
+        return bool(self.running or self.waiting or self.cache.plan.released or self._news)
 
     def add(self, groups: Sequence[Group]) -> None:
         self.waiting += groups
@@ -57,14 +59,16 @@ class Scheduler:
     def fail_all(self, error: GenerationError) -> None:
         groups = [*self.running, *self.waiting]
         self.abort(groups)
-        for group in groups:
-            group.listener(Progress([], True, error))
+        self._news += [(group, Progress([], True, error)) for group in groups]
+        self._tell()
 
     def step(self) -> None:
         try:
             turns = self._plan()
             plan, self.cache.plan = self.cache.plan, StepPlan()
-            choices = self._runner.step(plan)
+            # Only now, so that the listeners' threads take the GIL while the runner has no need of it.
+            self._tell()
+            choices = self._runner.step(plan) if turns or plan.released else []
         except Exception as cause:
             self._recover(cause)
             return
@@ -72,6 +76,11 @@ class Scheduler:
         for turn in turns:
             self._advance(turn, choices[first : first + turn.picks])
             first += turn.picks
+
+    def _tell(self) -> None:
+        while self._news:
+            group, progress = self._news.popleft()
+            group.listener(progress)
 
     def _plan(self) -> list[_Turn]:
         self._budget, self._position = self._limits.step_tokens, 0
@@ -105,6 +114,7 @@ class Scheduler:
         self._budget = max(self._budget - encoded, 1)
         self.cache.take_prefix(group, 0)
         if group.cached_tokens is None:
+            group.metrics.first_scheduled_time = time.monotonic()
             group.cached_tokens = len(group.source.tokens) - encoded if group.source else group.rows[0].computed
         return self._schedule(group)
 
@@ -140,6 +150,7 @@ class Scheduler:
                 search.take_prompt_choices(choices[: turn.prompt_picks])
             if not turn.advances:
                 return
+            group.metrics.token_times.append(time.monotonic())
             if (parents := search.advance(choices[turn.prompt_picks :])) is not None:
                 self.cache.branch(group, parents)
             if search.live and not group.streams:
@@ -150,7 +161,7 @@ class Scheduler:
         if progress.finished:
             self._remove(group)
         if progress.pieces or progress.finished:
-            group.listener(progress)
+            self._news.append((group, progress))
 
     def _preempt_youngest(self) -> None:
         group = self.running[-1]
@@ -170,8 +181,8 @@ class Scheduler:
         self.cache.plan = StepPlan()
         self.abort(groups)
         self.cache.forget()
-        for group in groups:
-            group.listener(Progress([], True, error))
+        self._news += [(group, Progress([], True, error)) for group in groups]
+        self._tell()
 
 
 def _as_generation_error(cause: Exception) -> GenerationError:

@@ -26,21 +26,22 @@ class Input:
 
 @dataclass(frozen=True)
 class ChatStyle:
-    """How a conversation becomes a prompt."""
+    """How a conversation becomes a prompt. These are keywords of `chat`."""
 
-    template: str | None = None
+    chat_template: str | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     tools: Any = None
-    variables: Mapping[str, Any] | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    plain_without_template: bool = False
 
     def __post_init__(self) -> None:
         if self.add_generation_prompt and self.continue_final_message:
             raise InputError(
                 "add_generation_prompt starts a message, and continue_final_message goes on with one. Give only one."
             )
-        if not isinstance(self.variables, Mapping | None):
-            raise InputError(f"chat_template_kwargs is {brief(self.variables)}, but must be a mapping.")
+        if not isinstance(self.chat_template_kwargs, Mapping | None):
+            raise InputError(f"chat_template_kwargs is {brief(self.chat_template_kwargs)}, but must be a mapping.")
 
 
 def as_prompts(prompts: Any) -> list[Any]:
@@ -69,18 +70,24 @@ def read_prompt(profile: Profile, prompt: Any) -> Input:
 
 
 def read_chat(profile: Profile, conversation: Any, style: ChatStyle) -> Input:
-    from samewise.text.chat import render
+    from samewise.text.chat import read_messages, render
 
-    if not isinstance(template := style.template or profile.chat_template, str):
-        raise InputError(
-            f"{profile.files.name} has no chat template. Give one as chat_template, or use a plain prompt."
-        )
+    if not isinstance(template := style.chat_template or profile.chat_template, str):
+        lacking = f"{profile.files.name} has no chat template"
+        if not style.plain_without_template:
+            raise InputError(f"{lacking}. Give one as chat_template, or use a plain prompt.")
+        first, *others = read_messages(conversation)
+        if others or first["role"] != "user":
+            raise InputError(f"{lacking}, so it takes only a single user message. Send that, or set chat_template.")
+        result = read_single(profile, first["content"], prefix=profile.prefix)
+        result.notices.append(f"{lacking}, so the message is the prompt.")
+        return result
     continues = style.continue_final_message
     variables = {
         **profile.tokenizer.special_tokens_map,
         "add_generation_prompt": not continues if style.add_generation_prompt is None else style.add_generation_prompt,
         "tools": style.tools,
-        **(style.variables or {}),
+        **(style.chat_template_kwargs or {}),
     }
     # The template writes the special tokens, so adding them would give two BOS.
     result = _read_text(

@@ -15,7 +15,7 @@ class Job:
     notices: list[str]
 
     def output(self, group: Group, progress: Progress) -> RequestOutput:
-        """Until the end, the search belongs to the engine's thread, so only the last output reads it."""
+        """The search's prompt logprobs are settled, but its notices only at the end."""
         request, search = self.request, group.search
         return RequestOutput(
             request_id=self.id,
@@ -25,7 +25,8 @@ class Job:
             finished=progress.finished,
             settings=request.settings,
             notices=[*self.notices, *(search.notices if progress.finished else ())],
-            prompt_logprobs=search.prompt_logprobs if progress.finished else None,
+            prompt_logprobs=search.prompt_logprobs,
+            metrics=group.metrics if progress.finished else None,
             num_cached_tokens=group.cached_tokens or 0,
             decoder_prompt_token_ids=None if request.source is None else list(request.prompt),
         )

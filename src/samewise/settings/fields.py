@@ -119,7 +119,7 @@ TOKEN_FIELDS = frozenset(field.name for field in GROUPS["Token ids"])
 FILTERS = tuple(field.name for field in GROUPS["Sampling"] if field.name not in ("temperature", "seed"))
 
 # Names that other engines take: the values that change nothing, and what to do instead of any other.
-_FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
+FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
     "logits_processor": (([],), "Use logit_bias, bad_words, allowed_token_ids or structured_outputs."),
     "logits_processors": (([],), "Use logit_bias, bad_words, allowed_token_ids or structured_outputs."),
     "prefix_allowed_tokens_fn": ((), "Use allowed_token_ids or structured_outputs."),
@@ -157,9 +157,9 @@ def read_values(given: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _check_foreign(name: Any, value: Any) -> None:
-    if name not in _FOREIGN:
+    if name not in FOREIGN:
         raise InputError(f"There is no setting {brief(name)}.{suggestion(str(name), BY_ANY_NAME)}")
-    harmless, advice = _FOREIGN[name]
+    harmless, advice = FOREIGN[name]
     if value is not None and value not in harmless:
         raise InputError(f"samewise does not support {name}. {advice}")
 

@@ -6,7 +6,7 @@ import numbers
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -166,6 +166,8 @@ class Many(Kind):
         return [self.item._convert(_plain(item)) for item in value]
 
     def from_text(self, text: str) -> Any:
+        if isinstance(self.item, Text):
+            return text
         return super().from_text(text if text.lstrip().startswith("[") else f"[{text}]")
 
 
@@ -215,20 +217,18 @@ class Structure(Kind):
         }
         _require(form in kinds and isinstance(body, kinds[form]) and (body or form == "json"))
         _require(form != "choice" or all(isinstance(choice, str) for choice in body))
-        _check_depth(body)
+        _require(depth_of(body, MAX_JSON_DEPTH + 1) <= MAX_JSON_DEPTH)
         text = json.dumps(body, ensure_ascii=False, allow_nan=False)
         _require(len(text) <= MAX_JSON_CHARACTERS and is_text(text))
         return {form: json.loads(text)}
 
 
-def _check_depth(value: Any) -> None:
-    level: Sequence[Any] = [value]
-    for _ in range(MAX_JSON_DEPTH + 1):
-        containers = [
-            part.values() if isinstance(part, dict) else part for part in level if isinstance(part, dict | list | tuple)
-        ]
-        _require(sum(map(len, containers)) <= MAX_JSON_CHARACTERS)
-        level = [item for container in containers for item in container]
-        if not level:
-            return
-    raise ValueError
+def depth_of(value: Any, most: int) -> int:
+    """How deeply containers nest, counted up to `most`. One that holds itself is that deep."""
+    level: Iterable[Any] = [value]
+    for depth in range(most):
+        containers = {id(part): part for part in level if isinstance(part, dict | list | tuple)}.values()
+        if not containers:
+            return depth
+        level = [item for part in containers for item in (part.values() if isinstance(part, dict) else part)]
+    return most

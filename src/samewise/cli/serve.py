@@ -1,0 +1,47 @@
+import logging
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import samewise
+from samewise.cli.terminal import say
+from samewise.server.config import SERVER_OPTIONS, Config
+
+
+def serve(
+    options: dict[str, Any],
+    settings: dict[str, Any],
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="MODEL",
+            help="A hub id or a folder. Without it: serving.properties, OPTION_* and HF_MODEL_ID.",
+            show_default=False,
+        ),
+    ] = None,
+    sagemaker: Annotated[
+        bool, typer.Option("--sagemaker", help="Listen on 0.0.0.0:8080, and look for the model in /opt/ml/model.")
+    ] = False,
+) -> None:
+    """Serve OpenAI, LMI and TGI clients."""
+    from samewise.server import app, properties
+
+    if model is None:
+        model, found, ignored = properties.read_deployment(
+            properties.SAGEMAKER_FOLDER if sagemaker else Path(), os.environ
+        )
+        options = found | options
+        if ignored:
+            say("note", f"These keys have no effect in samewise: {', '.join(ignored)}.")
+    key = os.environ.get("SAMEWISE_API_KEY")
+    options = {**(properties.SAGEMAKER_OPTIONS if sagemaker else {}), **({"api_key": key} if key else {}), **options}
+    config = Config.read({option.name: options.pop(option.name) for option in SERVER_OPTIONS if option.name in options})
+
+    log = logging.getLogger("samewise")
+    log.setLevel(logging.INFO)
+    with app.reserve_port(config) as listener, samewise.AsyncLLM(model, **options) as llm:
+        log.handlers.clear()
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        app.serve(llm, config, listener)

@@ -1,0 +1,49 @@
+"""DJL Serving's LMI schema, as documented."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from samewise.errors import InputError, brief
+from samewise.outputs import CompletionOutput, RequestOutput
+from samewise.server.dialect import Ask, Fields, Json
+from samewise.server.inputs_dialect import InputsDialect
+
+
+class Lmi(InputsDialect):
+    # Its documentation has the first, and its default handler the second.
+    logprob_keys = ("log_prob", "logprob")
+
+    def read(self, body: Fields) -> Ask:
+        inputs, config = body.need("inputs"), self.site.config
+        prompts = inputs if isinstance(inputs, list) else [inputs]
+        if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
+            raise InputError(f"inputs is {brief(inputs)}, but must be a text or a list of texts.")
+        self._is_array = isinstance(inputs, list) or config.tgi_compat
+        self.uses_events = config.tgi_compat or config.output_formatter == "sse"
+        return self.read_parameters(body, prompts, body.flag("stream"))
+
+    def reply(self, results: Sequence[RequestOutput]) -> Any:
+        answers = [self.answer(result, result.outputs) for result in results]
+        return answers if self._is_array else answers[0]
+
+    def chunks(self, index: int, piece: RequestOutput, so_far: RequestOutput) -> Iterator[Json]:
+        n = piece.settings["n"].value
+        for output, _, chunk in self.token_chunks(piece, so_far):
+            yield chunk if n == len(self.ask.prompts) == 1 else {"sequence": index * n + output.index, **chunk}
+
+    def summary(self, result: RequestOutput, output: CompletionOutput) -> Json:
+        return {**super().summary(result, output), "inputs": result.prompt}
+
+    @classmethod
+    def error(cls, status: int, message: str) -> tuple[int, Json]:
+        status = 424 if status in (400, 422) else status
+        return status, {"error": message, "message": message, "code": status}
+
+    def late_error(self, status: int, message: str) -> Json:
+        token = {"id": -1, "text": "", **dict.fromkeys(self.logprob_keys, -1), "special_token": True}
+        return {
+            "token": token,
+            "generated_text": "",
+            "details": {"finish_reason": "error"},
+            **super().late_error(status, message),
+        }

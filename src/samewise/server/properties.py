@@ -1,0 +1,73 @@
+"""LMI's way to set a server up: serving.properties, then OPTION_* and HF_MODEL_ID."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from samewise.checkpoint.files import read_text
+from samewise.errors import InputError, brief
+from samewise.server.config import SERVER_OPTIONS
+from samewise.settings.kinds import Flag
+from samewise.settings.options import OPTIONS
+
+SAGEMAKER_FOLDER = Path("/opt/ml/model")
+SAGEMAKER_OPTIONS = {"host": "0.0.0.0", "port": 8080}
+
+_FILE = "serving.properties"
+_ENTRY = re.compile(r"([\w.-]+)\s*[=:]\s*(.*)")
+_RENAMED = {
+    "max_rolling_batch_size": "max_num_seqs",
+    "quantize": "quantization",
+    "tensor_parallel_degree": "tensor_parallel_size",
+}
+_KNOWN = OPTIONS | {option.name: option for option in SERVER_OPTIONS}
+# The engine refuses these by name, unless they are off.
+_LACKING = ("tensor_parallel_size", "quantization", "trust_remote_code", "enable_lora")
+# To LMI a task is a kind of pipeline.
+_PIPELINES = ("text-generation", "text2text-generation", "conversational")
+
+
+class Deployment(NamedTuple):
+    model: str
+    options: dict[str, Any]
+    """The engine's and the server's."""
+    ignored: list[str]
+
+
+def read_deployment(folder: Path, environment: Mapping[str, str]) -> Deployment:
+    entries = {"option.model_id": environment.get("HF_MODEL_ID", "")}
+    entries |= {
+        f"option.{name.removeprefix('OPTION_').lower()}": text
+        for name, text in environment.items()
+        if name.startswith("OPTION_")
+    }
+    entries |= _read_file(folder / _FILE) if (folder / _FILE).exists() else {}
+
+    model = entries.pop("option.model_id") or (str(folder) if (folder / "config.json").exists() else "")
+    if not model:
+        raise InputError(f"There is no model. Give MODEL, set HF_MODEL_ID, or put option.model_id in {folder / _FILE}.")
+    if model.startswith("s3://"):
+        raise InputError(f"The model is {brief(model)}, but samewise does not read S3. Copy it into a folder.")
+    options, ignored = {}, []
+    for key, text in entries.items():
+        name = key.removeprefix("option.") if key.startswith("option.") else ""
+        name = _RENAMED.get(name, name)
+        if name in _KNOWN and not (name == "task" and text in _PIPELINES):
+            kind = _KNOWN[name].kind
+            options[name] = kind.from_text(text.lower() if isinstance(kind, Flag) else text)
+        elif name in _LACKING:
+            options[name] = {"max": None, "1": None, "false": None, "none": None}.get(text.lower(), text)
+        else:
+            ignored.append(key)
+    return Deployment(str(folder / model) if (folder / model).is_dir() else model, options, ignored)
+
+
+def _read_file(path: Path) -> dict[str, str]:
+    entries = {}
+    for number, line in enumerate(map(str.strip, read_text(path).splitlines()), 1):
+        if match := _ENTRY.fullmatch(line):
+            entries[match[1].lower()] = match[2]
+        elif line and line[0] not in "#!":
+            raise InputError(f"Line {number} of {path} is not key=value. Mend it, or start it with #.")
+    return entries

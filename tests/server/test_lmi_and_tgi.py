@@ -1,0 +1,192 @@
+import huggingface_hub
+import pytest
+
+from samewise import InputError
+from samewise.server.properties import read_deployment
+
+PROMPT = "the red fish"
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {},
+        {"temperature": 1.4, "seed": 5},
+        {"num_beams": 3, "max_new_tokens": 9},
+        {"do_sample": True, "seed": 1, "stop_sequences": ["e"]},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("family", ["t5", "gpt2"])
+def test_lmi_equals_the_library_streamed_or_not(serve, family, parameters):
+    served = serve(family)
+    [expected] = served.model.llm.generate(PROMPT, logprobs=0, **parameters)[0].outputs
+    assert served.call("/invocations", {"inputs": PROMPT, "parameters": parameters}).json == {
+        "generated_text": expected.text,
+        "notices": [],
+    }
+    details = served.call("/predictions/m", {"inputs": PROMPT, "parameters": {**parameters, "details": True}}).json[
+        "details"
+    ]
+    stream = served.call("/predictions/model", {"inputs": PROMPT, "parameters": parameters, "stream": True})
+    assert stream.headers["content-type"] == "application/jsonlines"
+    scored = [
+        (token, entries[token].logprob, entries[token].logprob)
+        for token, entries in zip(expected.token_ids, expected.logprobs, strict=True)
+    ]
+    for tokens in (details["tokens"], [chunk["token"] for chunk in stream.chunks]):
+        assert [(token["id"], token["log_prob"], token["logprob"]) for token in tokens] == scored
+    assert (
+        "".join(chunk["token"]["text"] for chunk in stream.chunks)
+        == stream.chunks[-1]["generated_text"]
+        == expected.text
+    )
+    reason = (
+        "length" if expected.finish_reason == "length" else "stop_sequence" if expected.stop_reason else "eos_token"
+    )
+    for summary in (details, stream.chunks[-1]["details"]):
+        assert (summary["finish_reason"], summary["generated_tokens"], summary["inputs"]) == (
+            reason,
+            len(scored),
+            PROMPT,
+        )
+
+
+def test_lmi_has_no_rules_of_its_own(serve):
+    served = serve("gpt2")
+    reply = served.call("/invocations", {"inputs": PROMPT, "parameters": {"temperature": 1.4, "do_sample": False}}).json
+    assert reply["generated_text"] == served.model.llm.generate(PROMPT)[0].outputs[0].text
+    assert "temperature=1.4 (request) has no effect" in reply["notices"][0]
+
+
+def test_lmi_with_lists_and_several_sequences(serve):
+    served, parameters = serve("t5"), {"num_beams": 4, "n": 3, "max_new_tokens": 5}
+    answers = served.call("/invocations", {"inputs": [PROMPT, "one"], "parameters": parameters}).json
+    expected = [
+        [output.text for output in result.outputs]
+        for result in served.model.llm.generate([PROMPT, "one"], **parameters)
+    ]
+    assert [
+        [each["generated_text"] for each in (answer, *answer["details"]["best_of_sequences"])] for answer in answers
+    ] == expected
+    chunks = served.call("/invocations", {"inputs": [PROMPT, "one"], "parameters": parameters, "stream": True}).chunks
+    assert {chunk["sequence"]: chunk["generated_text"] for chunk in chunks if "details" in chunk} == dict(
+        enumerate([*expected[0], *expected[1]])
+    )
+
+
+def test_invocations_picks_the_schema_by_key(serve):
+    assert serve("gpt2").call("/invocations", {"prompt": "a"}).json["object"] == "text_completion"
+    assert (
+        serve("gpt2").call("/invocations", {"messages": [{"role": "user", "content": "a"}]}).json["object"]
+        == "chat.completion"
+    )
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"{", {}, {"inputs": 5}, {"inputs": "a", "parameters": []}, {"inputs": "a", "parameters": {"top_p": 2}}],
+    ids=str,
+)
+def test_a_bad_payload_is_424_for_lmi_and_422_for_tgi(serve, body):
+    lmi, tgi = (serve("gpt2").call(path, body) for path in ("/invocations", "/generate"))
+    assert (lmi.status, lmi.json["code"], tgi.status, tgi.json["error_type"]) == (424, 424, 422, "validation")
+    assert serve("gpt2").call("/predictions/other", body).status == 404
+
+
+def test_lmi_ends_a_failed_stream_with_its_error_token(serve):
+    last = (
+        serve("gpt2")
+        .call(
+            "/invocations",
+            {"inputs": "a", "stream": True, "parameters": {"allowed_token_ids": [5], "no_repeat_ngram_size": 1}},
+        )
+        .chunks[-1]
+    )
+    assert (last["token"]["id"], last["details"], last["code"]) == (-1, {"finish_reason": "error"}, 424)
+
+
+@pytest.mark.parametrize("route", ["tgi", "lmi"])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"temperature": 1.3, "top_k": 9, "seed": 4}, {"repetition_penalty": 1.5, "max_new_tokens": 7}],
+    ids=str,
+)
+def test_inference_client_equals_the_library_streamed_or_not(serve, route, settings):
+    served = serve("llama", tgi_compat=True)
+    client = huggingface_hub.InferenceClient(served.url + ("/invocations" if route == "lmi" else ""), token="unused")
+    [expected] = served.model.llm.generate(PROMPT, **settings)[0].outputs
+    assert (
+        client.text_generation(PROMPT, **settings)
+        == "".join(client.text_generation(PROMPT, stream=True, **settings))
+        == expected.text
+    )
+    assert [
+        token.id for token in client.text_generation(PROMPT, details=True, **settings).details.tokens
+    ] == expected.token_ids
+    events = list(client.text_generation(PROMPT, details=True, stream=True, **settings))
+    assert ([event.token.id for event in events], events[-1].generated_text) == (expected.token_ids, expected.text)
+
+
+def test_tgis_own_fields(serve):
+    served = serve("gpt2")
+    llm = served.model.llm
+
+    def generate(**parameters):
+        return served.call("/generate", {"inputs": PROMPT, "parameters": parameters}).json
+
+    assert (
+        generate(grammar={"type": "regex", "value": "abc"}, stop=["b"], return_full_text=True)["generated_text"]
+        == PROMPT + "ab"
+    )
+    details = generate(truncate=2, decoder_input_details=True, top_n_tokens=2, max_new_tokens=3)["details"]
+    assert [token["id"] for token in details["prefill"]] == llm.generate(PROMPT)[0].prompt_token_ids[-2:]
+    assert [len(top) for top in details["top_tokens"]] == [2, 2, 2]
+    best = generate(best_of=3, seed=2)
+    assert (best["generated_text"], len(best["details"]["best_of_sequences"])) == (
+        llm.generate(PROMPT, best_of=3, seed=2)[0].outputs[0].text,
+        2,
+    )
+    assert "watermark is not supported" in generate(watermark=True)["error"]
+    events = served.call("/generate_stream", {"inputs": PROMPT, "parameters": {"max_new_tokens": 2}}).chunks
+    assert [(event["index"], event["details"] and event["details"]["finish_reason"]) for event in events] == [
+        (1, None),
+        (2, "length"),
+    ]
+    assert served.call("/info").json["model_id"] == "m"
+
+
+def test_the_properties_file_beats_the_environment(tmp_path):
+    environment = {
+        "HF_MODEL_ID": "a/b",
+        "OPTION_DTYPE": "fp16",
+        "OPTION_TGI_COMPAT": "True",
+        "OPTION_TENSOR_PARALLEL_DEGREE": "max",
+        "HOME": "x",
+    }
+    assert read_deployment(tmp_path, environment) == (
+        "a/b",
+        {"dtype": "fp16", "tgi_compat": True, "tensor_parallel_size": None},
+        [],
+    )
+    lines = [
+        "# a comment",
+        "engine=Python",
+        "option.model_id = c/d",
+        "option.dtype=bf16",
+        "option.max_rolling_batch_size: 8",
+        "option.task=text-generation",
+    ]
+    (tmp_path / "serving.properties").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    model, options, ignored = read_deployment(tmp_path, environment)
+    assert (model, options["dtype"], options["max_num_seqs"], ignored) == ("c/d", "bf16", 8, ["engine", "option.task"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("", "There is no model"), ("option.model_id=s3://b/k", "does not read S3"), ("\nmodel id", "Line 2")],
+)
+def test_a_bad_deployment_is_refused(tmp_path, text, message):
+    (tmp_path / "serving.properties").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_deployment(tmp_path, {})
