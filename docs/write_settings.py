@@ -12,8 +12,10 @@ INTRODUCTION = """\
 <!-- Written by `make docs`. Edit src/samewise/settings/ instead. -->
 
 A *setting* belongs to a request: a keyword of `generate`, `chat`, `stream` or `SamplingParams`. An *option* belongs to
-the engine: a keyword of `LLM`. Each is also a CLI flag, with dashes; there a list is `1,2` or JSON, and a mapping is
-JSON. [Decoding](decoding.md) says how settings combine. The default is the built-in one, which a model's file can
+the engine: a keyword of `LLM`. Each is also a CLI flag, with dashes. There a switch is `--name` or `--no-name`, a
+list is `1,2` or JSON, and a mapping is JSON.
+
+[Decoding](decoding.md) says how settings combine. The default is the built-in one, which a model's file can
 replace."""
 
 

@@ -108,6 +108,8 @@ def test_lengths_reach_the_very_end_of_the_context(tiny):
     assert len(tiny("bart").check([5] * 256, max_new_tokens=255, min_new_tokens=255).outputs[0].token_ids) == 255
     [fitted] = tiny("gpt2").llm.generate([5] * 300, truncate_prompt_tokens=-1, max_tokens=6, ignore_eos=True)
     assert (len(fitted.prompt_token_ids), len(fitted.outputs[0].token_ids)) == (250, 6)
+    [fitted] = tiny("gpt2").llm.generate([5] * 300, truncate_prompt_tokens=-1, min_tokens=40)
+    assert len(fitted.prompt_token_ids) == 216
 
 
 @pytest.mark.parametrize(
@@ -167,6 +169,7 @@ def test_a_small_cache_refuses_what_cannot_fit_and_finishes_the_rest(tiny):
     ]
     assert inspect(llm, lambda scheduler: scheduler.preemptions) > 0
     assert len(llm.generate([5] * 250, ignore_eos=True)[0].outputs[0].token_ids) == 6
+    assert "to fit the cache" in llm.generate([5] * 250, SamplingParams(max_tokens=None, temperature=0))[0].notices[0]
 
 
 @pytest.mark.parametrize("search", [{}, {"num_beams": 2}, {"do_sample": True, "seed": 0}], ids=str)

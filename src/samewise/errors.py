@@ -11,7 +11,13 @@ class SamewiseError(Exception):
 
 
 class InputError(SamewiseError, ValueError):
-    """A prompt, setting or option is wrong. Nothing was queued."""
+    """A prompt, setting or option is wrong. Nothing was queued.
+
+    If it is one prompt, `prompt_index` says which, and `reason` has the message without its number.
+    """
+
+    prompt_index: int | None = None
+    reason = ""
 
 
 class LoadError(SamewiseError, OSError):

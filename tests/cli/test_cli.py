@@ -99,6 +99,8 @@ def test_explain_needs_no_weights(run, tiny, tmp_path):
         (["a", "--max-tokens", "3", "--max-new-tokens", "4"], b"", "two names"),
         (["a", "--temprature", "1"], b"", "--temperature"),
         (["a", "--system", "x"], b"", "needs --chat"),
+        (["--do-sample", "false"], b"a", "or --no-do-sample"),
+        (["-"], b"a\n\n\n" + b"b" * 300, "Line 4 of standard input"),
         (["a", "--chat"], b"", "no chat template"),
         (["\udcff"], b"", "not valid Unicode"),
         ([], b"\n", "no prompt"),
@@ -154,3 +156,10 @@ def test_a_progress_bar_counts_the_prompts(tiny, capsys):
     assert "3/3" in capsys.readouterr().err
     tiny("gpt2").llm.generate(["a"] * 3)
     assert capsys.readouterr().err == ""
+
+
+def test_a_plain_run_says_how_to_repeat_it_and_what_only_json_shows(run, tiny):
+    arguments = ["generate", tiny("gpt2").name, "one", "--top-p", ".9", "--logprobs", "1"]
+    _, out, err = run(*arguments)
+    assert "only with --json" in err
+    assert run(*arguments, "--seed", err.split("--seed ")[1].split()[0])[1] == out

@@ -89,7 +89,9 @@ def test_a_file_that_samples_is_compared_without_sampling(run, tiny, tmp_path):
     (tmp_path / "prompts.txt").write_bytes("one\r\n\r\nfish é\r\n".encode("utf-16"))
     status, out, _ = run(
         "compare",
-        tiny("gpt2").copy(tmp_path, do_sample=True).name,
+        tiny("gpt2")
+        .copy(tmp_path, do_sample=True, num_return_sequences=2, exponential_decay_length_penalty=[1, 3.0])
+        .name,
         "--prompts-file",
         tmp_path / "prompts.txt",
         "--json",
@@ -106,6 +108,7 @@ def test_a_file_that_samples_is_compared_without_sampling(run, tiny, tmp_path):
         (["--presence-penalty", "1"], "presence_penalty"),
         (["--dtype", "float16,int4"], "dtype is 'int4'"),
         (["--prompts-file", "/no/such/file"], "Cannot read"),
+        (["--against", ""], "is empty"),
         (["--against", "localhost:8000"], "takes a URL"),
         (["--against", "http://127.0.0.1:9", "--trace"], "Leave out"),
     ],
@@ -121,7 +124,7 @@ def serve(tiny):
     """A small OpenAI-style server on this machine, with the faults that a test asks for."""
     servers = []
 
-    def start(defaults=(), strict=False, crowd_sensitive=False, key=None):
+    def start(defaults=(), strict=False, crowd_sensitive=False, key=None, mute=False):
         active = []
 
         class Handler(BaseHTTPRequestHandler):
@@ -152,7 +155,7 @@ def serve(tiny):
                     {entry.decoded_token: entry.logprob for entry in entries.values()}
                     for entries in output.logprobs or ()
                 ]
-                choice = {"text": output.text, "logprobs": {"top_logprobs": tops}} | (
+                choice = {"text": "" if mute else output.text, "logprobs": {"top_logprobs": tops}} | (
                     {} if strict else {"token_ids": output.token_ids}
                 )
                 return self.reply(200, {"choices": [choice]})
@@ -182,6 +185,7 @@ def serve(tiny):
         ),
         ({"defaults": {"repetition_penalty": 0.01}}, 1, ["0/2 match", "not a near-tie", "This side's:          '"]),
         ({"defaults": {"repetition_penalty": 0.01}, "strict": True}, 1, ["0/2 match", "where the reference has"]),
+        ({"mute": True}, 1, ["0/2 match", "not what they decode to"]),
         ({"crowd_sensitive": True}, 1, ["2/2 match", "answers changed"]),
     ],
     ids=str,

@@ -36,3 +36,13 @@ def test_a_score_that_is_off_is_different(tiny):
     assert judge(run, [Output(tokens, score * (1 + 5e-5))]).kind == "equal"
     assert judge(run, [Output(tokens, score - 1e-3)]).kind == "different"
     assert judge(run, [Output(tokens, float("nan"))]).kind == "different"
+
+
+def test_a_close_decision_under_beams_excuses_only_a_sequence_that_was_in_the_race(tiny):
+    model = tiny("gpt2")
+    values, tokens = model.logprobs([5, 6, 7])[-1].topk(40)
+    bias = {(int(tokens[2]),): float(values[1] - values[2]) - 5e-4}
+    run = model.reference([5, 6, 7], max_new_tokens=6, sequence_bias=bias, num_beams=2)
+    assert judge(run, [Output([int(tokens[2]), 9, 9], None)]).kind == "near-tie"
+    assert judge(run, [Output([int(tokens[39]), 9, 9], None)]).kind == "different"
+    assert judge(run, [Output([], None)]).kind == "different"

@@ -107,3 +107,15 @@ def test_a_later_dead_end_names_the_character(real):
 def test_a_bad_grammar_is_refused(tiny, structure):
     with pytest.raises(InputError, match="not a valid"):
         tiny("gpt2").llm.generate("a", structured_outputs=structure)
+
+
+def test_the_clean_up_does_not_rewrite_a_choice(real):
+    assert texts(real(T5).llm, {"choice": ["Qui êtes-vous ?"]}, "translate English to French: Who are you?") == [
+        "Qui êtes-vous ?"
+    ]
+
+
+def test_a_text_that_a_stop_string_cuts_gets_a_notice(tiny):
+    assert (
+        "may not match" in tiny("gpt2").llm.generate("a", structured_outputs={"regex": "a,b"}, stop=",")[0].notices[0]
+    )

@@ -201,3 +201,9 @@ def test_the_transformers_backend_gives_the_same_beams_and_samples(real, name):
         each.generate(ARTICLE, temperature=1.0, seed=3, max_tokens=10)[0].outputs for each in (real(name).llm, llm)
     )
     assert ours == theirs
+
+
+def test_a_stop_string_that_t5_cannot_write_gets_a_notice(real):
+    assert real(T5).llm.generate("Hi", stop=["\n", ". ", "</s>"])[0].notices == [
+        "The stop string '\\n' has no effect: this model cannot write it."
+    ]

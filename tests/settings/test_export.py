@@ -31,6 +31,7 @@ def test_sampling_in_transformers_turns_its_hidden_top_k_off(tiny):
         ("vllm", {"max_length": 20}, "max_length=20"),
         ("lmi", {"num_beams": 2}, "num_beams=2"),
         ("tgi", SAMPLING, "keeps the stop string"),
+        ("vllm", {"eos_token_id": 13}, "eos_token_id=[13]"),
         ("openai", {"top_k": 4}, "top_k=4"),
     ],
 )

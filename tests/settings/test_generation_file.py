@@ -80,6 +80,7 @@ def test_a_task_goes_on_top_of_the_file_with_its_prefix(tiny, tmp_path):
     )
     llm = LLM(model.name, task="summarization")
     assert ids(llm.generate(PROMPT)) == ids(model.llm.generate("one: " + PROMPT, num_beams=2, max_tokens=5))
+    assert "put 'one: ' before each prompt" in llm.explain().request_for("transformers").inexpressible[0]
     assert "Tasks: 'summarization'" in str(model.llm.explain())
     with pytest.raises(InputError, match="Did you mean summarization"):
         LLM(model.name, task="summarisation")
@@ -116,3 +117,23 @@ def test_a_change_to_one_output_reaches_no_other(tiny):
     llm = tiny("gpt2").llm
     llm.generate(PROMPT)[0].settings["eos_token_id"].value.append(5)
     assert llm.generate(PROMPT)[0].settings["eos_token_id"].value == [0]
+
+
+def test_the_default_objects_lengths_still_give_way(tiny, tmp_path):
+    llm = tiny("gpt2").copy(tmp_path, max_length=2048, min_length=30, top_p=0.5).llm
+    params = llm.get_default_sampling_params()
+    assert (params.max_length, params.max_tokens, params.clone().top_p, params.do_sample) == (2048, None, 0.5, False)
+    assert ids(llm.generate(PROMPT, params)) == ids(llm.generate(PROMPT))
+    params.max_tokens = 3
+    assert len(ids(llm.generate(PROMPT, params))) == 3
+
+
+def test_an_overrides_eos_is_not_silent(tiny):
+    llm = LLM(tiny("gpt2").name, override_generation_config={"eos_token_id": 13})
+    assert "From override_generation_config: eos_token_id=[13]" in llm.generate(PROMPT)[0].notices[0]
+    assert "Not applied" in llm.generate(PROMPT, SamplingParams(temperature=0))[0].notices[0]
+
+
+def test_two_names_with_two_values_in_a_file_are_refused(tiny, tmp_path):
+    with pytest.raises(LoadError, match="max_tokens has two values"):
+        LLM(tiny("gpt2").copy(tmp_path, max_tokens=3, max_new_tokens=6).name)

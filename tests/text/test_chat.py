@@ -60,10 +60,11 @@ def test_a_template_comes_from_the_models_file_or_the_engines_option(tiny, tmp_p
         (HI, "{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         (HI, "{{ messages.append(1) }}", "unsafe"),
         (HI, "{{ ''.__class__.__mro__ }}", "unsafe"),
+        (HI, "absent.jinja", "neither a file nor"),
         (HI, "{% for %}", "template failed"),
-        ("Hi", "x", "A conversation is a list"),
-        ([{"content": "Hi"}], "x", "a role and a content"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "x", "only text parts"),
+        ("Hi", "{{ 1 }}", "A conversation is a list"),
+        ([{"content": "Hi"}], "{{ 1 }}", "a role and a content"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "{{ 1 }}", "only text parts"),
     ],
 )
 def test_a_bad_chat_is_refused(tiny, messages, template, message):

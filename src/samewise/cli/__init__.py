@@ -10,12 +10,14 @@ import typer
 import samewise
 from samewise.cli.compare import compare
 from samewise.cli.explain import explain
-from samewise.cli.flags import SETTING_PANELS, with_declared_flags
+from samewise.cli.flags import SETTING_PANELS, refuse_valued_switches, with_declared_flags
 from samewise.cli.generate import generate
 from samewise.cli.serve import serve
 from samewise.cli.terminal import say
 from samewise.errors import InputError, SamewiseError
 from samewise.server.config import SERVER_OPTIONS
+from samewise.settings.fields import FIELDS
+from samewise.settings.options import OPTIONS
 
 __all__ = ["main"]
 
@@ -56,6 +58,9 @@ def main(arguments: list[str] | None = None) -> int:
     log.addHandler(handler)
     say.cache_clear()
     try:
+        refuse_valued_switches(
+            sys.argv[1:] if arguments is None else arguments, [*FIELDS.values(), *OPTIONS.values(), *SERVER_OPTIONS]
+        )
         status = _app(arguments, prog_name="samewise", standalone_mode=False)
         sys.stdout.flush()
         return int(status or 0)

@@ -50,6 +50,8 @@ def compare(
     from samewise.backends.choice import require_torch
 
     read_values(settings)
+    if "" in (against, prompts_file, served_model_name):
+        raise InputError("--against, --prompts-file and --served-model-name need a value, but one is empty.")
     if against and (trace or len(models) > 1 or {"dtype", "backend"} & options.keys()):
         raise InputError(
             "--against checks one model as the server runs it. Leave out other models, --dtype, --backend and --trace."

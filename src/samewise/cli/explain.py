@@ -34,7 +34,8 @@ def explain(
     if target is not None:
         OneOf(*TARGETS).parse("--for", target)
     values, _ = read_options(options)
-    explanation = Planner(Profile(model, values)).explain(prompt, None, settings, "chat" if chat else "text")
+    profile = Profile(model, values)
+    explanation = Planner(profile).explain(prompt, None, settings, "chat" if chat else "text")
     if target is None and as_json:
         write_json(explanation)
     elif target is None:
@@ -42,5 +43,7 @@ def explain(
     else:
         request, inexpressible = explanation.request_for(target)
         write_json(request, indent=None if as_json else 2)
+        for notice in profile.defaults.notices:
+            say("note", notice)
         for remark in inexpressible:
             say(f"not the same in {target}", remark)

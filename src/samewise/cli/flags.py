@@ -1,12 +1,13 @@
 """Makes a flag of every declared option and setting."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, pairwise
 from typing import Any
 
 import typer
 
+from samewise.errors import InputError
 from samewise.settings.fields import GROUPS, Field
 from samewise.settings.kinds import Flag, Integer, Many, Number, OneOf, Text
 from samewise.settings.options import OPTIONS
@@ -83,3 +84,16 @@ def _parameters(field: Field, panel: str) -> Iterator[inspect.Parameter]:
             rich_help_panel=panel,
         )
         yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
+
+
+def refuse_valued_switches(arguments: Sequence[str], fields: Iterable[Field]) -> None:
+    """In `--do-sample false`, the word would become a prompt and the switch be on."""
+    switches = {
+        f"--{name.replace('_', '-')}"
+        for field in fields
+        if isinstance(field.kind, Flag)
+        for name in (field.name, *field.aliases)
+    }
+    for flag, word in pairwise(arguments):
+        if flag in switches and word.lower() in ("true", "false"):
+            raise InputError(f"{flag} takes no value. Write {flag} to turn it on, or --no-{flag[2:]} to turn it off.")

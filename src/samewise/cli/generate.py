@@ -1,5 +1,5 @@
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -35,6 +35,7 @@ def generate(
     read_values(settings)
     if system is not None and not chat:
         raise InputError("--system needs --chat.")
+    prompts = None if prompts == ["-"] else prompts
     if whole and prompts:
         raise InputError("--whole reads stdin, but there are prompts on the command line. Give one or the other.")
     is_interactive = not prompts and not whole and bool(sys.stdin) and sys.stdin.isatty()
@@ -43,8 +44,14 @@ def generate(
         session = _Session(llm, settings, chat=chat, system=system, as_json=as_json)
         if is_interactive:
             session.converse()
-        else:
+            return
+        try:
             session.answer(texts)
+        except InputError as error:
+            if prompts or whole or error.prompt_index is None:
+                raise
+            line = [number for number, text in enumerate(texts, 1) if text is not None][error.prompt_index]
+            raise InputError(f"Line {line} of standard input: {error.reason}") from None
 
 
 def _stdin_prompts(whole: bool) -> list[str | None]:
@@ -99,7 +106,7 @@ class _Session:
                 write(pieces[-1])
         finally:
             write("\n")
-        _report([result])
+        _report([result], as_json=False)
         return "".join(pieces)
 
     def _print(self, texts: Sequence[str | None], results: Sequence[RequestOutput | None]) -> None:
@@ -110,16 +117,31 @@ class _Session:
                 write_json(result)
             else:
                 write("\n".join(output.text for output in (result.outputs if result else ())) + "\n")
-        _report(filter(None, results))
+        outputs = [output for result in results if result for output in result.outputs]
+        if not self._as_json and len(outputs) > 1 and any("\n" in output.text for output in outputs):
+            say("hint", "Some answers span several lines. With --json, each prompt gets one line.")
+        _report(list(filter(None, results)), as_json=self._as_json)
 
 
-def _report(results: Iterable[RequestOutput]) -> None:
+def _report(results: Sequence[RequestOutput], *, as_json: bool) -> None:
     limits = []
     for result in results:
         for notice in result.notices:
             say("note", notice)
         if limit := result.settings["max_tokens"].value:
             limits += [limit for output in result.outputs if output.finish_reason == "length"]
+    for settings in (result.settings for result in results[:1] if not as_json):
+        if not settings["detokenize"].value or any(
+            settings[name].value is not None for name in ("logprobs", "prompt_logprobs")
+        ):
+            say("hint", "Token ids and logprobs are printed only with --json.")
+        if settings["do_sample"].value and settings["seed"].source == "default":
+            say(
+                "hint",
+                f"--seed {settings['seed'].value} repeats this."
+                if len(results) == 1
+                else "--json shows each prompt's seed, and --seed fixes it.",
+            )
     if limits:
         what = "the text" if len(limits) == 1 else f"{len(limits)} texts"
         say("hint", f"The length limit cut {what} at {max(limits)} tokens. Raise it with --max-tokens.")

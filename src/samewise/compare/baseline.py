@@ -1,7 +1,7 @@
 """The requests of one comparison, and transformers' answers to them."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from samewise.backends import devices
 from samewise.backends.transformers.loading import load_model, load_tokenizer
 from samewise.compare import reference
-from samewise.compare.judge import Answer, judge
+from samewise.compare.judge import Answer, Verdict, judge
 from samewise.compare.results import Case, Divergence, Likely
 from samewise.errors import InputError, LoadError, first_line
 from samewise.frontend import Planner, Profile
@@ -27,6 +27,7 @@ _PRESENTATION = (
     "include_stop_str_in_output",
     "truncate_prompt_tokens",
     "truncation_side",
+    "The prefix",
 )
 
 
@@ -50,14 +51,15 @@ class Baseline:
         self.options, _ = read_options(options)
         self.profile = Profile(model, self.options)
         planner = Planner(self.profile)
-        sampling = planner.explain(None, None, settings, "text").settings["do_sample"]
+        inherited = planner.explain(None, None, settings, "text").settings
+        sampling = inherited["do_sample"]
         if sampling.value and sampling.source == "request":
             raise InputError(
                 "compare cannot judge samples, since transformers draws with another generator. "
                 "Leave out the sampling settings."
             )
         if sampling.value:
-            self.settings["do_sample"] = False
+            self.settings |= {"do_sample": False} | ({} if inherited["num_beams"].value > 1 else {"n": 1})
             self.notes.append(
                 f"Sampling ({sampling.source}) is off for the comparison, since the two sides draw differently."
             )
@@ -148,6 +150,12 @@ class Baseline:
             )
             return
         case.verdict = verdict = judge(run, outputs)
+        if verdict.passes and not all(map(partial(self.reads_as, question), outputs, case.texts)):
+            case.verdict, case.error = (
+                Verdict("different"),
+                "The token ids match, but the text is not what they decode to.",
+            )
+            return
         if verdict.sequence is None or verdict.position is None or verdict.margin is None:
             return
         ours, theirs = (side[verdict.sequence].token_ids for side in (outputs, run.outputs))
@@ -158,6 +166,17 @@ class Baseline:
         case.divergence = Divergence(
             ours_text, their_text, [], list(map(Likely, map(self.spell, tokens.tolist()), values.tolist()))
         )
+
+    def reads_as(self, question: Question, output: Answer, text: str) -> bool:
+        """Whether transformers decodes the output to this text, give or take a stop and a stripped first space."""
+        settings, ids = question.explanation.settings, output.token_ids
+        forms = [ids, ids[:-1]] if ids and ids[-1] in (settings["stop_token_ids"].value or ()) else [ids]
+        wholes = [
+            self.tokenizer.decode(form, skip_special_tokens=settings["skip_special_tokens"].value) for form in forms
+        ]
+        stops = [stop for stop in settings["stop"].value or () if stop in wholes[0]]
+        readings = [wholes[0][: wholes[0].find(stop) + kept] for stop in stops for kept in (0, len(stop))] or wholes
+        return any(text in (reading, " " * self.profile.tokenizer.strips_first_space + reading) for reading in readings)
 
     def spell(self, token: int) -> str:
         return self.profile.tokenizer.token_text(token)

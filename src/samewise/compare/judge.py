@@ -21,8 +21,8 @@ class Reference(Protocol):
     @property
     def outputs(self) -> Sequence[Answer]: ...
 
-    def margin(self, position: int, token: int | None) -> float:
-        """How narrowly the reference decided against this token here. Under beams: its narrowest decision."""
+    def margin(self, token_ids: list[int], position: int) -> float:
+        """How narrowly the reference decided against this sequence, which first differs at `position`."""
         ...
 
 
@@ -49,7 +49,7 @@ def judge(reference: Reference, outputs: Sequence[Answer]) -> Verdict:
     for sequence, (ours, theirs) in enumerate(zip(outputs, reference.outputs, strict=True)):
         for position, (token, expected) in enumerate(zip_longest(ours.token_ids, theirs.token_ids)):
             if token != expected:
-                margin = reference.margin(position, token)
+                margin = reference.margin(ours.token_ids, position)
                 return Verdict("near-tie" if margin <= NEAR_TIE else "different", sequence, position, margin)
         if ours.score is not None and theirs.score is not None and not scores_agree(ours.score, theirs.score):
             return Verdict("different", sequence)

@@ -12,11 +12,24 @@ import torch
 History = tuple[int, ...]
 
 _JUNK = -1e8  # transformers starts all beams but one at -1e9.
+_ROUNDING = 1e-6  # Of one float32 addition, with room to spare.
 
 
 class Output(NamedTuple):
     token_ids: list[int]
     score: float | None
+
+
+class _BeamStep(NamedTuple):
+    """Margins are in units of a beam's sum."""
+
+    beams: list[History]
+    """Their generated tokens, before the step."""
+    sums: list[float]
+    to_go_on: float
+    to_finish: float
+    """The lowest sums that did."""
+    narrowest: float
 
 
 @dataclass(frozen=True)
@@ -25,16 +38,32 @@ class Run:
     scores: Sequence[Any]
     """For each position and row, after the rules."""
     seconds: float
-    beam_margin: float | None = None
+    beam_steps: Sequence[_BeamStep] = ()
 
-    def margin(self, position: int, token: int | None) -> float:
-        if self.beam_margin is not None:
-            return self.beam_margin
-        if token is None or position >= len(self.scores):
+    def margin(self, token_ids: list[int], position: int) -> float:
+        if self.beam_steps:
+            return self._beam_margin(token_ids)
+        if position >= min(len(token_ids), len(self.scores)):
             return math.inf
         row = self.scores[position][0]
-        margin = float(row.max() - row[token])
+        margin = float(row.max() - row[token_ids[position]])
         return math.inf if math.isnan(margin) else margin
+
+    def _beam_margin(self, token_ids: list[int]) -> float:
+        """A close decision can change all that follows, but it excuses only a sequence that was still in the race."""
+        narrowest = math.inf
+        for length, (step, scores) in enumerate(zip(self.beam_steps, self.scores, strict=True)):
+            prefix = tuple(token_ids[:length])
+            if length >= len(token_ids) or prefix not in step.beams:
+                return narrowest
+            row, is_last = step.beams.index(prefix), length + 1 == len(token_ids)
+            deficit = (
+                (step.to_finish if is_last else step.to_go_on) - step.sums[row] - float(scores[row][token_ids[length]])
+            )
+            if not deficit <= _ROUNDING * max(1, abs(step.to_finish)):
+                return min(narrowest, deficit)
+            narrowest = min(narrowest, *(later.narrowest for later in (self.beam_steps if is_last else [step])))
+        return narrowest
 
 
 def generate(
@@ -69,14 +98,15 @@ def generate(
     # Where the rules leave too few sequences, transformers fills up with junk.
     found = zip(rows, lengths, scores, strict=True)
     outputs = [Output(row[:length], score) for row, length, score in found if score * max(length, 1) ** penalty > _JUNK]
-    margins = _beam_margins(histories, result.scores, penalty, settings.get("max_new_tokens"))
-    return Run(outputs, result.scores, seconds, min(margins, default=math.inf))
+    steps = _replay(histories, result.scores, penalty, settings.get("max_new_tokens"))
+    return Run(outputs, result.scores, seconds, list(steps))
 
 
-def _beam_margins(
+def _replay(
     histories: list[list[History]], scores: Sequence[Any], penalty: float, longest: int | None
-) -> Iterator[float]:
-    """Replays the search from the beams that each step saw. Margins are in units of a beam's sum."""
+) -> Iterator[_BeamStep]:
+    """Works out the search's decisions from the beams that each step saw."""
+    start = len(histories[0][0])
     width, vocabulary = scores[0].shape
     sums = [0.0] + [-1e9] * (width - 1)
     finished: list[float] = []
@@ -91,17 +121,18 @@ def _beam_margins(
         following = histories[length] if length < len(histories) else []
         # The cuts: into the next beams, and into the first `width`, from which alone a beam may finish.
         last_live = max((rank for rank, (beam, _) in enumerate(ranked) if beam in following), default=width - 1)
-        yield from (ranked[cut][1] - ranked[cut + 1][1] for cut in {last_live, width - 1} if cut + 1 < len(ranked))
+        margins = [ranked[cut][1] - ranked[cut + 1][1] for cut in (last_live, width - 1) if cut + 1 < len(ranked)]
+        to_go_on, to_finish = (
+            ranked[min(cut, len(ranked) - 1)][1] if ranked else math.inf for cut in (last_live, width - 1)
+        )
 
-        scale = length**penalty
-        if following:
-            finished += [total / scale for beam, total in ranked[:width] if beam not in following]
-            best_of = dict(reversed(ranked))
-            sums = [best_of.pop(beam, -1e9) for beam in following]
-        else:
-            finished += [total / scale for _, total in ranked[:width]]
+        scale, sum_of = length**penalty, dict(reversed(ranked))
+        finished += [total / scale for beam, total in ranked[:width] if beam not in following]
         finished.sort(reverse=True)
-        yield from ((better - worse) * scale for better, worse in pairwise(finished[: width + 1]))
+        margins += [(better - worse) * scale for better, worse in pairwise(finished[: width + 1])]
         del finished[width:]
+        next_sums = [sum_of.pop(beam, -1e9) for beam in following]
         if following and len(finished) == width:
-            yield from (abs(sums[0] - finished[-1] * hoped**penalty) for hoped in (length, longest or length))
+            margins += [abs(next_sums[0] - finished[-1] * hoped**penalty) for hoped in (length, longest or length)]
+        yield _BeamStep([beam[start:] for beam in beams], sums, to_go_on, to_finish, min(margins, default=math.inf))
+        sums = next_sums

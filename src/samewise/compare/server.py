@@ -160,17 +160,11 @@ def _token_ids(baseline: Baseline, index: int, sequence: int, reply: Reply) -> l
                 f"The server gives ids that {baseline.name} does not have. Check that it runs that model."
             )
         return reply.token_ids
-    question, tokenizer = baseline.questions[index], baseline.profile.tokenizer
-    expected = baseline.runs[index].outputs[min(sequence, len(baseline.runs[index].outputs) - 1)].token_ids
-    text = tokenizer.decode(expected, skip_special_tokens=True)
-    cut = min(
-        (start for stop in question.explanation.settings["stop"].value or () if (start := text.find(stop)) >= 0),
-        default=None,
-    )
-    # Servers differ in whether they keep a first space that the tokenizer strips.
-    if reply.text in (text[:cut], " " * tokenizer.strips_first_space + text[:cut]):
-        return expected
-    return tokenizer.encode(reply.text.encode(errors="replace").decode(), add_special_tokens=False)
+    outputs = baseline.runs[index].outputs
+    expected = outputs[min(sequence, len(outputs) - 1)]
+    if baseline.reads_as(baseline.questions[index], expected, reply.text):
+        return expected.token_ids
+    return baseline.profile.tokenizer.encode(reply.text.encode(errors="replace").decode(), add_special_tokens=False)
 
 
 def _bare_behaviour(server: Server, bodies: list[dict[str, Any]], greedy: list[str]) -> str:

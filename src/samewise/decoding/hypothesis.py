@@ -53,8 +53,7 @@ class Hypothesis:
         if is_last and request["forced_eos_token_id"]:
             self.finish_reason = "length"
         elif token in self._ending_tokens:
-            is_eos = not request["ignore_eos"] and token in (request["eos_token_id"] or ())
-            self.finish_reason, self.stop_reason = "stop", None if is_eos else token
+            self.finish_reason, self.stop_reason = "stop", None if token in request.eos_tokens else token
         elif self._watcher and (stop := self._watcher.push([token])):
             self.finish_reason, self.stop_reason = "stop", stop
         elif is_last:

@@ -41,9 +41,12 @@ class Request:
         return self.settings[name].value
 
     @cached_property
+    def eos_tokens(self) -> frozenset[int]:
+        return frozenset(() if self["ignore_eos"] else self["eos_token_id"] or ())
+
+    @cached_property
     def ending_tokens(self) -> frozenset[int]:
-        eos = () if self["ignore_eos"] else self["eos_token_id"] or ()
-        return frozenset((*eos, *(self["stop_token_ids"] or ())))
+        return self.eos_tokens.union(self["stop_token_ids"] or ())
 
     @property
     def measures(self) -> bool:
@@ -52,7 +55,11 @@ class Request:
 
     def transcript(self) -> Transcript:
         stream = TextStream(
-            self.tokenizer, skip_special_tokens=self["skip_special_tokens"], continues_text=self.continues_text
+            self.tokenizer,
+            skip_special_tokens=self["skip_special_tokens"],
+            continues_text=self.continues_text,
+            # It could rewrite the text into one that the grammar forbids.
+            cleans_up=self.grammar is None,
         )
         return Transcript(
             self.tokenizer, stream, self["stop"] or (), self.prompt, keeps_stop=self["include_stop_str_in_output"]
@@ -68,7 +75,7 @@ class Request:
                 "top_k": min(self["top_k"], self.vocabulary),
             }
         # transformers drops a bad word that is just an EOS.
-        bad_words = [word for word in self["bad_words_ids"] or () if len(word) > 1 or word[0] not in self.ending_tokens]
+        bad_words = [word for word in self["bad_words_ids"] or () if len(word) > 1 or word[0] not in self.eos_tokens]
         return Rules(
             prompt=self.prompt,
             source=self.prompt if self.source is None else self.source,

@@ -81,5 +81,7 @@ class Search(ABC):
             )
         elif request.grammar and hypothesis.finish_reason == "length":
             notice = "The length limit ended the text, so it may not match structured_outputs. Raise max_tokens."
+        elif request.grammar and hypothesis.stop_reason is not None:
+            notice = "A stop string or token ended the text, so it may not match structured_outputs."
         if notice and notice not in self.notices:
             self.notices.append(notice)

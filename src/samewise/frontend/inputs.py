@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from samewise.errors import InputError, brief
-from samewise.frontend.profile import Profile
+from samewise.frontend.profile import Profile, read_template
 from samewise.settings.kinds import is_text
 
 _MIN_CHARACTER_LIMIT, _CHARACTERS_PER_TOKEN = 1 << 20, 64
@@ -72,7 +72,8 @@ def read_prompt(profile: Profile, prompt: Any) -> Input:
 def read_chat(profile: Profile, conversation: Any, style: ChatStyle) -> Input:
     from samewise.text.chat import read_messages, render
 
-    if not isinstance(template := style.chat_template or profile.chat_template, str):
+    template = profile.chat_template if style.chat_template is None else read_template(style.chat_template)
+    if template is None:
         lacking = f"{profile.files.name} has no chat template"
         if not style.plain_without_template:
             raise InputError(f"{lacking}. Give one as chat_template, or use a plain prompt.")

@@ -13,7 +13,7 @@ from samewise.frontend.job import Job
 from samewise.frontend.profile import Profile
 from samewise.plan import PAGE_TOKENS
 from samewise.settings import SamplingParams, Setting, notices
-from samewise.settings.explanation import Explanation, explain
+from samewise.settings.explanation import Explanation, Surroundings, explain
 from samewise.settings.layers import Use
 from samewise.settings.lengths import Room, fit_lengths
 from samewise.settings.resolve import Resolution, resolve
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 Params = SamplingParams | Sequence[SamplingParams | None] | None
 
 _SEED_BITS = 53  # What a JSON reader keeps of a number.
+_CHECKED_STOPS = 16
 _TRUNCATE = "Shorten it, or pass truncate_prompt_tokens=-1"
 
 
@@ -82,18 +83,14 @@ class Planner:
                 read_chat(profile, conversation, ChatStyle()) if use == "chat" else read_prompt(profile, prompt), plan
             )
             settings, remarks = job.request.settings, job.notices
-        if profile.prefix:
-            remarks = [*remarks, f"The task puts {brief(profile.prefix)} before each prompt."]
         words = plan.resolution["bad_words"]
-        word_ids = profile.tokenizer.word_ids(words) if words else []
-        return explain(
-            plan.resolution,
-            settings,
-            remarks,
+        model = Surroundings(
             list(profile.tasks),
-            has_encoder=profile.shape.has_encoder,
-            bad_word_ids=word_ids,
+            profile.prefix,
+            profile.shape.has_encoder,
+            profile.tokenizer.word_ids(words) if words else [],
         )
+        return explain(plan.resolution, settings, remarks, model)
 
     def _jobs(
         self,
@@ -116,9 +113,9 @@ class Planner:
             try:
                 jobs.append(job(item, plan))
             except InputError as error:
-                if len(items) == 1:
-                    raise
-                raise InputError(f"Prompt {index + 1} of {len(items)}: {error}") from error.__cause__
+                numbered = InputError(f"Prompt {index + 1} of {len(items)}: {error}" if len(items) > 1 else str(error))
+                numbered.prompt_index, numbered.reason = index, str(error)
+                raise numbered from error.__cause__
         # Last, so that a refused call uses up no seeds.
         return list(map(self._with_seed, jobs))
 
@@ -129,11 +126,11 @@ class Planner:
             )
         defaults = self._profile.defaults
         resolution = resolve(defaults, params, keywords, use)
-        return Plan(
-            resolution,
-            notices.describe(resolution, defaults, from_object=params is not None),
-            self._grammar(resolution, use),
-        )
+        remarks = notices.describe(resolution, defaults, from_object=params is not None)
+        for stop in (resolution["stop"] or ())[:_CHECKED_STOPS]:
+            if not self._profile.tokenizer.can_write(stop):
+                remarks.append(f"The stop string {brief(stop)} has no effect: this model cannot write it.")
+        return Plan(resolution, remarks, self._grammar(resolution, use))
 
     def _grammar(self, resolution: Resolution, use: Use) -> "Grammar | None":
         if not resolution["structured_outputs"]:
@@ -213,7 +210,10 @@ class Planner:
             if tokens < context:
                 sharing = f"{rows} sequences" if rows > 1 else "this request"
                 return Room(
-                    tokens, f"the cache's room, for {sharing},", "Raise kv_cache_memory_bytes, or ask for less."
+                    tokens,
+                    f"the cache's room, for {sharing},",
+                    "Raise kv_cache_memory_bytes, or ask for less.",
+                    is_context=False,
                 )
         return room
 
@@ -227,9 +227,15 @@ class Planner:
 
 def _prompt_room(resolution: Resolution, context: int) -> int:
     """The longest prompt of a decoder-only model that leaves room for the output."""
-    layer = resolution.layer_of("max_tokens", "max_length")
+    layer, least = resolution.layer_of("max_tokens", "max_length"), resolution.settings["min_tokens"]
+    room = context - (least.value if least.source == "request" else 0)
     if "max_tokens" not in layer.values:
-        return int(min(layer.values["max_length"], context) - 1)
+        return int(min(layer.values["max_length"] - 1, context - 1, room))
     wanted = layer.values["max_tokens"]
     # An inherited length shrinks, and must not push out the whole prompt.
-    return int(context - (1 if wanted is None else wanted if layer.source == "request" else min(wanted, context // 2)))
+    return int(
+        min(
+            room,
+            context - (1 if wanted is None else wanted if layer.source == "request" else min(wanted, context // 2)),
+        )
+    )

@@ -73,12 +73,8 @@ class Profile:
 
     @cached_property
     def chat_template(self) -> str | None:
-        given: str | None = self._options["chat_template"]
-        if given is None or "{" in given:
-            return given or self.tokenizer.chat_template
-        if not os.path.isfile(given):  # noqa: PTH113 (pathlib raises on names that are too long)
-            raise InputError(f"chat_template is {brief(given)}, which is neither a file nor a Jinja template.")
-        return read_text(Path(given))
+        given = self._options["chat_template"]
+        return self.tokenizer.chat_template if given is None else read_template(given)
 
     def log_defaults(self) -> None:
         for layer in self.defaults.inherited:
@@ -132,7 +128,7 @@ class Profile:
             inherited.append(layer(mode, _read_given_file(mode)))
         content = self.files.read_json(_FILE)
         name, content = ("config.json", generation_keys(self._config)) if content is None else (_FILE, content)
-        own = layer(f"the model's {name}", content, in_use=mode == "auto")
+        own = layer(f"the model's {name}", content, in_use=mode == "auto")._replace(is_own=True)
         switched_off = [] if mode == "auto" else [own]
         inherited += [own] if mode == "auto" else []
 
@@ -140,7 +136,7 @@ class Profile:
             origin, eos = "config.json", self._config.get("eos_token_id") if name == _FILE else None
             if eos is None:
                 origin, eos = "the tokenizer", self.tokenizer.eos_token_id
-            inherited.append(fallback := layer(origin, {"eos_token_id": eos}))
+            inherited.append(fallback := layer(origin, {"eos_token_id": eos})._replace(is_own=True))
             if fallback.values:
                 notices.append(f"The model's {name} names no EOS, so {in_words(fallback.values)} comes from {origin}.")
         return Defaults(
@@ -152,6 +148,15 @@ class Profile:
             self._options["logprobs_mode"],
             notices,
         )
+
+
+def read_template(given: object) -> str:
+    """A Jinja template, or its file."""
+    if isinstance(given, str) and "{" in given:
+        return given
+    if not isinstance(given, str | os.PathLike) or not os.path.isfile(given):  # noqa: PTH113 (pathlib raises on long names)
+        raise InputError(f"chat_template is {brief(given)}, which is neither a file nor a Jinja template.")
+    return read_text(Path(given))
 
 
 def _read_given_file(name: str) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """What `explain` returns: each setting, its source and what it overrode, and the same request for other systems."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from samewise.errors import brief
 from samewise.settings.export import Export, export
-from samewise.settings.fields import FIELDS
+from samewise.settings.fields import FIELDS, TOKEN_FIELDS
 from samewise.settings.layers import Setting
 from samewise.settings.resolve import LENGTH_PAIRS, Resolution
 
@@ -22,15 +23,11 @@ class Explanation:
     notices: list[str]
     tasks: list[str]
     """What the model offers for the option `task`."""
-    _has_encoder: bool = field(repr=False)
-    _bad_word_ids: list[list[int]] = field(repr=False)
+    _export: Callable[[str], Export] = field(repr=False, compare=False)
 
     def request_for(self, system: str) -> Export:
         """The explicit request on which transformers, vllm, lmi, tgi or openai decodes the same way."""
-        values = {name: setting.value for name, setting in self.settings.items()}
-        if system == "transformers":
-            values |= {"bad_words": None, "bad_words_ids": [*(values["bad_words_ids"] or []), *self._bad_word_ids]}
-        return export(system, values, set(self.unused), has_encoder=self._has_encoder)
+        return self._export(system)
 
     def __str__(self) -> str:
         rows = [("setting", "value", "source", "")]
@@ -46,14 +43,17 @@ class Explanation:
         return "\n".join([*lines, "", *footer]).rstrip()
 
 
+class Surroundings(NamedTuple):
+    """What an explanation needs of the model."""
+
+    tasks: list[str]
+    prefix: str
+    has_encoder: bool
+    bad_word_ids: list[list[int]]
+
+
 def explain(
-    resolution: Resolution,
-    settings: Mapping[str, Setting],
-    notices: list[str],
-    tasks: list[str],
-    *,
-    has_encoder: bool,
-    bad_word_ids: list[list[int]],
+    resolution: Resolution, settings: Mapping[str, Setting], notices: list[str], model: Surroundings
 ) -> Explanation:
     """`settings` are the resolution's, with the lengths fitted if there is a prompt."""
     overridden = {
@@ -72,12 +72,25 @@ def explain(
             unused[tokens] = f"{length} ({settings[length].source}) decides"
         else:
             unused[length] = f"for this prompt it comes to {tokens}={settings[tokens].value}"
+
+    def request_for(system: str) -> Export:
+        values = {name: setting.value for name, setting in settings.items()}
+        own_ids = {name for name in TOKEN_FIELDS if resolution.layer_of(name).is_own}
+        if system == "transformers":
+            values |= {"bad_words": None, "bad_words_ids": [*(values["bad_words_ids"] or []), *model.bad_word_ids]}
+        request, lost = export(system, values, set(unused), own_ids, has_encoder=model.has_encoder)
+        if system == "transformers":
+            request |= {key: None for layer in resolution.layers if layer.is_own for key in layer.unimplemented}
+        return Export(
+            request, [*lost, f"The prefix: put {brief(model.prefix)} before each prompt."] if model.prefix else lost
+        )
+
+    remarks = [*notices, f"The task puts {brief(model.prefix)} before each prompt."] if model.prefix else notices
     return Explanation(
         settings,
         {name: lower for name, lower in overridden.items() if lower},
         unused,
-        notices,
-        tasks,
-        has_encoder,
-        bad_word_ids,
+        remarks,
+        model.tasks,
+        request_for,
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
 from samewise.errors import InputError, brief
-from samewise.settings.fields import FIELDS, TOKEN_FIELDS
+from samewise.settings.fields import FIELDS
 
 
 class Export(NamedTuple):
@@ -16,7 +16,7 @@ class Export(NamedTuple):
 class _Writer:
     """Tracks which of the values that matter have found a place."""
 
-    def __init__(self, values: Mapping[str, Any], unused: Set[str], has_encoder: bool) -> None:
+    def __init__(self, values: Mapping[str, Any], unused: Set[str], own_ids: Set[str], has_encoder: bool) -> None:
         self.values = {name: FIELDS[name].default if name in unused else value for name, value in values.items()}
         if "max_tokens" in unused:
             self.values["max_tokens"] = None
@@ -24,8 +24,8 @@ class _Writer:
         self.samples, self.beams = bool(values["do_sample"]), values["num_beams"] > 1
         self.request: dict[str, Any] = {}
         self.remarks: list[str] = []
-        # Every system takes these from the model, or needs no word for them.
-        self._placed = {"generation_config", "use_beam_search", "max_tokens", *TOKEN_FIELDS}
+        # Every system takes the model's own token ids from it, and needs no word for the others here.
+        self._placed = {"generation_config", "use_beam_search", "max_tokens", *own_ids}
         self._placed -= {"forced_bos_token_id", "forced_eos_token_id"}
 
     def __getitem__(self, name: str) -> Any:
@@ -152,10 +152,10 @@ TARGETS: dict[str, Callable[[_Writer], None]] = {
 }
 
 
-def export(system: str, values: Mapping[str, Any], unused: Set[str], *, has_encoder: bool) -> Export:
+def export(system: str, values: Mapping[str, Any], unused: Set[str], own_ids: Set[str], *, has_encoder: bool) -> Export:
     if system not in TARGETS:
         raise InputError(f"The system is {brief(system)}, but must be one of {', '.join(TARGETS)}.")
-    writer = _Writer(values, unused, has_encoder)
+    writer = _Writer(values, unused, own_ids, has_encoder)
     TARGETS[system](writer)
     if system in ("vllm", "tgi", "openai") and len(writer.values["stop"] or []) > 4:
         writer.remarks.append("More than 4 stop strings.")

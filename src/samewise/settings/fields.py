@@ -118,6 +118,17 @@ BY_ANY_NAME = {name: field for field in FIELDS.values() for name in (field.name,
 TOKEN_FIELDS = frozenset(field.name for field in GROUPS["Token ids"])
 FILTERS = tuple(field.name for field in GROUPS["Sampling"] if field.name not in ("temperature", "seed"))
 
+# Keys that change transformers' tokens and not ours, with the values at which they do nothing.
+UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "penalty_alpha": (0,),
+    "num_beam_groups": (1,),
+    "diversity_penalty": (0,),
+    "guidance_scale": (1,),
+    "remove_invalid_values": (False,),
+    "token_healing": (False,),
+    **dict.fromkeys(("top_h", "max_time", "dola_layers", "exponential_decay_length_penalty"), ()),
+    **dict.fromkeys(("sequence_bias", "constraints", "force_words_ids", "watermarking_config"), ([], {})),
+}
 # Names that other engines take: the values that change nothing, and what to do instead of any other.
 FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
     "logits_processor": (([],), "Use logit_bias, bad_words, allowed_token_ids or structured_outputs."),
@@ -131,6 +142,8 @@ FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
     "lora_request": ((), "Merge the adapter into the model."),
     "tokenization_kwargs": (({},), "Use truncate_prompt_tokens, or pass token ids."),
     "spaces_between_special_tokens": ((True,), "Leave it out."),
+    "truncation": ((False,), "Use truncate_prompt_tokens=-1."),
+    **{name: (neutral, "Leave it out.") for name, neutral in UNIMPLEMENTED.items()},
     "use_cache": ((True, False), "Leave it out."),
 }
 

@@ -4,26 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from samewise.errors import InputError, LoadError, brief, suggestion
-from samewise.settings.fields import BY_ANY_NAME, TOKEN_FIELDS, read_values, token_ids_in
+from samewise.settings.fields import BY_ANY_NAME, TOKEN_FIELDS, UNIMPLEMENTED, read_values, token_ids_in
 from samewise.settings.layers import Layer
 
-# Keys that change transformers' tokens and not ours, with the values at which they do nothing.
-_UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
-    "penalty_alpha": (0,),
-    "num_beam_groups": (1,),
-    "diversity_penalty": (0,),
-    "guidance_scale": (1,),
-    "remove_invalid_values": (False,),
-    "token_healing": (False,),
-    **dict.fromkeys(("top_h", "max_time", "dola_layers", "exponential_decay_length_penalty"), ()),
-    **dict.fromkeys(("sequence_bias", "constraints", "force_words_ids", "watermarking_config"), ([], {})),
-}
 # In config.json these mean something else.
 _NOT_IN_CONFIG = ("n", "seed", "stop", "truncate", "logprobs", "generation_config")
 
 
 def generation_keys(config: Mapping[str, Any]) -> dict[str, Any]:
-    known = (BY_ANY_NAME.keys() | _UNIMPLEMENTED.keys()) - set(_NOT_IN_CONFIG)
+    known = (BY_ANY_NAME.keys() | UNIMPLEMENTED.keys()) - set(_NOT_IN_CONFIG)
     return {key: value for key, value in config.items() if key in known}
 
 
@@ -39,17 +28,20 @@ def read_layer(
         if key in BY_ANY_NAME:
             is_token = BY_ANY_NAME[key].name in TOKEN_FIELDS
             try:
-                values |= _read_entry(key, raw, vocabulary)
+                entry = _read_entry(key, raw, vocabulary)
+                if clash := [name for name in entry if values.get(name, entry[name]) != entry[name]]:
+                    raise InputError(f"{clash[0]} has two values, under two of its names.")
+                values |= entry
             except InputError as error:
                 if is_token and key != "pad_token_id":
                     warnings.append(f"In {origin}, {error} It is ignored.")
                 elif in_use and not is_token:
                     raise LoadError(f"In {origin}, {error} Mend it, or set generation_config to none.") from error
-        elif in_use and key in _UNIMPLEMENTED and raw not in _UNIMPLEMENTED[key]:
+        elif in_use and key in UNIMPLEMENTED and raw not in UNIMPLEMENTED[key]:
             warnings.append(f"{key}={brief(raw)} in {origin} is ignored: samewise does not implement it.")
-        elif in_use and key not in _UNIMPLEMENTED and (close := suggestion(key, BY_ANY_NAME, cutoff=0.85)):
+        elif in_use and key not in UNIMPLEMENTED and (close := suggestion(key, BY_ANY_NAME, cutoff=0.85)):
             warnings.append(f"{brief(key)} in {origin} is not a setting, and is ignored.{close}")
-    return Layer("model", origin, values), warnings
+    return Layer("model", origin, values, unimplemented=tuple(key for key in content if key in UNIMPLEMENTED)), warnings
 
 
 def _read_entry(key: str, raw: Any, vocabulary: int) -> dict[str, Any]:

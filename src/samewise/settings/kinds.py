@@ -28,6 +28,8 @@ class Kind(ABC):
     def parse(self, name: str, value: Any) -> Any:
         try:
             return self._convert(_plain(value))
+        except json.JSONDecodeError as error:
+            raise InputError(f"{name} holds a text that is not valid JSON ({error}).") from None
         except (TypeError, ValueError, OverflowError, RecursionError):
             raise InputError(f"{name} is {brief(value)}, but must be {self}.") from None
 
@@ -96,6 +98,12 @@ class Number(Kind):
         _require(self.low < value if self.above_low else self.low <= value)
         _require(value < self.high if self.below_high else value <= self.high)
         return float(value)
+
+    def from_text(self, text: str) -> Any:
+        try:
+            return float(text) if text.startswith((".", "-.", "+")) or text.endswith(".") else super().from_text(text)
+        except ValueError:
+            return text
 
 
 class OneOf(Kind):

@@ -29,6 +29,10 @@ class Layer(NamedTuple):
     origin: str
     """Where a user would look for it."""
     values: Mapping[str, Any]
+    is_own: bool = False
+    """Whether it is the model's own file, whose token ids every system takes."""
+    unimplemented: tuple[str, ...] = ()
+    """Its keys that only transformers would act on."""
 
     def only_token_ids(self) -> "Layer":
         return self._replace(values={name: value for name, value in self.values.items() if name in TOKEN_FIELDS})

@@ -14,6 +14,7 @@ class Room(NamedTuple):
     tokens: int
     name: str
     fix: str
+    is_context: bool = True
 
 
 class _Length(NamedTuple):
@@ -38,14 +39,14 @@ def fit_lengths(resolution: Resolution, history: int, room: Room) -> tuple[dict[
     needs = [(length.tokens, length.words) for length in (most, least) if length.source == "request" and length.tokens]
     for tokens, words in [*needs, (0 if most.tokens == 0 else 1, "the output")]:
         if tokens > free:
-            raise InputError(
-                f"The prompt's {history} tokens and {tokens} more for {words} exceed {room.name} of "
-                f"{room.tokens}. {room.fix}"
-            )
+            more = f" and {tokens} more for {words}" if tokens else ", with any target,"
+            raise InputError(f"The prompt's {history} tokens{more} exceed {room.name} of {room.tokens}. {room.fix}")
 
     maximum, source = free if most.tokens is None else min(most.tokens, free), most.source
     if most.tokens is not None and maximum < most.tokens:
         notices.append(f"{most.words} shrank to {maximum} new tokens, to fit {room.name} of {room.tokens}.")
+    if most.tokens is None and not room.is_context:
+        notices.append(f"The rest of the context shrank to {maximum} new tokens, to fit {room.name} of {room.tokens}.")
     if minimum > maximum and least.source == "request":
         if most.source == "request":
             raise InputError(f"{least.words} asks for more than {most.words} allows. Change one of them.")

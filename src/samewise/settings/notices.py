@@ -15,14 +15,15 @@ def describe(resolution: Resolution, defaults: Defaults, *, from_object: bool) -
     notices = [*resolution.notices, *_unused(resolution, defaults)]
     for layer in resolution.layers:
         if layer.source in ("override", "model") and (values := in_effect(resolution, layer)):
-            notices.append(f'From {layer.origin}: {in_words(values)}. To skip this, pass generation_config="none".')
+            advice = ' To skip this, pass generation_config="none".' if values.keys() - _kept_under_none(layer) else ""
+            notices.append(f"From {layer.origin}: {in_words(values)}.{advice}")
 
     skipped = [(layer, "the engine's generation_config sets it aside") for layer in defaults.switched_off]
     if resolution["generation_config"] == "none":
         reason = 'generation_config is "none"' + (", as in a SamplingParams by default" if from_object else "")
         skipped += [(layer, reason) for layer in defaults.inherited]
     for layer, reason in skipped:
-        if values := changes(layer):
+        if values := {name: value for name, value in changes(layer).items() if name not in _kept_under_none(layer)}:
             notices.append(f"Not applied, since {reason}: {in_words(values)} in {layer.origin}.")
 
     request = resolution.layers[0].values
@@ -35,10 +36,16 @@ def describe(resolution: Resolution, defaults: Defaults, *, from_object: bool) -
     return [*notices, *defaults.notices]
 
 
+def _kept_under_none(layer: Layer) -> frozenset[str]:
+    return TOKEN_FIELDS if layer.source == "model" else frozenset()
+
+
 def changes(layer: Layer) -> dict[str, Any]:
-    """The layer's values that differ from the built-in ones, token ids aside."""
+    """The layer's values that differ from the built-in ones, but for the model's own token ids."""
     return {
-        name: value for name, value in layer.values.items() if name not in TOKEN_FIELDS and FIELDS[name].is_on(value)
+        name: value
+        for name, value in layer.values.items()
+        if FIELDS[name].is_on(value) and not (layer.is_own and name in TOKEN_FIELDS)
     }
 
 
@@ -55,24 +62,18 @@ def in_effect(resolution: Resolution, layer: Layer) -> dict[str, Any]:
 
 
 def inherited_params(defaults: Defaults) -> SamplingParams:
-    """Leaves out what has no effect, since in a request a temperature alone would turn sampling on."""
+    """It shows the layered values without giving them, so that they still yield as inherited ones do."""
     resolution = resolve(defaults, None, {})
-    values = {
-        name: setting.value
-        for name, setting in resolution.settings.items()
-        if (setting.source == "override" if name in TOKEN_FIELDS else setting.source != "default")
-        and not resolution.why_unused(name)
-    }
+    shown = {name: setting.value for name, setting in resolution.settings.items()}
     for tokens, length in LENGTH_PAIRS:
-        if length in values:
-            values.pop(tokens, None)
-    if not resolution["do_sample"] and not resolve(defaults, SamplingParams(), {})["do_sample"]:
-        # So that a temperature set on the object later turns sampling on.
-        values.pop("do_sample", None)
-    return SamplingParams(**values)
+        shown[length if resolution.why_unused(length) else tokens] = None
+    params = SamplingParams(generation_config="auto")
+    params._inherited = {name: value for name, value in shown.items() if value != FIELDS[name].default}
+    return params
 
 
 def _unused(resolution: Resolution, defaults: Defaults) -> Iterator[str]:
+    eos = [] if resolution["ignore_eos"] else resolution["eos_token_id"] or []
     for name, setting in resolution.settings.items():
         if setting.source not in ("request", "override") or not FIELDS[name].is_on(setting.value):
             continue
@@ -85,6 +86,18 @@ def _unused(resolution: Resolution, defaults: Defaults) -> Iterator[str]:
             reason = "decoder_start_token_id decides"
         elif name == "logprobs_mode" and not wants_logprobs(resolution) and resolution["prompt_logprobs"] is None:
             reason = "no logprobs were asked for"
+        elif name in ("min_tokens", "min_length") and not (eos or resolution["stop_token_ids"]):
+            reason = "there is no EOS or stop token to mask"
+        elif name == "use_beam_search" and resolution["num_beams"] == 1:
+            reason = "n and best_of leave only one beam"
+        elif (
+            name == "temperature"
+            and resolution["max_tokens"] == 0
+            and resolution["logprobs_mode"] != "temperature_logprobs"
+        ):
+            reason = "nothing is generated, and logprobs_mode is not temperature_logprobs"
+        elif name == "bad_words_ids" and any([token] in setting.value for token in eos):
+            yield "As in transformers, a bad word that is just an EOS is not banned. Use suppress_tokens for that."
         if reason:
             yield f"{resolution.cite(name)} has no effect: {reason}."
 

@@ -14,8 +14,12 @@ class SamplingParams:
     `max_tokens=None` means the rest of the context.
     """
 
+    # Its __dict__ holds the given fields and nothing else.
+    __slots__ = ("__dict__", "_inherited")
+    _inherited: dict[str, Any]
+
     def __init__(self, **settings: Any) -> None:
-        values = read_values(settings)
+        values, self._inherited = read_values(settings), {}
         if "max_tokens" in settings:
             values.setdefault("max_tokens", None)
         vars(self).update(values)
@@ -27,13 +31,15 @@ class SamplingParams:
         if name not in BY_ANY_NAME:
             raise AttributeError(f"SamplingParams has no setting {name!r}")
         field = BY_ANY_NAME[name]
-        return vars(self).get(field.name, "none" if name == "generation_config" else field.default)
+        return {"generation_config": "none", **self._inherited, **vars(self)}.get(field.name, field.default)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_inherited":
+            return super().__setattr__(name, value)
         values = vars(SamplingParams(**{name: value}))
         if name in BY_ANY_NAME:
             vars(self).pop(BY_ANY_NAME[name].name, None)
-        vars(self).update(values)
+        return vars(self).update(values)
 
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *FIELDS})
@@ -42,7 +48,8 @@ class SamplingParams:
         return isinstance(other, SamplingParams) and vars(self) == vars(other)
 
     def __repr__(self) -> str:
-        return f"SamplingParams({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+        shown = self._inherited | vars(self)
+        return f"SamplingParams({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
 
 @dataclass

@@ -10,8 +10,10 @@ class TextStream:
     With `continues_text`, a first space that the tokenizer would strip is kept.
     """
 
-    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool, continues_text: bool) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Tokenizer, *, skip_special_tokens: bool, continues_text: bool, cleans_up: bool = True
+    ) -> None:
+        self._tokenizer, self._cleans_up = tokenizer, cleans_up and tokenizer.cleans_up
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._after_text = continues_text
         self._tokens: tuple[int, ...] = ()  # Their last character may be incomplete.
@@ -28,7 +30,7 @@ class TextStream:
         if text.endswith("\ufffd") or tokenizer.hides_an_ending(self._tokens):
             return ""
         self._tokens, self._after_text = (), True
-        if not tokenizer.cleans_up:
+        if not self._cleans_up:
             return text
         # Every clean-up starts at a space, and until it is complete holds only these characters.
         space = text.find(" ", len(text.rstrip(" 'nvr")))
@@ -38,7 +40,7 @@ class TextStream:
     def rest(self) -> str:
         """What is held back, as it reads if no token follows."""
         text = self._join() if self._tokens else self._ending
-        return clean_up(text) if self._tokenizer.cleans_up else text
+        return clean_up(text) if self._cleans_up else text
 
     def _join(self) -> str:
         join = self._tokenizer.join_after_text if self._after_text else self._tokenizer.join

@@ -74,6 +74,10 @@ class Tokenizer(ABC):
     def token_bytes(self, token_id: int) -> bytes:
         return piece_bytes(self.piece(token_id) or "", byte_level=self._is_byte_level)
 
+    def can_write(self, text: str) -> bool:
+        """Whether each of its letters comes back from the tokenizer."""
+        return set(text) <= set(self.join(self.encode(f"a{text}a", add_special_tokens=False)))
+
     def word_ids(self, words: Iterable[str]) -> list[list[int]]:
         """Each word's tokens, with and without a leading space."""
         spellings = (
