@@ -14,7 +14,7 @@ demo: .venv/built
 	  "translate English to Romanian: The house is wonderful."
 
 test: test-kernels
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 # Adds t5-large, a download of 3 GB.
 test-large: .venv/dev

@@ -6,6 +6,7 @@ from typing import Any, NotRequired, TypedDict
 
 class TextPrompt(TypedDict):
     prompt: str
+    add_special_tokens: NotRequired[bool]
 
 
 class TokensPrompt(TypedDict):

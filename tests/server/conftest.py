@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from samewise import AsyncLLM
-from samewise.server.app import make_server, reserve_port
+from samewise.server.app import Server, reserve_port
 from samewise.server.config import SERVER_OPTIONS, Config
 from tests.support.http import Served
 
@@ -19,7 +19,8 @@ def serve(tiny):
         own = {option.name: options.pop(option.name) for option in SERVER_OPTIONS if option.name in options}
         config = Config.read({"port": 0, "served_model_name": "m", "drain_seconds": 1, **own})
         llm = stack.enter_context(AsyncLLM(model.name, **options))
-        listener, server = stack.enter_context(reserve_port(config)), make_server(llm, config)
+        listener, server = stack.enter_context(reserve_port(config)), Server(llm, config)
+        port = listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
         stack.callback(thread.join)
@@ -27,7 +28,7 @@ def serve(tiny):
         while not server.started:
             assert thread.is_alive()
             time.sleep(0.01)
-        return Served(listener.getsockname()[1], llm, model)
+        return Served(port, llm, model, server)
 
     def get(model, **options):
         model = tiny(model) if isinstance(model, str) else model

@@ -1,3 +1,5 @@
+import json
+
 import huggingface_hub
 import pytest
 
@@ -76,6 +78,8 @@ def test_lmi_with_lists_and_several_sequences(serve):
 
 
 def test_invocations_picks_the_schema_by_key(serve):
+    lines = serve("gpt2").call("/invocations", {"prompt": "a", "stream": True, "max_tokens": 2}).text.splitlines()
+    assert [json.loads(line)["object"] for line in lines] == ["text_completion"] * 2
     assert serve("gpt2").call("/invocations", {"prompt": "a"}).json["object"] == "text_completion"
     assert (
         serve("gpt2").call("/invocations", {"messages": [{"role": "user", "content": "a"}]}).json["object"]
@@ -173,8 +177,8 @@ def test_the_properties_file_beats_the_environment(tmp_path):
         "# a comment",
         "engine=Python",
         "option.model_id = c/d",
-        "option.dtype=bf16",
-        "option.max_rolling_batch_size: 8",
+        'option.dtype="bf16"',
+        "option.max-rolling-batch-size: 8",
         "option.task=text-generation",
     ]
     (tmp_path / "serving.properties").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
@@ -190,3 +194,12 @@ def test_a_bad_deployment_is_refused(tmp_path, text, message):
     (tmp_path / "serving.properties").write_text(text)
     with pytest.raises(InputError, match=message):
         read_deployment(tmp_path, {})
+
+
+def test_tokens_that_come_together_each_get_their_own_text(serve):
+    parameters = {"num_beams": 2, "grammar": {"type": "regex", "value": "[0-9]{3}"}}
+    tokens = [
+        chunk["token"]
+        for chunk in serve("gpt2").call("/generate_stream", {"inputs": "a", "parameters": parameters}).chunks
+    ]
+    assert [(len(token["text"]), token["special"]) for token in tokens] == [(1, False)] * 3 + [(0, True)]

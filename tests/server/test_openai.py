@@ -51,6 +51,7 @@ def test_completions_equal_the_library_streamed_or_not(serve, family, settings):
         == chunks[-1].usage.completion_tokens
         == sum(len(ids) for _, ids, _ in offline(expected))
     )
+    assert chunks[-1].notices == whole.notices
     assert whole.choices[-1].prompt_token_ids == expected[1].prompt_token_ids
 
 
@@ -87,6 +88,13 @@ def test_a_chat_tool_can_use_t5_with_a_task(serve, real):
         .text
     )
     assert any("the message is the prompt" in notice for notice in reply.notices)
+    bare = served.call("/v1/completions", {"prompt": "Hi", "add_special_tokens": False, "return_token_ids": True}).json
+    assert (
+        bare["choices"][0]["prompt_token_ids"] == real(T5).tokenizer("translate English to French: Hi").input_ids[:-1]
+    )
+    assert (
+        served.call("/invocations", {"inputs": "Hi", "parameters": {"details": True}}).json["details"]["inputs"] == "Hi"
+    )
     assert "only a single user message" in served.call("/v1/chat/completions", {"messages": HI * 2}).text
 
 
@@ -220,6 +228,7 @@ def test_the_routes_that_generate_nothing(serve):
         "max_model_len": 256,
         "tokens": ids,
         "token_strs": None,
+        "notices": [],
     }
     assert served.call("/tokenize", {"prompt": PROMPT, "add_special_tokens": False}).json["tokens"] == ids[1:]
     assert (
@@ -227,6 +236,7 @@ def test_the_routes_that_generate_nothing(serve):
         == served.call("/v1/chat/completions", {"messages": HI, "max_tokens": 1}).json["usage"]["prompt_tokens"]
     )
     assert served.call("/detokenize", {"tokens": ids[1:]}).json == {"prompt": PROMPT}
+    assert "is ignored" in served.call("/tokenize", {"prompt": PROMPT, "add_special_token": False}).json["notices"][0]
     assert served.call("/detokenize", {"tokens": [-1]}).status == 400
     assert served.call("/tokenizer_info").json["eos_token"] == "</s>"
     assert (served.call("/health").status, list(served.call("/version").json)) == (200, ["version"])

@@ -9,11 +9,13 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from samewise.server import generation
 from tests.support.engines import cache_bytes, inspect, is_empty
 from tests.support.http import ENDLESS, Served
 
@@ -41,6 +43,8 @@ def metrics(served):
         (b'{"prompt": "\\ud800"}', 400, "surrogate"),
         (b'{"prompt": "a", "top_p": NaN}', 400, "top_p is nan"),
         ({"prompt": ["a"] * 257}, 400, "--max-prompts"),
+        ({"prompt": ["a"] * 9, "n": 128}, 400, "--max-queue"),
+        ({"prompt": "a", "n": 128, "logprobs": 20}, 400, "--max-total-logprobs"),
         ({"prompt": "a", "best_of": 129}, 400, "--max-n"),
         ({"prompt": "a", "beam_width": 33}, 400, "--max-beams"),
         ({"prompt": "a", "use_beam_search": True, "n": 33}, 400, "--max-beams"),
@@ -75,7 +79,7 @@ def test_the_key_guards_every_route_but_health(serve):
 
 def test_other_sites_pages_get_in_only_when_allowed(serve):
     page = {"Origin": "http://page.test", "Sec_Fetch_Site": "cross-site"}
-    closed, opened = serve("gpt2"), serve("gpt2", allowed_origins=["http://page.test"])
+    closed, opened = serve("gpt2"), serve("gpt2", allowed_origins=['["http://page.test"]'])
     assert "access-control-allow-origin" not in closed.call("/v1/models", **page).headers
     assert closed.call(COMPLETIONS, {"prompt": "a"}, **page).status == 403
     reply = opened.call(COMPLETIONS, {"prompt": "a"}, **page)
@@ -124,8 +128,9 @@ def test_a_client_that_hangs_up_stops_its_work_running_or_queued(serve, stream):
     assert metrics(served)["request_success_total", "abort"] >= 2
 
 
-def test_a_slow_reader_holds_nobody_up(serve):
-    served = serve("t5", **LONG)
+def test_a_slow_reader_holds_nobody_up_and_is_dropped_in_the_end(serve, monkeypatch):
+    served = serve("t5", max_queue=65, **LONG)
+    monkeypatch.setattr(generation, "STALL_SECONDS", 1.0)
     with served.begin(
         COMPLETIONS,
         {"prompt": "a", "stream": True, "n": 64, "logprobs": 20, "max_tokens": 200, "ignore_eos": True},
@@ -135,7 +140,11 @@ def test_a_slow_reader_holds_nobody_up(serve):
         assert served.call(COMPLETIONS, {"prompt": "a"}).status == 200
         # The engine finishes it, though the sockets' buffers hold only a part of its 10 MB.
         served.wait_for(running=0)
-        assert served.call(COMPLETIONS, {"prompt": "a"}).status == 200
+        assert served.call(COMPLETIONS, {"prompt": ["a"] * 2}).status == 200
+        deadline = time.monotonic() + 30
+        while served.server.server_state.tasks:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
 
 
 def test_past_the_queue_limit_requests_are_refused_and_the_accepted_ones_finish(serve):
@@ -303,3 +312,16 @@ def test_the_command_reads_lmis_set_up_and_drains_on_sigterm(tiny, tmp_path):
             assert process.wait(30) == 0
         finally:
             process.kill()
+
+
+def test_what_outlasts_the_drain_gets_an_error_in_its_dialect(serve, caplog):
+    served = serve("t5", drain_seconds=0, **LONG)
+    with ThreadPoolExecutor() as pool:
+        plain, streamed = (
+            pool.submit(served.call, COMPLETIONS, {"prompt": "a", "stream": stream, **ENDLESS})
+            for stream in (False, True)
+        )
+        served.wait_for(running=2)
+        served.server.should_exit = True
+        assert plain.result().status == streamed.result().chunks[-1]["error"]["code"] == 503
+    assert "Traceback" not in caplog.text

@@ -27,7 +27,8 @@ class Reply(NamedTuple):
 class Served:
     """A server on this machine, and `model.llm` for the same model offline."""
 
-    def __init__(self, port, llm=None, model=None):
+    def __init__(self, port, llm=None, model=None, server=None):
+        self.server = server
         self.port, self.url, self.llm, self.model = port, f"http://127.0.0.1:{port}", llm, model
 
     def call(self, path, body=None, method=None, **headers):

@@ -33,7 +33,7 @@ class Engine:
         self._posting = threading.RLock()  # Reentrant, since the collector may close a stream anywhere.
         self._resumed = threading.Event()
         self._submitted: weakref.WeakSet[Group] = weakref.WeakSet()
-        self._end = "This LLM is closed. Make a new one."
+        self._end = "This LLM is closed, and takes no more requests."
         _ENGINES.add(self)
 
     def submit(self, groups: Sequence[Group]) -> None:

@@ -53,11 +53,22 @@ class Call:
         self._owner, self._work = owner, work  # Dropping the owner would close the engine.
         inbox: Inbox = asyncio.Queue()
         self._inbox = inbox
-        self._flight = Flight(
-            engine, work.jobs, lambda index, progress: mailbox.post(inbox, index, progress), streams=streams
-        )
+        self._ended: set[int] = set()
+        ended = self._ended
+
+        def hear(index: int, progress: Progress) -> None:
+            if progress.finished:
+                ended.add(index)
+            mailbox.post(inbox, index, progress)
+
+        self._flight = Flight(engine, work.jobs, hear, streams=streams)
         self.close = weakref.finalize(self, self._flight.stop)
         self._flight.start()
+
+    @property
+    def unfinished(self) -> int:
+        """How many prompts the engine has yet to finish, whatever has been read."""
+        return len(self._work.jobs) - len(self._ended)
 
     def __enter__(self) -> Self:
         return self

@@ -101,7 +101,12 @@ def read_chat(profile: Profile, conversation: Any, style: ChatStyle) -> Input:
 def read_single(profile: Profile, prompt: Any, *, prefix: str = "", special_tokens: bool = True) -> Input:
     if isinstance(prompt, Mapping):
         text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
-        if prompt.keys() - {"prompt", "prompt_token_ids"} or not isinstance(text, str | None) or text is ids is None:
+        special_tokens = bool(prompt.get("add_special_tokens", special_tokens))
+        if (
+            prompt.keys() - {"prompt", "prompt_token_ids", "add_special_tokens"}
+            or not isinstance(text, str | None)
+            or text is ids is None
+        ):
             chat = " For messages, use chat." if "role" in prompt else ""
             raise InputError(f"A prompt is {_FORMS}, not {brief(prompt)}.{chat}")
     else:

@@ -1,5 +1,7 @@
 """The server's own options, declared once."""
 
+import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +13,26 @@ MAX_NESTING = 80
 
 _TEXTS = Many(Text(), "texts")
 
+
+class _Origins(Many):
+    def _convert(self, value: Any) -> list[Any]:
+        """vLLM's flag takes a JSON list."""
+        origins = [
+            origin for text in super()._convert(value) for origin in (json.loads(text) if text[0] == "[" else [text])
+        ]
+        if not all(re.fullmatch(r"\*|[a-z][\w+.-]*://[^/\s]+", origin) for origin in origins):
+            raise ValueError
+        return origins
+
+
 # fmt: off
 SERVER_OPTIONS = [
     Field("host", Text(), "127.0.0.1", "The address to listen on."),
     Field("port", Integer(0, 65535), 8000, "The port; 0 takes a free one."),
     Field("served_model_name", _TEXTS, None, "What clients call the model. Unset: MODEL."),
     Field("api_key", _TEXTS, None, "Guards every route but health. Also read from SAMEWISE_API_KEY."),
-    Field("allowed_origins", _TEXTS, None, "An origin whose pages may call the server, or *. Unset: none."),
+    Field("allowed_origins", _Origins(Text(), "origins such as https://example.com, or *"), None,
+          "An origin whose pages may call the server, or *. Unset: none."),
     Field("tgi_compat", Flag(), False, "Give LMI's routes TGI's framing: an array, and events."),
     Field("output_formatter", OneOf("jsonlines", "sse", spellings={"json": "jsonlines"}), "jsonlines",
           "How LMI's routes frame a stream."),
@@ -26,7 +41,8 @@ SERVER_OPTIONS = [
     Field("max_n", Integer(1), 128, "The largest n or best_of."),
     Field("max_beams", Integer(1), 32, "The most beams."),
     Field("max_logprobs", Integer(0), 20, "The most logprobs for a token."),
-    Field("max_queue", Integer(1), 1024, "The most prompts that may be running or waiting."),
+    Field("max_total_logprobs", Integer(1), 2048, "The most logprobs for a position, over all a request's sequences."),
+    Field("max_queue", Integer(1), 1024, "The most sequences (prompts times n or beams) running or waiting."),
     Field("drain_seconds", Integer(0), 25, "How long requests may go on after SIGTERM."),
     Field("log_prompts", Flag(), False, "Log the start of each prompt."),
 ]
@@ -47,6 +63,7 @@ class Config:
     max_n: int
     max_beams: int
     max_logprobs: int
+    max_total_logprobs: int
     max_queue: int
     drain_seconds: int
     log_prompts: bool

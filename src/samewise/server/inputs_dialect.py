@@ -31,39 +31,44 @@ class InputsDialect(Dialect):
             settings.setdefault("prompt_logprobs", 0)
         return Ask(prompts, settings, stream)
 
-    def answer(self, result: RequestOutput, outputs: Sequence[CompletionOutput]) -> Json:
+    def answer(self, index: int, result: RequestOutput, outputs: Sequence[CompletionOutput]) -> Json:
         """The first output is on top."""
-        answer: Json = {"generated_text": self.full_text(result, outputs[0])}
+        answer: Json = {"generated_text": self._full_text(index, outputs[0])}
         if self.has_details or len(outputs) > 1:
-            answer["details"] = self._sequence(result, outputs[0])
+            answer["details"] = self._sequence(index, result, outputs[0])
         if len(outputs) > 1:
             others = (
-                {"generated_text": self.full_text(result, each), **self._sequence(result, each)} for each in outputs[1:]
+                {"generated_text": self._full_text(index, each), **self._sequence(index, result, each)}
+                for each in outputs[1:]
             )
             answer["details"]["best_of_sequences"] = list(others)
         return answer | self.remarks([result])
 
-    def token_chunks(self, piece: RequestOutput, so_far: RequestOutput) -> Iterator[tuple[CompletionOutput, int, Json]]:
-        """For each token: its whole output, its number from 1, and the chunk. Their texts join to the output's text."""
+    def token_chunks(
+        self, index: int, piece: RequestOutput, so_far: RequestOutput
+    ) -> Iterator[tuple[CompletionOutput, int, Json]]:
+        """For each token: its whole output, its number from 1, and the chunk."""
         for output in piece.outputs:
             whole = next(each for each in so_far.outputs if each.index == output.index)
             pairs: list[Any] = list(zip(output.token_ids, output.logprobs or (), strict=True)) or [(-1, None)]
-            for to_come, (token, entries) in zip(reversed(range(len(pairs))), pairs, strict=True):
-                chunk: Json = {"token": self._token(token, entries) | {"text": "" if to_come else output.text}}
+            tokens = [self._token(*pair) for pair in pairs]
+            _share_out(output.text, tokens)
+            for to_come, token, (_, entries) in zip(reversed(range(len(pairs))), tokens, pairs, strict=True):
+                chunk: Json = {"token": token}
                 if self._top and entries:
                     chunk["top_tokens"] = self._likeliest(entries)
                 if output.finish_reason and not to_come:
                     chunk |= {
-                        "generated_text": self.full_text(piece, whole),
-                        "details": self.summary(piece, whole),
+                        "generated_text": self._full_text(index, whole),
+                        "details": self.summary(index, piece, whole),
                         **self.remarks([piece]),
                     }
                 yield whole, len(whole.token_ids) - to_come, chunk
 
-    def full_text(self, result: RequestOutput, output: CompletionOutput) -> str:
-        return (result.prompt or "" if self._gives_prompt else "") + output.text
+    def _full_text(self, index: int, output: CompletionOutput) -> str:
+        return f"{self.ask.prompts[index]}{output.text}" if self._gives_prompt else output.text
 
-    def summary(self, result: RequestOutput, output: CompletionOutput) -> Json:
+    def summary(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
         reason = (
             "length"
             if output.finish_reason == "length"
@@ -81,12 +86,12 @@ class InputsDialect(Dialect):
             **score,
         }
 
-    def _sequence(self, result: RequestOutput, output: CompletionOutput) -> Json:
+    def _sequence(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
         entries: Sequence[Any] = output.logprobs or [None] * len(output.token_ids)
         scored = result.decoder_prompt_token_ids or result.prompt_token_ids
         prefill = list(map(self._token, scored, result.prompt_logprobs or ()))
         details = {
-            **self.summary(result, output),
+            **self.summary(index, result, output),
             "prefill": prefill,
             "tokens": list(map(self._token, output.token_ids, entries)),
         }
@@ -102,6 +107,15 @@ class InputsDialect(Dialect):
 
     def _likeliest(self, entries: dict[int, Logprob]) -> list[Json]:
         return [self._token(token, entries) for token in ranked(entries)[: self._top]]
+
+
+def _share_out(text: str, tokens: list[Json]) -> None:
+    """Replaces the tokens' spellings with texts that join to `text`. The last ordinary token takes what is left."""
+    last = next((token for token in reversed(tokens) if not token["special"]), tokens[-1])
+    for token in tokens:
+        spellings = [text] if token is last else [token["text"], token["text"].lstrip(), ""]
+        token["text"] = next(filter(text.startswith, spellings))
+        text = text.removeprefix(token["text"])
 
 
 def _structure(grammar: Json) -> Json:

@@ -19,20 +19,19 @@ class Lmi(InputsDialect):
         if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
             raise InputError(f"inputs is {brief(inputs)}, but must be a text or a list of texts.")
         self._is_array = isinstance(inputs, list) or config.tgi_compat
-        self.uses_events = config.tgi_compat or config.output_formatter == "sse"
         return self.read_parameters(body, prompts, body.flag("stream"))
 
     def reply(self, results: Sequence[RequestOutput]) -> Any:
-        answers = [self.answer(result, result.outputs) for result in results]
+        answers = [self.answer(index, result, result.outputs) for index, result in enumerate(results)]
         return answers if self._is_array else answers[0]
 
     def chunks(self, index: int, piece: RequestOutput, so_far: RequestOutput) -> Iterator[Json]:
         n = piece.settings["n"].value
-        for output, _, chunk in self.token_chunks(piece, so_far):
+        for output, _, chunk in self.token_chunks(index, piece, so_far):
             yield chunk if n == len(self.ask.prompts) == 1 else {"sequence": index * n + output.index, **chunk}
 
-    def summary(self, result: RequestOutput, output: CompletionOutput) -> Json:
-        return {**super().summary(result, output), "inputs": result.prompt}
+    def summary(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
+        return {**super().summary(index, result, output), "inputs": self.ask.prompts[index]}
 
     @classmethod
     def error(cls, status: int, message: str) -> tuple[int, Json]:

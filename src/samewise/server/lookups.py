@@ -90,16 +90,24 @@ def tokenizing(site: Site) -> APIRouter:
 
     def tokenize(body: Fields) -> Any:
         messages, inputs = body.take("messages", list), body.take("inputs", str)
+        wants_pieces, notices = body.flag("return_token_strs"), list[str]()
         if messages is not None:
             ids = site.llm.tokenize_chat(messages, **read_chat_style(body))
         elif is_text(text := body.need("prompt") if inputs is None else inputs):
             ids = tokenizer.encode(text, body.take("add_special_tokens", bool) is not False)
         else:
             raise InputError(f"The prompt is {brief(text)}, but must be a text in valid Unicode.")
+        notices += [f"{name} has no effect on this route." for name in body.settings(notices)]
         if inputs is not None:
             return [{"id": token, "text": tokenizer.token_text(token)} for token in ids]
-        pieces = list(map(tokenizer.piece, ids)) if body.flag("return_token_strs") else None
-        return {"count": len(ids), "max_model_len": info.max_model_len, "tokens": ids, "token_strs": pieces}
+        pieces = list(map(tokenizer.piece, ids)) if wants_pieces else None
+        return {
+            "count": len(ids),
+            "max_model_len": info.max_model_len,
+            "tokens": ids,
+            "token_strs": pieces,
+            "notices": notices,
+        }
 
     @router.post("/tokenize")
     async def show_tokens(request: Request) -> Response:

@@ -10,7 +10,6 @@ from samewise.errors import InputError, brief
 from samewise.jsonable import finite, jsonable
 from samewise.outputs import CompletionOutput, Logprob, RequestOutput
 from samewise.server.dialect import Ask, Dialect, Fields, Json, Site, agree, ranked
-from samewise.settings.kinds import is_text
 
 _ERROR_TYPES = {
     400: "BadRequestError",
@@ -51,6 +50,7 @@ class OpenAI(Dialect):
     def read_settings(self, body: Fields) -> Json:
         wanted = body.take("response_format", dict) or {"type": "text"}
         settings = body.settings(self.notices)
+        self._gives_prompt_logprobs = "prompt_logprobs" in settings
         if wanted.get("type") == "json_object":
             agree(settings, "structured_outputs", {"json_object": True}, "response_format")
         elif wanted.get("type") == "json_schema" and isinstance(described := wanted.get("json_schema"), dict):
@@ -92,12 +92,21 @@ class OpenAI(Dialect):
             yield chunk | self.remarks([piece]) if piece.finished and output is piece.outputs[-1] else chunk
 
     def closing(self, results: Sequence[RequestOutput]) -> bytes:
-        usage = (
-            self._ends_with_usage
-            and results
-            and {**self._head, "object": self.chunk_object, "choices": [], "usage": _usage(results)}
+        end = b"data: [DONE]\n\n" if self.uses_events else b""
+        if not (self._ends_with_usage and results):
+            return end
+        return (
+            self.frame(
+                {
+                    **self._head,
+                    "object": self.chunk_object,
+                    "choices": [],
+                    "usage": _usage(results),
+                    **self.remarks(results),
+                }
+            )
+            + end
         )
-        return (self.frame(usage) if usage else b"") + b"data: [DONE]\n\n"
 
     @classmethod
     def error(cls, status: int, message: str) -> tuple[int, Json]:
@@ -114,7 +123,7 @@ class OpenAI(Dialect):
         """vLLM's fields on the prompt."""
         return {
             **({"prompt_token_ids": result.prompt_token_ids} if self._gives_ids else {}),
-            **({"prompt_logprobs": jsonable(result.prompt_logprobs)} if result.prompt_logprobs else {}),
+            **({"prompt_logprobs": jsonable(result.prompt_logprobs)} if self._gives_prompt_logprobs else {}),
         }
 
     def spell(self, token: int) -> str:
@@ -152,8 +161,7 @@ class Completions(OpenAI):
         prompts = prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
         if body.take("add_special_tokens", bool) is False:
             prompts = [
-                {"prompt": each, "prompt_token_ids": self.tokenizer.encode(each, False)} if is_text(each) else each
-                for each in prompts
+                {"prompt": each, "add_special_tokens": False} if isinstance(each, str) else each for each in prompts
             ]
         settings = self.read_settings(body)
         if self._echoes and "logprobs" in settings:

@@ -16,6 +16,7 @@ SAGEMAKER_OPTIONS = {"host": "0.0.0.0", "port": 8080}
 
 _FILE = "serving.properties"
 _ENTRY = re.compile(r"([\w.-]+)\s*[=:]\s*(.*)")
+_QUOTED = re.compile(r"""(["'])(.*)\1""")
 _RENAMED = {
     "max_rolling_batch_size": "max_num_seqs",
     "quantize": "quantization",
@@ -67,7 +68,8 @@ def _read_file(path: Path) -> dict[str, str]:
     entries = {}
     for number, line in enumerate(map(str.strip, read_text(path).splitlines()), 1):
         if match := _ENTRY.fullmatch(line):
-            entries[match[1].lower()] = match[2]
+            quoted = _QUOTED.fullmatch(match[2])
+            entries[match[1].lower().replace("-", "_")] = quoted[2] if quoted else match[2]
         elif line and line[0] not in "#!":
             raise InputError(f"Line {number} of {path} is not key=value. Mend it, or start it with #.")
     return entries

@@ -49,10 +49,10 @@ class Tgi(InputsDialect):
             outputs = sorted(
                 outputs, key=lambda output: -(output.cumulative_logprob or 0) / max(len(output.token_ids), 1)
             )
-        return [self.answer(result, outputs)] if self.streams is None else self.answer(result, outputs)
+        return [self.answer(0, result, outputs)] if self.streams is None else self.answer(0, result, outputs)
 
     def chunks(self, index: int, piece: RequestOutput, so_far: RequestOutput) -> Iterator[Json]:
-        for output, number, chunk in self.token_chunks(piece, so_far):
+        for output, number, chunk in self.token_chunks(index, piece, so_far):
             if output.index == 0:
                 yield {"index": number, "generated_text": None, "details": None, **chunk}
 

@@ -1,0 +1,63 @@
+"""The server's limits on what one request, and all of them together, may ask of the engine."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from samewise.errors import InputError
+from samewise.frontend.async_calls import Call
+from samewise.server.config import Config
+from samewise.server.dialect import Dialect, HttpError
+
+_RETRY_SECONDS = 1
+
+
+@dataclass(eq=False)
+class Ticket:
+    prompts: int
+    rows: int
+    """Sequences for each prompt."""
+    call: Call | None = None
+    sends: int = 0
+
+    @property
+    def load(self) -> int:
+        """What the engine has finished takes no place in the queue, whether the client has read it or not."""
+        return self.rows * (self.prompts if self.call is None else self.call.unfinished)
+
+
+class Admission:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._tickets: set[Ticket] = set()
+
+    def check(self, dialect: Dialect) -> Ticket:
+        config, settings, prompts = self._config, dialect.ask.settings, len(dialect.ask.prompts)
+        samples = max(settings.get("n", 1), settings.get("best_of", 1))
+        beams = max(settings.get("num_beams", 1), samples if settings.get("use_beam_search") else 1)
+        ticket, logprobs = (
+            Ticket(prompts, max(samples, beams)),
+            [settings.get(name, 0) for name in ("logprobs", "prompt_logprobs")],
+        )
+        for what, value, limit, flag in (
+            ("The number of prompts", prompts, config.max_prompts, "max-prompts"),
+            ("n or best_of", samples, config.max_n, "max-n"),
+            ("The number of beams", beams, config.max_beams, "max-beams"),
+            ("The number of sequences over all prompts", ticket.load, config.max_queue, "max-queue"),
+            *(("The number of logprobs", count, config.max_logprobs, "max-logprobs") for count in logprobs),
+            ("Sequences times logprobs", ticket.load * max(logprobs), config.max_total_logprobs, "max-total-logprobs"),
+        ):
+            if not 0 <= value <= limit:
+                raise InputError(f"{what} is {value}, and this server's limit is {limit} (--{flag}).")
+        if ticket.load + sum(other.load for other in self._tickets) > config.max_queue:
+            message = f"The queue is full, at {config.max_queue} sequences. Try again shortly."
+            raise HttpError(dialect.overloaded_status, message, retry_after=_RETRY_SECONDS)
+        return ticket
+
+    @contextmanager
+    def holding(self, ticket: Ticket) -> Iterator[None]:
+        self._tickets.add(ticket)
+        try:
+            yield
+        finally:
+            self._tickets.remove(ticket)
