@@ -13,6 +13,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import uvloop
+
 from samewise import LLM
 
 
@@ -22,29 +24,62 @@ class Stream(NamedTuple):
     """Of the request, and then of each event."""
 
 
-async def stream_all(port: int, work: dict[str, Any], clients: int) -> list[Stream]:
-    """On bare sockets, since the clients share the server's cores."""
-    queue, streams = list(enumerate(work["prompts"]))[::-1], {}
+class Client(asyncio.Protocol):
+    """Only notes what arrives and when, since it shares the server's cores. It sends prompts until none is left."""
 
-    async def client() -> None:
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        while queue:
-            index, prompt = queue.pop()
-            body = json.dumps({"prompt": prompt, "stream": True, "return_token_ids": True, **work["options"]}).encode()
-            writer.write(
-                b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
-            )
-            streams[index] = stream = Stream([], [time.perf_counter()])
-            if b" 200 " not in (head := await reader.readuntil(b"\r\n\r\n")):
-                sys.exit(f"The server refused: {head!r}")
-            while (event := (await reader.readuntil(b"\n\n")).partition(b"data: ")[2]) != b"[DONE]\n\n":
-                stream.times.append(time.perf_counter())
-                stream.token_ids.extend(json.loads(event)["choices"][0]["token_ids"])
-            await reader.readuntil(b"0\r\n\r\n")
-        writer.close()
+    def __init__(self, queue: list[tuple[int, bytes]], reads: dict[int, list[tuple[float, bytes]]]) -> None:
+        self._queue, self._reads = queue, reads
+        self.done = asyncio.get_running_loop().create_future()
 
-    await asyncio.gather(*(client() for _ in range(clients)))
-    return [streams[index] for index in sorted(streams)]
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        self._send_next()
+
+    def data_received(self, data: bytes) -> None:
+        self._own.append((time.perf_counter(), data))
+        if not self._own[1][1].startswith(b"HTTP/1.1 200"):
+            self._transport.close()
+        elif (self._own[-2][1][-7:] + data).endswith(b"\r\n0\r\n\r\n"):
+            self._send_next()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.done.set_result(None)
+
+    def _send_next(self) -> None:
+        if not self._queue:
+            self._transport.close()
+            return
+        index, body = self._queue.pop()
+        self._own = self._reads[index] = [(time.perf_counter(), b"")]
+        self._transport.write(
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+        )
+
+
+async def stream_all(port: int, work: dict[str, Any], clients: int) -> list[list[tuple[float, bytes]]]:
+    bodies = [
+        json.dumps({"prompt": prompt, "stream": True, "return_token_ids": True, **work["options"]}).encode()
+        for prompt in work["prompts"]
+    ]
+    queue, reads, loop = list(enumerate(bodies))[::-1], {}, asyncio.get_running_loop()
+    connections = await asyncio.gather(
+        *(loop.create_connection(lambda: Client(queue, reads), "127.0.0.1", port) for _ in range(clients))
+    )
+    await asyncio.gather(*(client.done for _, client in connections))
+    return [reads[index] for index in sorted(reads)]
+
+
+def parse(reads: list[tuple[float, bytes]]) -> Stream:
+    stream, rest = Stream([], [reads[0][0]]), b""
+    for moment, data in reads:
+        *events, rest = (rest + data).split(b"\n\n")
+        for event in events:
+            if (text := event.partition(b"data: ")[2]) != b"[DONE]":
+                stream.times.append(moment)
+                stream.token_ids.extend(json.loads(text)["choices"][0]["token_ids"])
+    if not stream.token_ids:
+        sys.exit(f"The server answered {rest!r}")
+    return stream
 
 
 def percentiles(seconds: list[float]) -> str:
@@ -55,14 +90,15 @@ def percentiles(seconds: list[float]) -> str:
 def measure(port: int, work: dict[str, Any], clients: int, rounds: int) -> None:
     llm = LLM(work["model"], enable_prefix_caching=False)
     alone = [llm.generate(prompt, **work["options"])[0].outputs[0].token_ids for prompt in work["prompts"]]
-    asyncio.run(stream_all(port, work, clients))
-    timings, streams = [], []
+    uvloop.run(stream_all(port, work, clients))
+    timings, reads = [], []
     for _ in range(rounds):
         start = time.perf_counter()
         llm.generate(work["prompts"], use_tqdm=False, **work["options"])
         middle = time.perf_counter()
-        streams += asyncio.run(stream_all(port, work, clients))
+        reads += uvloop.run(stream_all(port, work, clients))
         timings.append((middle - start, time.perf_counter() - middle))
+    streams = list(map(parse, reads))
     shares, tokens = [offline / served for offline, served in timings], sum(map(len, alone))
     print(
         "Tokens/s offline and served:",
