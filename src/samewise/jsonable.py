@@ -11,9 +11,9 @@ def finite(value: float) -> float:
 
 
 def jsonable(value: Any) -> Any:
-    """Dataclasses as dicts of their public fields, and every number finite or None."""
+    """Dataclasses as dicts of the fields that count for equality, so no timings; every number finite or None."""
     if is_dataclass(value):
-        return {field.name: jsonable(getattr(value, field.name)) for field in fields(value) if field.name[0] != "_"}
+        return {field.name: jsonable(getattr(value, field.name)) for field in fields(value) if field.compare}
     if isinstance(value, dict):
         return {key: jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -69,7 +69,10 @@ def configure(**changes):
         (configure(num_hidden_layers=3), "lacks the tensor layers.2"),
         (configure(num_hidden_layers=-1), "num_hidden_layers = -1"),
         (configure(vocab_size=1 << 24), "has shape"),
-        (configure(model_type="no-such-family"), "model_type 'no-such-family'.*llama"),
+        (
+            configure(model_type="no-such-family"),
+            "model_type 'no-such-family', which neither samewise nor transformers",
+        ),
         (configure(quantization_config={"quant_method": "awq"}), "quantized with 'awq'"),
         (lambda folder: edit_tensors(folder, lambda t: t.pop("lm_head.weight")), "lacks the tensor lm_head.weight"),
         (

@@ -1,9 +1,12 @@
+import contextlib
 import json
+import logging
 
 import huggingface_hub
 import pytest
 
 from samewise import InputError
+from samewise.server import app, properties
 from samewise.server.properties import read_deployment
 
 PROMPT = "the red fish"
@@ -203,3 +206,16 @@ def test_tokens_that_come_together_each_get_their_own_text(serve):
         for chunk in serve("gpt2").call("/generate_stream", {"inputs": "a", "parameters": parameters}).chunks
     ]
     assert [(len(token["text"]), token["special"]) for token in tokens] == [(1, False)] * 3 + [(0, True)]
+
+
+def test_sagemaker_takes_that_platforms_folder_and_port(run, tiny, monkeypatch):
+    seen = []
+    monkeypatch.setattr(properties, "SAGEMAKER_FOLDER", tiny("t5").name)
+    monkeypatch.setattr(app, "reserve_port", lambda config: contextlib.nullcontext())
+    monkeypatch.setattr(
+        app, "serve", lambda llm, config, _: seen.append((llm.model_info.name, config.host, config.port))
+    )
+    monkeypatch.setattr(logging, "basicConfig", lambda **_: None)
+    monkeypatch.setattr(logging.getLogger("samewise"), "setLevel", lambda level: None)
+    assert run("serve", "--sagemaker")[0] == 0
+    assert seen == [(str(tiny("t5").name), "0.0.0.0", 8080)]

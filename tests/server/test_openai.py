@@ -240,3 +240,9 @@ def test_the_routes_that_generate_nothing(serve):
     assert served.call("/detokenize", {"tokens": [-1]}).status == 400
     assert served.call("/tokenizer_info").json["eos_token"] == "</s>"
     assert (served.call("/health").status, list(served.call("/version").json)) == (200, ["version"])
+
+
+def test_compare_passes_our_own_server(serve, run):
+    served = serve("llama")
+    status, out, _ = run("compare", served.model.name, "--against", served.url, "--prompt", PROMPT, "--stop", "e")
+    assert (status, "no settings are greedy" in out, "no answer changed" in out) == (0, True, True), out
