@@ -6,6 +6,7 @@ os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 
 import functools
 import io
+import signal
 import sys
 
 import hypothesis
@@ -13,6 +14,9 @@ import pytest
 
 from samewise.cli import main
 from tests.support.models import Model, save_tiny
+
+# A shell ignores Ctrl-C in what it runs in the background, and the tests of it would hang.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -23,7 +23,12 @@ def test_ids_and_text_equal_transformers(tiny, real, name):
         NativeTokenizer(files, describe(name, files.read_json("config.json")).default_tokenizer),
         model.tokenizer,
     )
-    for text in ["", *FRAGMENTS, *("".join(rng.choices(FRAGMENTS, k=rng.randint(2, 9))) for _ in range(1500))]:
+    for text in [
+        "",
+        "".join(FRAGMENTS) * 60,
+        *FRAGMENTS,
+        *("".join(rng.choices(FRAGMENTS, k=rng.randint(2, 9))) for _ in range(1500)),
+    ]:
         ids = theirs(text).input_ids
         assert ours.encode(text) == ids, text
         ids = ids if rng.random() < 0.7 else rng.choices(range(len(theirs)), k=6)

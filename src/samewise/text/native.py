@@ -1,7 +1,7 @@
 import logging
 from collections.abc import Sequence
 
-from tokenizers import models
+from tokenizers import Encoding, models
 
 from samewise.checkpoint import Files
 from samewise.checkpoint.files import read_text
@@ -10,6 +10,8 @@ from samewise.text import pipelines
 from samewise.text.tokenizer import Tokenizer
 
 _log = logging.getLogger("samewise")
+
+_LONG_TEXT = 10_000
 
 
 class NativeTokenizer(Tokenizer):
@@ -40,11 +42,11 @@ class NativeTokenizer(Tokenizer):
         return int(self._pipeline.get_vocab_size())
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        ids: list[int] = self._pipeline.encode(text, add_special_tokens=add_special_tokens).ids
+        ids: list[int] = self._encoding(text, add_special_tokens).ids
         return ids
 
     def unknown_in(self, text: str) -> list[str]:
-        encoding = self._pipeline.encode(text, add_special_tokens=False)
+        encoding = self._encoding(text, False)
         parts = (
             text[start:end]
             for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True)
@@ -58,6 +60,12 @@ class NativeTokenizer(Tokenizer):
     def piece(self, token_id: int) -> str | None:
         piece: str | None = self._pipeline.id_to_token(token_id)
         return piece
+
+    def _encoding(self, text: str, add_special_tokens: bool) -> Encoding:
+        # Only the batch call releases the GIL, which a long text would keep from the engine. It also starts threads.
+        if len(text) < _LONG_TEXT:
+            return self._pipeline.encode(text, add_special_tokens=add_special_tokens)
+        return self._pipeline.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
     def _id_of(self, piece: str) -> int | None:
         number: int | None = self._pipeline.token_to_id(piece)
