@@ -37,11 +37,11 @@ def samewise(model: str, options: Options, dtype: str = "auto") -> Generate:
 
 
 def load_transformers(model: str, dtype: str = "float32") -> tuple[Any, Any]:
-    import transformers as hf
+    from samewise.backends.transformers.loading import load_model, load_tokenizer
 
-    has_encoder = hf.AutoConfig.from_pretrained(model).is_encoder_decoder
-    network = (hf.AutoModelForSeq2SeqLM if has_encoder else hf.AutoModelForCausalLM).from_pretrained(model, dtype=dtype)
-    return network, hf.AutoTokenizer.from_pretrained(model, padding_side="right" if has_encoder else "left")
+    network, tokenizer = load_model(model, None, dtype, "cpu"), load_tokenizer(model, None)
+    tokenizer.padding_side = "right" if network.config.is_encoder_decoder else "left"
+    return network, tokenizer
 
 
 def transformers(model: str, options: Options, dtype: str = "float32", batch: str = "32") -> Generate:

@@ -45,7 +45,7 @@ def brief(value: object) -> str:
     return " ".join(_BRIEF.repr(value).splitlines())
 
 
-def first_line(error: BaseException) -> str:
+def first_line(error: BaseException | str) -> str:
     """What another library's error says, for a message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
 

@@ -1,6 +1,6 @@
 """What a request returns. The names are vLLM's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,6 +14,16 @@ class Logprob:
     logprob: float
     rank: int
     decoded_token: str | None
+
+
+def ranked(entries: Mapping[int, Logprob]) -> list[int]:
+    """A position's tokens, the likeliest first."""
+    return sorted(entries, key=lambda token: entries[token].rank)
+
+
+def mean_logprob(total: float, token_ids: Sequence[int]) -> float:
+    """What `best_of` ranks by."""
+    return total / max(len(token_ids), 1)
 
 
 @dataclass(slots=True)

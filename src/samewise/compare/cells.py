@@ -15,6 +15,7 @@ from samewise.errors import GenerationError, LoadError
 from samewise.frontend import Profile
 from samewise.frontend.runners import open_runner
 from samewise.llm import LLM
+from samewise.outputs import ranked
 from samewise.plan import Pick, Rules, Source, Span, StepPlan
 
 _TRACED_TOKENS = 32  # Of an output that matches.
@@ -78,8 +79,8 @@ def _add_likeliest(llm: LLM, baseline: Baseline, case: Case) -> None:
     settings = {**baseline.settings, "logprobs": CANDIDATES, "logprobs_mode": "raw_logprobs"}
     output = llm.generate(case.prompt, use_tqdm=False, **settings)[0].outputs[case.verdict.sequence or 0]
     for entries in (output.logprobs or [])[case.verdict.position or 0 :][:1]:
-        ranked = sorted(entries.items(), key=lambda item: item[1].rank)[:CANDIDATES]
-        case.divergence.likeliest.extend(Likely(baseline.spell(token), entry.logprob) for token, entry in ranked)
+        likeliest = ranked(entries)[:CANDIDATES]
+        case.divergence.likeliest.extend(Likely(baseline.spell(token), entries[token].logprob) for token in likeliest)
 
 
 def _trace(baseline: Baseline, cell: Cell, profile: Profile, options: dict[str, Any], native: Any) -> None:

@@ -35,7 +35,7 @@ class Grammar:
     def dead_end(self) -> str | None:
         allowed = int.from_bytes(self.mask(), "little")
         if self._matcher.is_error():
-            return f"the grammar failed ({first_line(Exception(self._matcher.get_error()))}). Simplify it."
+            return f"the grammar failed ({first_line(self._matcher.get_error())}). Simplify it."
         size, missing = self._vocabulary.size, self._vocabulary.missing_bytes
         if allowed & ((1 << size) - 1):
             return None

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from samewise.plan import LogprobsMode, Rules
 from samewise.settings import Setting
 from samewise.settings.fields import FILTERS
+from samewise.settings.resolve import wants_logprobs
 from samewise.text import TextStream, Tokenizer, Transcript
 
 if TYPE_CHECKING:
@@ -48,10 +49,9 @@ class Request:
     def ending_tokens(self) -> frozenset[int]:
         return self.eos_tokens.union(self["stop_token_ids"] or ())
 
-    @property
+    @cached_property
     def measures(self) -> bool:
-        """Whether outputs get a cumulative logprob."""
-        return self["logprobs"] is not None or self["num_beams"] > 1 or self["best_of"] is not None
+        return wants_logprobs(self.settings)
 
     def transcript(self) -> Transcript:
         stream = TextStream(

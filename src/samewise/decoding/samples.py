@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from samewise.decoding.hypothesis import Delivery
 from samewise.decoding.request import Request
 from samewise.decoding.search import Search
-from samewise.outputs import CompletionOutput
+from samewise.outputs import CompletionOutput, mean_logprob
 from samewise.plan import Choice, Failure, Pick
 
 
@@ -47,7 +47,7 @@ class SampleSearch(Search):
         if len(samples) > len(self._deliveries):
             if self.live:
                 return []
-            samples = sorted(samples, key=lambda sample: -sample.cumulative_logprob / max(len(sample.tokens), 1))
+            samples = sorted(samples, key=lambda sample: -mean_logprob(sample.cumulative_logprob, sample.tokens))
         return [
             piece
             for delivery, sample in zip(self._deliveries, samples, strict=False)

@@ -57,10 +57,7 @@ class Scheduler:
             self._remove(group)
 
     def fail_all(self, error: GenerationError) -> None:
-        groups = [*self.running, *self.waiting]
-        self.abort(groups)
-        self._news += [(group, Progress([], True, error)) for group in groups]
-        self._tell()
+        self._fail([*self.running, *self.waiting], error)
 
     def step(self) -> None:
         try:
@@ -177,10 +174,12 @@ class Scheduler:
 
     def _recover(self, cause: Exception) -> None:
         """A failed step leaves pages half written, so their groups fail and nothing is found again."""
-        error, groups = _as_generation_error(cause), self.running.copy()
         self.cache.plan = StepPlan()
-        self.abort(groups)
         self.cache.forget()
+        self._fail(self.running.copy(), _as_generation_error(cause))
+
+    def _fail(self, groups: list[Group], error: GenerationError) -> None:
+        self.abort(groups)
         self._news += [(group, Progress([], True, error)) for group in groups]
         self._tell()
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from samewise.async_llm import AsyncLLM
 from samewise.errors import GenerationError, InputError, SamewiseError, brief, suggestion
 from samewise.jsonable import jsonable
-from samewise.outputs import Logprob, RequestOutput
+from samewise.outputs import RequestOutput
 from samewise.server.config import Config
 from samewise.settings.fields import BY_ANY_NAME, FOREIGN, read_values
 
@@ -159,10 +159,6 @@ _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
 def encode(value: Any) -> bytes:
     # In ASCII, so that no client splits a line at U+2028.
     return _ENCODER.encode(value).encode()
-
-
-def ranked(entries: Mapping[int, Logprob]) -> list[int]:
-    return sorted(entries, key=lambda token: entries[token].rank)
 
 
 def agree(settings: Json, name: str, value: Any, field: str) -> None:

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from samewise.errors import InputError, brief
 from samewise.jsonable import finite
-from samewise.outputs import CompletionOutput, Logprob, RequestOutput
-from samewise.server.dialect import Ask, Dialect, Fields, Json, agree, ranked
+from samewise.outputs import CompletionOutput, Logprob, RequestOutput, ranked
+from samewise.server.dialect import Ask, Dialect, Fields, Json, agree
 
 
 class InputsDialect(Dialect):

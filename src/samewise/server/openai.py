@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 from samewise.errors import InputError, brief
 from samewise.jsonable import finite, jsonable
-from samewise.outputs import CompletionOutput, Logprob, RequestOutput
-from samewise.server.dialect import Ask, Dialect, Fields, Json, Site, agree, ranked
+from samewise.outputs import CompletionOutput, Logprob, RequestOutput, ranked
+from samewise.server.dialect import Ask, Dialect, Fields, Json, Site, agree
 
 _ERROR_TYPES = {
     400: "BadRequestError",

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from samewise.errors import InputError, brief
-from samewise.outputs import RequestOutput
+from samewise.outputs import RequestOutput, mean_logprob
 from samewise.server.dialect import Ask, Fields, Json
 from samewise.server.inputs_dialect import InputsDialect
 
@@ -47,7 +47,7 @@ class Tgi(InputsDialect):
         outputs = result.outputs
         if self._ranks and outputs[0].score is None:
             outputs = sorted(
-                outputs, key=lambda output: -(output.cumulative_logprob or 0) / max(len(output.token_ids), 1)
+                outputs, key=lambda output: -mean_logprob(output.cumulative_logprob or 0, output.token_ids)
             )
         return [self.answer(0, result, outputs)] if self.streams is None else self.answer(0, result, outputs)
 

@@ -6,7 +6,7 @@ from typing import Any
 from samewise.settings.fields import FIELDS, FILTERS, TOKEN_FIELDS, in_words
 from samewise.settings.layers import Defaults, Layer, Setting
 from samewise.settings.params import SamplingParams
-from samewise.settings.resolve import LENGTH_PAIRS, Resolution, resolve
+from samewise.settings.resolve import LENGTH_PAIRS, Resolution, resolve, wants_logprobs
 
 _SAMPLING_FIELDS = ("do_sample", "temperature", "num_beams", *FILTERS)
 
@@ -84,7 +84,11 @@ def _unused(resolution: Resolution, defaults: Defaults) -> Iterator[str]:
             reason = "this model starts from the prompt"
         elif name == "bos_token_id" and resolution["decoder_start_token_id"] is not None:
             reason = "decoder_start_token_id decides"
-        elif name == "logprobs_mode" and not wants_logprobs(resolution) and resolution["prompt_logprobs"] is None:
+        elif (
+            name == "logprobs_mode"
+            and not wants_logprobs(resolution.settings)
+            and resolution["prompt_logprobs"] is None
+        ):
             reason = "no logprobs were asked for"
         elif name in ("min_tokens", "min_length") and not (eos or resolution["stop_token_ids"]):
             reason = "there is no EOS or stop token to mask"
@@ -100,7 +104,3 @@ def _unused(resolution: Resolution, defaults: Defaults) -> Iterator[str]:
             yield "As in transformers, a bad word that is just an EOS is not banned. Use suppress_tokens for that."
         if reason:
             yield f"{resolution.cite(name)} has no effect: {reason}."
-
-
-def wants_logprobs(resolution: Resolution) -> bool:
-    return resolution["logprobs"] is not None or resolution["num_beams"] > 1 or resolution["best_of"] is not None

@@ -66,6 +66,15 @@ class Resolution:
         return "nothing is padded" if name == "pad_token_id" else None
 
 
+def wants_logprobs(settings: Mapping[str, Setting]) -> bool:
+    """Whether outputs get a cumulative logprob."""
+    return (
+        settings["logprobs"].value is not None
+        or settings["num_beams"].value > 1
+        or settings["best_of"].value is not None
+    )
+
+
 def resolve(
     defaults: Defaults, params: SamplingParams | None, keywords: Mapping[str, Any], use: Use = "text"
 ) -> Resolution:
