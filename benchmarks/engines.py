@@ -1,12 +1,14 @@
 """One engine in a process of its own. Each line on stdin runs the workload once, and gets a line of JSON back."""
 
+import atexit
 import json
 import os
-import resource
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +24,28 @@ def hub_file(model: str, name: str) -> Path:
     return Path(hf_hub_download(model, name))
 
 
-def samewise(model: str, options: Options, dtype: str = "auto") -> Generate:
+def converted(model: str, name: str) -> Path:
+    folder = CONVERSIONS / model.replace("/", "--")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / name
+
+
+def is_encoder_decoder(model: str) -> bool:
+    return bool(json.loads(hub_file(model, "config.json").read_text()).get("is_encoder_decoder"))
+
+
+def bare_tokenizer(model: str) -> Any:
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_file(str(hub_file(model, "tokenizer.json")))
+
+
+def samewise(model: str, options: Options, mode: str = "exact") -> Generate:
+    """`plain` is exact without the shortcuts."""
     from samewise import LLM
 
-    llm = LLM(model, dtype=dtype)
+    plain = {"enable_vocabulary_screening": False, "enable_speculation": False}
+    llm = LLM(model, **{"exact": {}, "plain": plain, "int8": {"quantization": "int8"}}[mode])
 
     def generate(prompts: list[str]) -> list[list[int]]:
         llm.reset_prefix_cache()
@@ -45,7 +65,10 @@ def load_transformers(model: str, dtype: str = "float32") -> tuple[Any, Any]:
 
 
 def transformers(model: str, options: Options, dtype: str = "float32", batch: str = "32") -> Generate:
-    network, tokenizer = load_transformers(model, dtype)
+    return in_sorted_batches(*load_transformers(model, dtype), options, batch)
+
+
+def in_sorted_batches(network: Any, tokenizer: Any, options: Options, batch: str) -> Generate:
     each, eos = options.get("num_return_sequences", 1), tokenizer.eos_token_id
 
     def generate(prompts: list[str]) -> list[list[int]]:
@@ -63,18 +86,19 @@ def transformers(model: str, options: Options, dtype: str = "float32", batch: st
     return generate
 
 
-def ct2(model: str, options: Options, dtype: str = "float32", workers: str = "1", batch: str = "32") -> Generate:
+def ct2(model: str, options: Options, dtype: str = "float32", workers: str = "1", batch: str = "32", packed: str = "") -> Generate:
+    """`packed` has MKL pack the weights, which helps on Intel's processors."""
+    os.environ["CT2_USE_EXPERIMENTAL_PACKED_GEMM"] = "1" if packed else "0"
     # It imports these for its converters whenever they are installed, which would count against its memory.
     sys.modules.update(dict.fromkeys(("torch", "transformers")))
     import ctranslate2
-    from tokenizers import Tokenizer
 
-    folder = CONVERSIONS / model.replace("/", "--") / "ct2"
+    folder = converted(model, "ct2")
     if not folder.exists():
         converter = [sys.executable, "-m", "ctranslate2.converters.transformers"]
         subprocess.run([*converter, "--model", model, "--output_dir", folder, "--quantization", "float32"], check=True)
-    tokenizer = Tokenizer.from_file(str(hub_file(model, "tokenizer.json")))
-    has_encoder = json.loads(hub_file(model, "config.json").read_text()).get("is_encoder_decoder")
+    tokenizer = bare_tokenizer(model)
+    has_encoder = is_encoder_decoder(model)
     settings = json.loads(hub_file(model, "generation_config.json").read_text()) | options
     threads = {"inter_threads": int(workers), "intra_threads": max(len(os.sched_getaffinity(0)) // int(workers), 1)}
     engine = (ctranslate2.Translator if has_encoder else ctranslate2.Generator)(
@@ -106,20 +130,110 @@ def ct2(model: str, options: Options, dtype: str = "float32", workers: str = "1"
     return generate
 
 
-ENGINES: dict[str, Callable[..., Generate]] = {"samewise": samewise, "transformers": transformers, "ct2": ct2}
+def openvino(model: str, options: Options, dtype: str = "float32", batch: str = "32") -> Generate:
+    """An encoder-decoder goes through optimum-intel, and any other model through OpenVINO's continuous batching."""
+    weights, has_encoder = "int8" if dtype == "int8" else "fp32", is_encoder_decoder(model)
+    if not (folder := converted(model, f"openvino-{weights}")).exists():
+        task = f"{'text2text' if has_encoder else 'text'}-generation-with-past"
+        export = [Path(sys.executable).with_name("optimum-cli"), "export", "openvino", "--model", model, "--task", task]
+        subprocess.run([*export, "--weight-format", weights, folder], check=True, stdout=sys.stderr)
+    # Left alone, it rounds the cache, and on some processors the arithmetic.
+    hints = dict.fromkeys(("INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION"), "f32") if dtype == "float32" else {}
+    if has_encoder:
+        from optimum.intel import OVModelForSeq2SeqLM
+        from transformers import AutoTokenizer
+
+        network = OVModelForSeq2SeqLM.from_pretrained(folder, ov_config=hints)
+        return in_sorted_batches(network, AutoTokenizer.from_pretrained(model), options, batch)
+
+    import numpy as np
+    import openvino_genai as genai
+    from openvino import Tensor
+
+    tokenizer, limits = bare_tokenizer(model), genai.SchedulerConfig()
+    limits.cache_size = 1
+    engine = genai.ContinuousBatchingPipeline(str(folder), limits, "CPU", hints)
+    settings = engine.get_config()
+    settings.update_generation_config(**{name: value for name, value in options.items() if (name, value) != ("top_k", 0)})
+
+    def generate(prompts: list[str]) -> list[list[int]]:
+        tensors = [Tensor(np.array([encoding.ids])) for encoding in tokenizer.encode_batch(prompts)]
+        results = engine.generate(tensors, [settings for _ in tensors])
+        return [list(ids) for result in results for ids in result.m_generation_ids]
+
+    return generate
+
+
+def llamacpp(model: str, options: Options, dtype: str = "F16") -> Generate:
+    """Needs llama-server and llama-quantize on PATH, and the model as F32.gguf among its conversions."""
+    from urllib.request import ProxyHandler, Request, build_opener
+
+    if not (file := converted(model, f"{dtype}.gguf")).exists():
+        subprocess.run(["llama-quantize", converted(model, "F32.gguf"), file, dtype], check=True, stdout=sys.stderr)
+    samples, samples_freely = options.get("num_return_sequences", 1), options.get("do_sample")
+    slots = 32 if samples > 1 else 1
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    flags = {"--model": file, "--host": "127.0.0.1", "--port": port, "--threads": len(os.sched_getaffinity(0))}
+    flags |= {"--parallel": slots, "--ctx-size": 512 * slots, "--cache-ram": 0}
+    command = ["llama-server", *(str(word) for pair in flags.items() for word in pair)]
+    server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    atexit.register(server.terminate)
+    client, url, tokenizer = build_opener(ProxyHandler({})), f"http://127.0.0.1:{port}", bare_tokenizer(model)
+    while True:
+        try:
+            client.open(f"{url}/health").close()
+            break
+        except OSError:
+            if server.poll() is not None:
+                raise
+            time.sleep(0.1)
+
+    body = {"n_predict": options["max_new_tokens"], "n_cmpl": samples, "return_tokens": True, "cache_prompt": False}
+    body |= {"ignore_eos": options.get("min_new_tokens") == options["max_new_tokens"], "top_p": 1, "min_p": 0}
+    body |= {"temperature": options.get("temperature", 1), "top_k": options.get("top_k", 50)} if samples_freely else {"temperature": 0, "top_k": 1}
+
+    def ask(prompt: str) -> list[list[int]]:
+        content = json.dumps({"prompt": tokenizer.encode(prompt).ids, **body}).encode()
+        with client.open(Request(f"{url}/completion", content, {"Content-Type": "application/json"})) as response:
+            answers = json.load(response)
+        return [answer["tokens"] for answer in (answers if samples > 1 else [answers])]
+
+    def generate(prompts: list[str]) -> list[list[int]]:
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return [ids for answers in pool.map(ask, prompts) for ids in answers]
+
+    return generate
+
+
+ENGINES: dict[str, Callable[..., Generate]] = {
+    engine.__name__: engine for engine in (samewise, transformers, ct2, openvino, llamacpp)
+}
+
+
+def load(engine: str, model: str, options: Options) -> Generate:
+    """`engine` is a name and its function's further arguments, joined by colons."""
+    name, *variant = engine.split(":")
+    return ENGINES[name](model, options, *variant)
+
+
+def peak_megabytes(process: int) -> float:
+    """With its children. Unlike getrusage, this does not count what the parent held."""
+    folder = Path(f"/proc/{process}")
+    own = next(line for line in (folder / "status").read_text().splitlines() if line.startswith("VmHWM"))
+    children = [int(child) for path in folder.glob("task/*/children") for child in path.read_text().split()]
+    return int(own.split()[1]) / 1024 + sum(map(peak_megabytes, children))
 
 
 def serve(engine: str, workload: Path) -> None:
     work = json.loads(workload.read_text())
-    name, *variant = engine.split(":")
-    generate = ENGINES[name](work["model"], work["options"], *variant)
+    generate = load(engine, work["model"], work["options"])
     calls = [work["prompts"]] if work["together"] else [[prompt] for prompt in work["prompts"]]
     for _ in sys.stdin:
         start = time.perf_counter()
         outputs = [ids for prompts in calls for ids in generate(prompts)]
         seconds = time.perf_counter() - start
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        print(json.dumps({"seconds": seconds, "peak_mb": peak, "outputs": outputs}), flush=True)
+        print(json.dumps({"seconds": seconds, "peak_mb": peak_megabytes(os.getpid()), "outputs": outputs}), flush=True)
 
 
 if __name__ == "__main__":

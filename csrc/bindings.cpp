@@ -1,6 +1,7 @@
 // samewise._native. Python objects are copied into native ones before the GIL is released; _native.pyi has the types.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -9,6 +10,7 @@
 
 #include "common.h"
 #include "model.h"
+#include "selector/selector.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -111,7 +113,7 @@ std::vector<Choice> step(Model& model, std::vector<std::pair<int, int>> copies, 
   return model.step(plan);
 }
 
-std::vector<Choice> select(Selector& selector,
+std::vector<Choice> select(Device& device,
                            nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu> logits, nb::list list) {
   const std::vector<Pick> picks = read_picks(list);
   require(is_extent(logits.shape(1)), "the logits need from 1 to 2**24 columns");
@@ -122,20 +124,22 @@ std::vector<Choice> select(Selector& selector,
   }
   std::vector<Choice> choices(picks.size());
   nb::gil_scoped_release release;
-  Device::Turn turn(*selector.device);
-  selector.select(picks.data(), rows, static_cast<int>(logits.shape(1)), choices.data());
+  Device::Turn turn(device);
+  for_each_pick(device, picks.size(), static_cast<int>(logits.shape(1)),
+                [&](int i, Scores scores, Scores scratch) { choices[i] = choose(picks[i], rows[i], scores, scratch); });
   return choices;
 }
 
 // Either 16-bit type arrives as uint16, since NumPy cannot export bfloat16.
-void fill(Matrix& matrix, int first, nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu> array) {
-  const bool wide = array.dtype() == nb::dtype<float>();
-  require(wide || (array.dtype() == nb::dtype<uint16_t>() && matrix.storage != Storage::float32),
-          "weights are float32, or uint16 with the bits of the matrix's type");
+void fill(Matrix& matrix, int first, nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu> array, Storage storage) {
+  require(storage != Storage::int8 &&
+              array.dtype() == (storage == Storage::float32 ? nb::dtype<float>() : nb::dtype<uint16_t>()),
+          "weights are float32, or uint16 with the bits of a 16-bit type");
   require(is_extent(array.shape(0)) && is_extent(array.shape(1)), "the weights do not fit the matrix");
   nb::gil_scoped_release release;
-  matrix.fill(first, {array.data(), wide ? Storage::float32 : matrix.storage, static_cast<int>(array.shape(0)),
-                      static_cast<int>(array.shape(1)), array.stride(0), array.stride(1)});
+  Device::Turn turn(*matrix.device);
+  matrix.fill(first, {array.data(), storage, static_cast<int>(array.shape(0)), static_cast<int>(array.shape(1)),
+                      array.stride(0), array.stride(1)});
 }
 
 void bind_weights(nb::module_& m) {
@@ -147,7 +151,8 @@ void bind_weights(nb::module_& m) {
   nb::enum_<Storage>(m, "Storage")
       .value("float32", Storage::float32)
       .value("bfloat16", Storage::bfloat16)
-      .value("float16", Storage::float16);
+      .value("float16", Storage::float16)
+      .value("int8", Storage::int8);
   nb::class_<Device>(m, "Device")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
       .def(
@@ -157,8 +162,9 @@ void bind_weights(nb::module_& m) {
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<std::shared_ptr<Device>, int, int, Storage, bool>(), "device"_a, "outputs"_a, "depth"_a,
            "storage"_a, "gated"_a)
+      .def_prop_ro("bytes", &Matrix::bytes)
       .def_ro("storage", &Matrix::storage)
-      .def("fill", fill, "first"_a, "weights"_a);
+      .def("fill", fill, "first"_a, "weights"_a, "storage"_a);
 }
 
 void bind_programs(nb::module_& m) {
@@ -175,7 +181,7 @@ void bind_programs(nb::module_& m) {
       .def(nb::init<int, int, int>(), "layers"_a, "heads"_a, "head_dim"_a)
       .def_prop_ro("page_bytes", [](const PageLayout& layout) { return layout.page_floats * sizeof(float); });
   nb::class_<Program>(m, "Program")
-      .def(nb::init<std::shared_ptr<Device>, PageLayout>(), "device"_a, "layout"_a)
+      .def(nb::init<std::shared_ptr<Device>, PageLayout, std::string>(), "device"_a, "layout"_a, "name"_a)
       .def("width", &Program::width)
       .def("input", &Program::input)
       .def("embed", &Program::embed, "table"_a, "by_position"_a, "offset"_a, "scale"_a, "residual"_a.none())
@@ -220,8 +226,9 @@ void bind_programs(nb::module_& m) {
           "x"_a, "observer"_a)
       .def("finish", &Program::finish, "result"_a.none());
   nb::class_<Model>(m, "Model")
-      .def(nb::init<std::shared_ptr<Program>, std::shared_ptr<Program>, std::shared_ptr<Program>, int>(),
-           "encoder"_a.none(), "decoder"_a, "head"_a, "pages"_a)
+      .def(nb::init<std::shared_ptr<Program>, std::shared_ptr<Program>, std::shared_ptr<Program>, int, bool>(),
+           "encoder"_a.none(), "decoder"_a, "head"_a, "pages"_a, "screens"_a)
+      .def_prop_ro("screened", &Model::screened)
       .def("step", step, "copies"_a, "sources"_a, "spans"_a, "picks"_a);
 }
 
@@ -247,9 +254,30 @@ void bind_selector(nb::module_& m) {
       .def_ro("failure", &Choice::failure)
       .def_ro("chosen", &Choice::chosen, nb::rv_policy::copy)
       .def_ro("likeliest", &Choice::likeliest, nb::rv_policy::copy);
-  nb::class_<Selector>(m, "Selector")
-      .def(nb::init<std::shared_ptr<Device>>(), "device"_a)
-      .def("select", select, "logits"_a.noconvert(), "picks"_a);
+  m.def("select", select, "device"_a, "logits"_a.noconvert(), "picks"_a);
+}
+
+void bind_meter(nb::module_& m) {
+  nb::class_<Cost>(m, "Cost")
+      .def_ro("calls", &Cost::calls)
+      .def_ro("seconds", &Cost::seconds)
+      .def_ro("busy_seconds", &Cost::busy_seconds)
+      .def_ro("bytes", &Cost::bytes)
+      .def_ro("multiply_adds", &Cost::multiply_adds)
+      .def_ro("integer_multiply_adds", &Cost::integer_multiply_adds);
+  nb::class_<Peaks>(m, "Peaks")
+      .def_ro("bytes", &Peaks::bytes)
+      .def_ro("multiply_adds", &Peaks::multiply_adds)
+      .def_ro("integer_multiply_adds", &Peaks::integer_multiply_adds);
+  const auto in_turn = [](auto work) {
+    return [work](Device& device) {
+      Device::Turn turn(device);
+      return work(device);
+    };
+  };
+  m.def("start_meter", in_turn([](Device& device) { device.meter.start(); }), WithoutGil());
+  m.def("stop_meter", in_turn([](Device& device) { return device.meter.stop(); }), WithoutGil());
+  m.def("measure_peaks", in_turn(measure_peaks), WithoutGil());
 }
 
 }  // namespace
@@ -260,4 +288,5 @@ NB_MODULE(_native, m) {
   samewise::bind_weights(m);
   samewise::bind_programs(m);
   samewise::bind_selector(m);
+  samewise::bind_meter(m);
 }

@@ -22,6 +22,7 @@ Device::Device(const std::string& instruction_set, int threads)
 std::shared_ptr<char> Device::allocate(size_t bytes) {
   constexpr size_t kArenaBytes = 256 << 20;
   bytes = round_up(bytes, 64);
+  const std::lock_guard lock(arena_mutex_);
   if (!arena_ || bytes > arena_->size() - arena_used_) {
     arena_ = std::make_shared<Mapping>(std::max(bytes, kArenaBytes));
     arena_used_ = 0;

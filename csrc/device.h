@@ -6,6 +6,7 @@
 
 #include "kernels/kernels.h"
 #include "mapping.h"
+#include "meter.h"
 #include "processor.h"
 #include "thread_pool.h"
 
@@ -29,11 +30,22 @@ class Device {
   // Zeroed and aligned to a cache line. Consecutive calls lie side by side, on shared huge pages.
   std::shared_ptr<char> allocate(size_t bytes);
 
+  // For work that is light on each row: a few rows stay on this thread.
+  template <class F>
+  void for_each_row(int rows, F f) {
+    constexpr int kBlock = 8;
+    pool.run((rows + kBlock - 1) / kBlock, [&](int block, int) {
+      for (int row = block * kBlock; row < rows && row < (block + 1) * kBlock; ++row) f(row);
+    });
+  }
+
   const KernelSet& kernels;
   ThreadPool pool;
+  Meter meter{pool};
+  Mapping scratch;  // For the length of one operation.
 
  private:
-  std::mutex mutex_;
+  std::mutex mutex_, arena_mutex_;
   std::shared_ptr<Mapping> arena_;
   size_t arena_used_ = 0;
 };

@@ -18,11 +18,17 @@ inline float from_bits(uint32_t bits) {
   return value;
 }
 
+inline float from_bfloat(uint16_t bits) { return from_bits(uint32_t{bits} << 16); }
+
+inline uint16_t to_bfloat(float value) { return static_cast<uint16_t>(to_bits(value) >> 16); }
+
+// Without branches, so that loops over it vectorise.
 inline float from_half(uint16_t half) {
-  const uint32_t sign = uint32_t{half & 0x8000u} << 16, rest = half & 0x7fffu;
-  if (rest >= 0x7c00) return from_bits(sign | 0x7f800000 | rest << 13);
-  if (rest < 0x400) return from_bits(sign | to_bits(static_cast<float>(rest) * 0x1p-24f));
-  return from_bits(sign | ((rest << 13) + (112 << 23)));
+  const uint32_t sign = uint32_t{half & 0x8000u} << 16;
+  const int32_t rest = half & 0x7fff;
+  const uint32_t subnormal = to_bits(static_cast<float>(rest) * 0x1p-24f);
+  const uint32_t normal = (rest << 13) + (rest >= 0x7c00 ? 224 << 23 : 112 << 23);
+  return from_bits(sign | (rest < 0x400 ? subnormal : normal));
 }
 
 // The float16 equal to `value`, if there is one; otherwise one that from_half does not turn back into it.

@@ -18,9 +18,10 @@ class Mapping {
   size_t size() const { return size_; }
 
   // Makes room for `count` floats. Growing loses the contents.
-  float* hold_floats(size_t count) {
-    if (count * sizeof(float) > size_) *this = Mapping(2 * count * sizeof(float));
-    return floats();
+  float* hold_floats(size_t count) { return reinterpret_cast<float*>(hold_bytes(count * sizeof(float))); }
+  char* hold_bytes(size_t count) {
+    if (count > size_) *this = Mapping(2 * count);
+    return data_;
   }
 
  private:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 
 #include "common.h"
 #include "float_bits.h"
@@ -9,8 +10,70 @@
 namespace samewise {
 namespace {
 
-size_t slot_in_panel(Storage storage, int lane, size_t k) {
-  return storage == Storage::bfloat16 ? (k / 2 * kLanes + lane) * 2 + k % 2 : k * kLanes + lane;
+size_t count_panel_bytes(Storage storage, int depth) {
+  if (storage == Storage::int8) return round_up<size_t>(depth, kBlockDepth) * kLanes;
+  return round_up<size_t>(depth, 2) * kLanes * (storage == Storage::float32 ? 4 : 2);
+}
+
+// One column of a panel, in which each run of `Together` rows lies side by side.
+template <class T, int Together>
+class Column {
+ public:
+  Column(char* panel, int lane) : data_(reinterpret_cast<T*>(panel) + lane * Together) {}
+
+  // Converts in contiguous pieces, which the compiler vectorises, and then moves whole runs.
+  template <class Convert>
+  void write(const float* values, int depth, Convert convert) const {
+    for (int start = 0; start < depth; start += kBlockDepth) {
+      const int count = std::min(kBlockDepth, depth - start);
+      T piece[kBlockDepth] = {};
+      for (int k = 0; k < count; ++k) piece[k] = convert(values[start + k]);
+      for (int k = 0; k < count; k += Together) std::memcpy(run(start + k), piece + k, Together * sizeof(T));
+    }
+  }
+
+  template <class Convert>
+  void read(float* values, int depth, Convert convert) const {
+    for (int start = 0; start < depth; start += kBlockDepth) {
+      const int count = std::min(kBlockDepth, depth - start);
+      T piece[kBlockDepth];
+      for (int k = 0; k < count; k += Together) std::memcpy(piece + k, run(start + k), Together * sizeof(T));
+      for (int k = 0; k < count; ++k) values[start + k] = convert(piece[k]);
+    }
+  }
+
+ private:
+  T* run(size_t k) const { return data_ + k * kLanes; }
+
+  T* data_;
+};
+
+template <class T, class Convert>
+void gather(const Weights& weights, int output, float* values, Convert convert) {
+  const T* from = static_cast<const T*>(weights.data) + output * weights.output_step;
+  const ptrdiff_t step = weights.depth_step;
+  for (int k = 0, depth = weights.depth; k < depth; ++k) values[k] = convert(from[k * step]);
+}
+
+// One output's weights in float32: the checkpoint's own memory if it has them so, or else `scratch`.
+const float* widened(const Weights& weights, int output, float* scratch) {
+  if (weights.storage == Storage::bfloat16) {
+    gather<uint16_t>(weights, output, scratch, [](uint16_t x) { return from_bfloat(x); });
+  } else if (weights.storage == Storage::float16) {
+    gather<uint16_t>(weights, output, scratch, [](uint16_t x) { return from_half(x); });
+  } else if (weights.depth_step != 1) {
+    gather<float>(weights, output, scratch, [](float x) { return x; });
+  } else {
+    return static_cast<const float*>(weights.data) + output * weights.output_step;
+  }
+  return scratch;
+}
+
+// NaN if a value is not finite, so that the column's outputs say so.
+float scale_for(const float* values, int count) {
+  int32_t largest = static_cast<int32_t>(to_bits(1e-30f));
+  for (int i = 0; i < count; ++i) largest = std::max(largest, static_cast<int32_t>(to_bits(values[i]) & 0x7fffffff));
+  return largest < 0x7f800000 ? from_bits(largest) / 127 : NAN;
 }
 
 template <class Loss>
@@ -41,11 +104,11 @@ Matrix::Matrix(std::shared_ptr<Device> owner, int outputs, int depth, Storage st
       depth(depth),
       storage(storage),
       gated(gated),
-      panel_bytes(round_up<size_t>(depth, 2) * kLanes * (storage == Storage::float32 ? 4 : 2)) {
+      panel_bytes(count_panel_bytes(storage, depth)) {
   require(device && is_extent(outputs) && is_extent(depth),
           "a matrix needs a device, and from 1 to 2**24 rows and columns");
-  Device::Turn turn(*device);
-  data_ = device->allocate(2 * strips() * panel_bytes);
+  data_ = device->allocate(bytes());
+  if (storage == Storage::int8) scales_.resize(strips() * kStripColumns);
 }
 
 int Matrix::strips() const { return ceil_div(outputs, gated ? kLanes : kStripColumns); }
@@ -56,54 +119,51 @@ int Matrix::column_of(int output) const {
   return index / kLanes * kStripColumns + half * kLanes + index % kLanes;
 }
 
-template <class From, class To, class Convert>
-void Matrix::pack(int first, const Weights& weights, Convert convert) {
-  // Blocks of k keep both sides in the first-level cache, whichever way the weights are laid out.
-  constexpr int kDepthBlock = 128;
-  const Storage layout = storage;
-  device->pool.run(ceil_div(weights.outputs, kLanes), [&](int task, int) {
-    for (int start = 0; start < depth; start += kDepthBlock) {
-      const int end = std::min(depth, start + kDepthBlock);
-      for (int i = task * kLanes; i < std::min(weights.outputs, (task + 1) * kLanes); ++i) {
-        const int column = column_of(first + i);
-        To* panel = reinterpret_cast<To*>(data_.get() + column / kLanes * panel_bytes);
-        const From* from = static_cast<const From*>(weights.data) + i * weights.output_step;
-        for (int k = start; k < end; ++k)
-          panel[slot_in_panel(layout, column % kLanes, k)] = convert(from[k * weights.depth_step]);
-      }
-    }
-  });
-}
-
 void Matrix::fill(int first, const Weights& weights) {
   require(weights.depth == depth && first >= 0 && weights.outputs >= 0 &&
               weights.outputs <= outputs * (gated ? 2 : 1) - first,
           "the weights do not fit the matrix");
-  require(weights.storage == storage || weights.storage == Storage::float32,
-          "the weights have another type than the matrix");
-  Device::Turn turn(*device);
-  if (storage == Storage::float32) {
-    pack<float, float>(first, weights, [](float x) { return x; });
-  } else if (weights.storage == storage) {
-    pack<uint16_t, uint16_t>(first, weights, [](uint16_t x) { return x; });
-  } else if (storage == Storage::bfloat16) {
-    pack<float, uint16_t>(first, weights, [](float x) { return static_cast<uint16_t>(to_bits(x) >> 16); });
-  } else {
-    pack<float, uint16_t>(first, weights, [](float x) { return to_half(x); });
+  float* const scratch = device->scratch.hold_floats(size_t{1} * depth * device->pool.threads());
+  device->pool.run(ceil_div(weights.outputs, kLanes), [&](int task, int thread) {
+    for (int i = task * kLanes; i < std::min(weights.outputs, (task + 1) * kLanes); ++i) {
+      write(first + i, widened(weights, i, scratch + size_t{1} * thread * depth));
+    }
+  });
+}
+
+void Matrix::write(int output, const float* values) {
+  const int column = column_of(output), lane = column % kLanes;
+  char* const panel = data_.get() + column / kLanes * panel_bytes;
+  switch (storage) {
+    case Storage::float32:
+      return Column<float, 1>(panel, lane).write(values, depth, [](float x) { return x; });
+    case Storage::bfloat16:
+      return Column<uint16_t, 2>(panel, lane).write(values, depth, [](float x) { return to_bfloat(x); });
+    case Storage::float16:
+      return Column<uint16_t, 1>(panel, lane).write(values, depth, [](float x) { return to_half(x); });
+    case Storage::int8:
+      scales_[column] = scale_for(values, depth);
+      // The sum is rounded to an integer, which its lowest byte then holds.
+      return Column<uint8_t, 4>(panel, lane).write(values, depth, [inverse = 1 / scales_[column]](float x) {
+        return static_cast<uint8_t>(to_bits(x * inverse + (12582912.0f + kWeightOffset)));
+      });
   }
 }
 
 void Matrix::read(int output, float* values) const {
-  const int column = column_of(output);
-  const char* panel = panels() + column / kLanes * panel_bytes;
-  for (int k = 0; k < depth; ++k) {
-    const size_t slot = slot_in_panel(storage, column % kLanes, k);
-    if (storage == Storage::float32) {
-      values[k] = reinterpret_cast<const float*>(panel)[slot];
-    } else {
-      const uint16_t bits = reinterpret_cast<const uint16_t*>(panel)[slot];
-      values[k] = storage == Storage::float16 ? from_half(bits) : from_bits(uint32_t{bits} << 16);
-    }
+  const int column = column_of(output), lane = column % kLanes;
+  char* const panel = data_.get() + column / kLanes * panel_bytes;
+  switch (storage) {
+    case Storage::float32:
+      return Column<float, 1>(panel, lane).read(values, depth, [](float x) { return x; });
+    case Storage::bfloat16:
+      return Column<uint16_t, 2>(panel, lane).read(values, depth, [](uint16_t x) { return from_bfloat(x); });
+    case Storage::float16:
+      return Column<uint16_t, 1>(panel, lane).read(values, depth, [](uint16_t x) { return from_half(x); });
+    case Storage::int8:
+      return Column<uint8_t, 4>(panel, lane).read(values, depth, [scale = scales_[column]](uint8_t x) {
+        return static_cast<float>(x - kWeightOffset) * scale;
+      });
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "device.h"
 
@@ -20,6 +21,7 @@ Storage narrowest_storage(Device& device, const float* values, size_t count);
 // Weights packed into panels of 16 output columns, with a Vec of columns for each k.
 //
 // In bfloat16, rows k and k + 1 share 32-bit words, low half first, so that one shift or mask widens either.
+// In int8, four rows share each word, and each column has a scale that puts its largest weight at 127.
 // A gated matrix alternates panels of its gate and of its other half.
 class Matrix {
  public:
@@ -27,10 +29,11 @@ class Matrix {
   Matrix(std::shared_ptr<Device> device, int outputs, int depth, Storage storage, bool gated);
 
   // Packs outputs from `first` on; those of a gated matrix's second half start at `outputs`.
-  // The weights have this matrix's type, or are float32 values that it holds exactly.
+  // An int8 matrix rounds them, and any other must hold them exactly. The caller holds the device's turn.
   void fill(int first, const Weights& weights);
 
-  // The weights of one output: a row of an embedding table.
+  // The weights of one output, such as a row of an embedding table. Several threads may write different outputs.
+  void write(int output, const float* values);
   void read(int output, float* values) const;
 
   // Where an output lies among the packed columns.
@@ -38,6 +41,8 @@ class Matrix {
 
   int strips() const;
   const char* panels() const { return data_.get(); }
+  const float* scales() const { return scales_.empty() ? nullptr : scales_.data(); }
+  size_t bytes() const { return 2 * strips() * panel_bytes; }
 
   const std::shared_ptr<Device> device;
   const int outputs, depth;
@@ -46,10 +51,8 @@ class Matrix {
   const size_t panel_bytes;
 
  private:
-  template <class From, class To, class Convert>
-  void pack(int first, const Weights& weights, Convert convert);
-
   std::shared_ptr<char> data_;
+  std::vector<float> scales_;
 };
 
 }  // namespace samewise

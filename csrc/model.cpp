@@ -8,21 +8,18 @@
 namespace samewise {
 
 Model::Model(std::shared_ptr<Program> encoder, std::shared_ptr<Program> decoder, std::shared_ptr<Program> head,
-             int pages)
-    : encoder_(std::move(encoder)),
-      decoder_(std::move(decoder)),
-      head_(std::move(head)),
-      selector_(decoder_ ? decoder_->device : nullptr),
-      page_count_(pages) {
-  require(head_ && head_ != decoder_ && decoder_->result_width() && head_->result_width(),
+             int pages, bool screens)
+    : encoder_(std::move(encoder)), decoder_(std::move(decoder)), page_count_(pages) {
+  require(decoder_ && head && head != decoder_ && decoder_->result_width() && head->result_width(),
           "the decoder and the head need results");
   const PageLayout& layout = decoder_->layout;
-  for (const auto& program : {encoder_, head_}) {
+  for (const auto& program : {encoder_, head}) {
     require(!program || (program->device == decoder_->device && program->layout.page_floats == layout.page_floats),
             "a model's programs share one device and one page layout");
   }
   require(is_extent(pages), "the pool must have from 1 to 2**24 pages");
   pages_ = Mapping(pages * layout.page_floats * sizeof(float));
+  head_.emplace(std::move(head), screens);
 }
 
 void Model::check_pages(const std::vector<int32_t>& pages, long long tokens) const {
@@ -65,43 +62,26 @@ std::vector<Choice> Model::step(const Plan& plan) {
   for (const Pick& pick : plan.picks)
     require(pick.rules && pick.position >= 0 && pick.position < spans.rows, "a pick is outside the step");
 
+  Device::Turn turn(*decoder_->device);
+  if (!plan.copies.empty()) copy_pages(plan.copies);
+  if (sources.rows) encoder_->run(sources);
+  return spans.rows ? head_->choose(plan.picks, decoder_->run(spans), decoder_->result_width()) : std::vector<Choice>{};
+}
+
+// Layer by layer, each in the plan's order: a page that one copy reads may be the next one's target.
+void Model::copy_pages(const std::vector<std::pair<int, int>>& copies) {
+  static const std::string kName = "decoder: page copies";
   Device& device = *decoder_->device;
-  Device::Turn turn(device);
-  // Layer by layer, each in the plan's order: a page that one copy reads may be the next one's target.
   const PageLayout& layout = decoder_->layout;
-  device.pool.run(plan.copies.empty() ? 0 : layout.layers, [&](int layer, int) {
+  const Meter::Section section(device.meter, kName);
+  device.meter.count(2.0 * copies.size() * layout.page_floats * sizeof(float), 0);
+  device.pool.run(layout.layers, [&](int layer, int) {
     float* const start = layout.head(pages_.floats(), layer, 0).data;
-    for (const auto& [from, to] : plan.copies) {
+    for (const auto& [from, to] : copies) {
       std::memmove(start + to * layout.page_floats, start + from * layout.page_floats,
                    layout.heads * layout.head_floats * sizeof(float));
     }
   });
-  if (sources.rows) encoder_->run(sources);
-  return spans.rows ? choose(plan.picks, decoder_->run(spans)) : std::vector<Choice>{};
-}
-
-// In blocks, so that the logits take bounded memory. Neighbouring picks at one position share their row.
-std::vector<Choice> Model::choose(const std::vector<Pick>& picks, Rows hidden) {
-  constexpr size_t kBlockRows = 144;
-  std::vector<Choice> choices(picks.size());
-  for (size_t first = 0, end = 0; first < picks.size(); first = end) {
-    Pass pass;
-    pass.input_width = decoder_->result_width();
-    std::vector<size_t> row_of_pick;
-    for (; end < picks.size(); ++end) {
-      if (end == first || picks[end].position != picks[end - 1].position) {
-        if (pass.input.size() == kBlockRows) break;
-        pass.input.push_back(hidden.data + picks[end].position * hidden.stride);
-      }
-      row_of_pick.push_back(pass.input.size() - 1);
-    }
-    pass.rows = static_cast<int>(pass.input.size());
-    const Rows result = head_->run(pass);
-    std::vector<const float*> logits;
-    for (size_t row : row_of_pick) logits.push_back(result.data + row * result.stride);
-    selector_.select(&picks[first], logits, head_->result_width(), &choices[first]);
-  }
-  return choices;
 }
 
 }  // namespace samewise

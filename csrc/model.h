@@ -4,8 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "program.h"
-#include "selector/selector.h"
+#include "head.h"
 
 namespace samewise {
 
@@ -28,17 +27,19 @@ struct Plan {
 class Model {
  public:
   // `encoder` is null for a decoder-only model. `head` takes the decoder's result as its input.
-  Model(std::shared_ptr<Program> encoder, std::shared_ptr<Program> decoder, std::shared_ptr<Program> head, int pages);
+  Model(std::shared_ptr<Program> encoder, std::shared_ptr<Program> decoder, std::shared_ptr<Program> head, int pages, bool screens);
 
   std::vector<Choice> step(const Plan& plan);
+
+  long long screened() const { return head_->screened(); }
 
  private:
   void check_pages(const std::vector<int32_t>& pages, long long tokens) const;
   Pass make_pass(const std::vector<Plan::Span>& spans, bool with_sources) const;
-  std::vector<Choice> choose(const std::vector<Pick>& picks, Rows hidden);
+  void copy_pages(const std::vector<std::pair<int, int>>& copies);
 
-  std::shared_ptr<Program> encoder_, decoder_, head_;
-  Selector selector_;
+  std::shared_ptr<Program> encoder_, decoder_;
+  std::optional<Head> head_;
   int page_count_;
   Mapping pages_;
 };

@@ -62,13 +62,17 @@ void write_pages(Device& device, const PagedLayer& to, Rows keys, Rows values) {
   });
 }
 
-void attend_pages(Device& device, const PagedLayer& from, const AttentionSpec& spec, Rows queries, Rows out,
-                  Mapping& scratch) {
+void attend_pages(Device& device, const PagedLayer& from, const AttentionSpec& spec, Rows queries, Rows out) {
   int most_keys = 0;
-  for (const Segment& segment : from.segments) most_keys = std::max(most_keys, segment.keys);
+  for (const Segment& segment : from.segments) {
+    most_keys = std::max(most_keys, segment.keys);
+    const double seen = spec.causal ? segment.keys - (segment.rows - 1) / 2.0 : segment.keys;
+    device.meter.count(2.0 * segment.keys * from.layout.heads * from.layout.head_dim * sizeof(float),
+                       2 * seen * segment.rows * spec.heads * from.layout.head_dim);
+  }
   const size_t thread_floats =
       round_up(size_t{kQueryTile} * (round_up(most_keys, kPageTokens) + 2 * from.layout.value_stride), 1024);
-  float* const thread_scratch = scratch.hold_floats(thread_floats * device.pool.threads());
+  float* const thread_scratch = device.scratch.hold_floats(thread_floats * device.pool.threads());
 
   const int group = spec.heads / from.layout.heads;
   const std::vector<Task> tasks = split_into_tasks(from, 4 * kQueryTile);

@@ -42,7 +42,6 @@ struct AttentionSpec {
 
 void write_pages(Device& device, const PagedLayer& to, Rows keys, Rows values);
 
-void attend_pages(Device& device, const PagedLayer& from, const AttentionSpec& spec, Rows queries, Rows out,
-                  Mapping& scratch);
+void attend_pages(Device& device, const PagedLayer& from, const AttentionSpec& spec, Rows queries, Rows out);
 
 }  // namespace samewise

@@ -14,6 +14,12 @@
 
 namespace samewise {
 
+namespace avx512vnni {
+extern const KernelSet kernels;
+}
+namespace avx2vnni {
+extern const KernelSet kernels;
+}
 namespace avx512 {
 extern const KernelSet kernels;
 }
@@ -31,12 +37,12 @@ namespace {
 
 #if defined(SAMEWISE_X86)
 
-std::array<uint32_t, 4> cpuid(int leaf) {
+std::array<uint32_t, 4> cpuid(int leaf, int subleaf = 0) {
   std::array<uint32_t, 4> registers{};
 #if defined(_MSC_VER)
-  __cpuidex(reinterpret_cast<int*>(registers.data()), leaf, 0);
+  __cpuidex(reinterpret_cast<int*>(registers.data()), leaf, subleaf);
 #else
-  __cpuid_count(leaf, 0, registers[0], registers[1], registers[2], registers[3]);
+  __cpuid_count(leaf, subleaf, registers[0], registers[1], registers[2], registers[3]);
 #endif
   return registers;
 }
@@ -54,12 +60,21 @@ uint32_t registers_saved_by_system() {
 std::vector<const KernelSet*> vector_sets() {
   const auto has = [](uint32_t flags, uint32_t wanted) { return (flags & wanted) == wanted; };
   constexpr uint32_t kFma = 1 << 12, kXsave = 1 << 27, kAvx = 1 << 28, kF16c = 1 << 29, kAvx2 = 1 << 5,
-                     kAvx512 = 1 << 16;
+                     kAvx512 = 1 << 16 | 1 << 30, kAvx512Vnni = 1 << 11;
   if (cpuid(0)[0] < 7 || !has(cpuid(1)[2], kFma | kXsave | kAvx | kF16c)) return {};
   const uint32_t extended = cpuid(7)[1], saved = registers_saved_by_system();
   if (!has(extended, kAvx2) || !has(saved, 0x06)) return {};
-  if (!has(extended, kAvx512) || !has(saved, 0xe6)) return {&avx2::kernels};
-  return {&avx512::kernels, &avx2::kernels};
+  std::vector<const KernelSet*> sets;
+  if (has(extended, kAvx512) && has(saved, 0xe6)) {
+    if (has(cpuid(7)[2], kAvx512Vnni)) sets.push_back(&avx512vnni::kernels);
+    sets.push_back(&avx512::kernels);
+  }
+#if defined(SAMEWISE_AVX2VNNI)
+  constexpr uint32_t kAvx2Vnni = 1 << 4;
+  if (cpuid(7)[0] >= 1 && has(cpuid(7, 1)[0], kAvx2Vnni)) sets.push_back(&avx2vnni::kernels);
+#endif
+  sets.push_back(&avx2::kernels);
+  return sets;
 }
 
 constexpr uint64_t kStandardControl = 0x1f80;

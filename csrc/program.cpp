@@ -33,15 +33,10 @@ AttentionSpec make_spec(int heads, float scale, bool causal, const Program::Floa
   return spec;
 }
 
-// Few enough rows to stay in the second-level cache while the strips pass by.
-int rows_per_block(int rows, int depth) {
-  const int most = std::max(48, (256 << 10) / (depth * 4));
-  return std::min(rows, round_up(ceil_div(rows, ceil_div(rows, most)), 12));
-}
-
 }  // namespace
 
-Program::Program(std::shared_ptr<Device> device, PageLayout layout) : device(std::move(device)), layout(layout) {
+Program::Program(std::shared_ptr<Device> device, PageLayout layout, std::string name)
+ : device(std::move(device)), layout(layout), name_(std::move(name)) {
   require(this->device != nullptr, "a program needs a device");
 }
 
@@ -58,12 +53,13 @@ int Program::add_value(int width) {
   return static_cast<int>(values_.size()) - 1;
 }
 
-void Program::record(std::initializer_list<std::optional<int>> used, std::function<void(const Pass&)> operation) {
+void Program::record(const std::string& name, std::initializer_list<std::optional<int>> used, std::function<void(const Pass&)> operation) {
   require(!finished_, "the program is finished");
   for (const auto& value : used) {
     if (value) buffers_[values_[*value].buffer].last_use = operations_.size();
   }
-  operations_.push_back(std::move(operation));
+  operations_.push_back({name_ + ": " + name, std::move(operation)});
+  last_layer_ = {};
 }
 
 Rows Program::rows_of(int value) const {
@@ -76,19 +72,11 @@ float* Program::row_of(int value, size_t row) const {
   return rows.data + row * rows.stride;
 }
 
-template <class F>
-void Program::for_each_row(const Pass& pass, F f) {
-  constexpr int kBlock = 8;
-  device->pool.run(ceil_div(pass.rows, kBlock), [&](int block, int) {
-    for (int row = block * kBlock; row < std::min(pass.rows, (block + 1) * kBlock); ++row) f(row);
-  });
-}
-
 int Program::input(int width) {
   const int y = add_value(width);
-  record({}, [this, y, width](const Pass& pass) {
+  record("input", {}, [this, y, width](const Pass& pass) {
     require(pass.input_width == width, "the program's input has another width");
-    for_each_row(pass, [&](int row) { std::memcpy(row_of(y, row), pass.input[row], width * sizeof(float)); });
+    device->for_each_row(pass.rows, [&](int row) { std::memcpy(row_of(y, row), pass.input[row], width * sizeof(float)); });
   });
   return y;
 }
@@ -99,11 +87,11 @@ int Program::embed(std::shared_ptr<Matrix> table, bool by_position, int offset, 
           "no table on this device, or a bad offset");
   require(!residual || width(*residual) == table->depth, "the residual has another width than the table");
   const int y = add_value(table->depth);
-  record({residual}, [=](const Pass& pass) {
+  record("embedding", {residual}, [=](const Pass& pass) {
     const auto& ids = by_position ? pass.positions : pass.tokens;
     require(ids.size() == rows_, "these rows have no tokens");
     for (int id : ids) require(id >= 0 && id < table->outputs - offset, "a token or position is outside its table");
-    for_each_row(pass, [&](int row) {
+    device->for_each_row(pass.rows, [&](int row) {
       float* out = row_of(y, row);
       const float* added = residual ? row_of(*residual, row) : nullptr;
       table->read(ids[row] + offset, out);
@@ -118,9 +106,9 @@ int Program::norm(int x, Floats weight, Floats bias, float epsilon, bool centred
   require(weight.size() == count && (bias.empty() || bias.size() == count),
           "the norm has another width than its input");
   const int y = add_value(width(x));
-  record({x}, [=, weight = padded(std::move(weight)), bias = padded(std::move(bias))](const Pass& pass) {
+  record("norm", {x}, [=, weight = padded(std::move(weight)), bias = padded(std::move(bias))](const Pass& pass) {
     const Norm norm{weight.data(), data_or_null(bias), width(x), epsilon, scale, centred};
-    for_each_row(pass, [&](int row) { device->kernels.normalize(norm, row_of(x, row), row_of(y, row)); });
+    device->for_each_row(pass.rows, [&](int row) { device->kernels.normalize(norm, row_of(x, row), row_of(y, row)); });
   });
   return y;
 }
@@ -129,30 +117,13 @@ int Program::linear(int x, std::shared_ptr<Matrix> matrix, const Floats& bias, A
                     std::optional<int> residual) {
   require(matrix && matrix->device == device && matrix->depth == width(x), "the matrix does not fit its input");
   require(!residual || width(*residual) == matrix->outputs, "the residual has another width than the output");
-  const int columns = matrix->outputs * (matrix->gated ? 2 : 1), strips = matrix->strips();
-  require(bias.empty() || bias.size() == static_cast<size_t>(columns), "the bias has another width than the matrix");
-  Floats packed_bias(bias.empty() ? 0 : strips * kStripColumns);
-  for (size_t i = 0; i < bias.size(); ++i) packed_bias[matrix->column_of(static_cast<int>(i))] = bias[i];
-
+  const auto layer = std::make_shared<const Linear>(matrix, bias, activation);
   const int y = add_value(matrix->outputs);
-  record({x, residual}, [=](const Pass& pass) {
-    const Product product{rows_of(x),
-                          rows_of(y),
-                          residual ? rows_of(*residual) : Rows{},
-                          matrix->panels(),
-                          matrix->panel_bytes,
-                          matrix->storage,
-                          matrix->depth,
-                          data_or_null(packed_bias),
-                          activation,
-                          matrix->gated};
-    const int block = rows_per_block(pass.rows, matrix->depth), blocks = ceil_div(pass.rows, block);
-    require(1LL * blocks * strips <= INT32_MAX, "too many rows for this matrix");
-    device->pool.run(blocks * strips, [&](int task, int) {
-      const int first = task / strips * block;
-      device->kernels.multiply(product, first, std::min(block, pass.rows - first), task % strips);
-    });
+  const std::string sizes = std::to_string(matrix->depth) + " to " + std::to_string(matrix->outputs);
+  record((matrix->gated ? "gated linear " : "linear ") + sizes, {x, residual}, [=](const Pass& pass) {
+    layer->run(rows_of(x), pass.rows, residual ? rows_of(*residual) : Rows{}, rows_of(y));
   });
+  if (layer->is_plain() && !residual) last_layer_ = {layer, x, y};
   return y;
 }
 
@@ -165,9 +136,9 @@ int Program::slice(int x, int column, int count) {
 int Program::angles(Floats frequencies, float scale) {
   require(is_extent(frequencies.size()), "rope needs frequencies");
   const int half = static_cast<int>(frequencies.size()), y = add_value(2 * half);
-  record({}, [=](const Pass& pass) {
+  record("rope", {}, [=](const Pass& pass) {
     require(pass.positions.size() == rows_, "these rows have no positions");
-    for_each_row(pass, [&](int row) {
+    device->for_each_row(pass.rows, [&](int row) {
       float* out = row_of(y, row);
       for (int i = 0; i < half; ++i) {
         // The angle is rounded to float32 first, as transformers does.
@@ -183,8 +154,8 @@ int Program::rotate(int x, int angles) {
   const int head_dim = width(angles), heads = width(x) / head_dim;
   require(head_dim % 2 == 0 && heads * head_dim == width(x), "the angles do not fit the heads");
   const int y = add_value(width(x));
-  record({x, angles}, [=](const Pass& pass) {
-    for_each_row(pass, [&](int row) {
+  record("rope", {x, angles}, [=](const Pass& pass) {
+    device->for_each_row(pass.rows, [&](int row) {
       device->kernels.rotate(row_of(x, row), row_of(angles, row), heads, head_dim, row_of(y, row));
     });
   });
@@ -195,7 +166,7 @@ void Program::write_cache(int layer, int keys, int values) {
   require(layer >= 0 && layer < layout.layers, "the cache has no such layer");
   require(width(keys) == layout.heads * layout.head_dim && width(values) == width(keys),
           "keys and values do not fit the cache");
-  record({keys, values}, [=](const Pass& pass) {
+  record("cache write", {keys, values}, [=](const Pass& pass) {
     write_pages(*device, {layout, pass.pages, layer, pass.own}, rows_of(keys), rows_of(values));
   });
 }
@@ -205,9 +176,9 @@ int Program::attend_cache(int queries, int layer, Keys keys, float scale, const 
   require(width(queries) % (layout.heads * layout.head_dim) == 0, "the queries do not fit the cache's heads");
   const AttentionSpec spec = make_spec(width(queries) / layout.head_dim, scale, keys == Keys::own, bias);
   const int y = add_value(width(queries));
-  record({queries}, [=](const Pass& pass) {
+  record(keys == Keys::own ? "attention" : "cross-attention", {queries}, [=](const Pass& pass) {
     const PagedLayer from{layout, pass.pages, layer, keys == Keys::own ? pass.own : pass.source};
-    attend_pages(*device, from, spec, rows_of(queries), rows_of(y), attention_scratch_);
+    attend_pages(*device, from, spec, rows_of(queries), rows_of(y));
   });
   return y;
 }
@@ -218,7 +189,7 @@ int Program::attend_within(int queries, int keys, int values, int heads, float s
   const PageLayout local(1, heads, width(queries) / heads);
   const AttentionSpec spec = make_spec(heads, scale, false, bias);
   const int y = add_value(width(queries));
-  record({queries, keys, values}, [=](const Pass& pass) {
+  record("attention", {queries, keys, values}, [=](const Pass& pass) {
     // The keys go through pages of their own, which last for this operation only.
     std::vector<int32_t> numbers(pass.rows / kPageTokens + pass.own.size());
     std::iota(numbers.begin(), numbers.end(), 0);
@@ -230,14 +201,14 @@ int Program::attend_within(int queries, int keys, int values, int heads, float s
     }
     const PagedLayer paged{local, local_pages_.hold_floats(numbers.size() * local.page_floats), 0, segments};
     write_pages(*device, paged, rows_of(keys), rows_of(values));
-    attend_pages(*device, paged, spec, rows_of(queries), rows_of(y), attention_scratch_);
+    attend_pages(*device, paged, spec, rows_of(queries), rows_of(y));
   });
   return y;
 }
 
 void Program::observe(int x, std::function<void(const Floats&)> observer) {
   const int count = width(x);
-  record({x}, [=](const Pass& pass) {
+  record("trace", {x}, [=](const Pass& pass) {
     Floats values;
     for (int row = 0; row < pass.rows; ++row) values.insert(values.end(), row_of(x, row), row_of(x, row) + count);
     observer(values);
@@ -261,16 +232,29 @@ void Program::finish(std::optional<int> result) {
       *slot = &buffer;
     }
   }
+  if (result != last_layer_.output) last_layer_ = {};
   result_ = result;
   finished_ = true;
 }
 
-Rows Program::run(const Pass& pass) {
+void Program::run_first(size_t count, const Pass& pass) {
   require(finished_ && is_extent(pass.rows), "a run needs a finished program and from 1 to 2**24 rows");
   rows_ = pass.rows;
   workspace_.hold_floats(floats_per_row_ * rows_ + kStripColumns);
-  for (const auto& operation : operations_) operation(pass);
+  for (size_t i = 0; i < count; ++i) {
+    const Meter::Section section(device->meter, operations_[i].name);
+    operations_[i].run(pass);
+  }
+}
+
+Rows Program::run(const Pass& pass) {
+  run_first(operations_.size(), pass);
   return result_ ? rows_of(*result_) : Rows{};
+}
+
+std::pair<Rows, Rows> Program::run_up_to_last_layer(const Pass& pass) {
+  run_first(operations_.size() - 1, pass);
+  return {rows_of(last_layer_.input), rows_of(last_layer_.output)};
 }
 
 }  // namespace samewise

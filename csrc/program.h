@@ -4,9 +4,10 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "matrix.h"
+#include "linear.h"
 #include "pages.h"
 
 namespace samewise {
@@ -30,7 +31,7 @@ class Program {
  public:
   using Floats = std::vector<float>;
 
-  Program(std::shared_ptr<Device> device, PageLayout layout);
+  Program(std::shared_ptr<Device> device, PageLayout layout, std::string name);
 
   int input(int width);
   int embed(std::shared_ptr<Matrix> table, bool by_position, int offset, float scale, std::optional<int> residual);
@@ -56,6 +57,12 @@ class Program {
   // Returns the result, which lasts until the next run. The caller holds the device's turn.
   Rows run(const Pass& pass);
 
+  // The last operation, if it is a plain layer that gives the result. Otherwise null.
+  std::shared_ptr<const Linear> last_layer() const { return last_layer_.layer; }
+
+  // Only if there is one. Returns its input, and the room for its output.
+  std::pair<Rows, Rows> run_up_to_last_layer(const Pass& pass);
+
   int result_width() const { return result_ ? width(*result_) : 0; }
 
   const std::shared_ptr<Device> device;
@@ -69,21 +76,30 @@ class Program {
   struct Value {
     int buffer, column, width;
   };
+  struct Operation {
+    std::string name;
+    std::function<void(const Pass&)> run;
+  };
+  struct LastLayer {
+    std::shared_ptr<const Linear> layer;
+    int input, output;
+  };
 
   int add_value(int width);
-  void record(std::initializer_list<std::optional<int>> used, std::function<void(const Pass&)> operation);
+  void record(const std::string& name, std::initializer_list<std::optional<int>> used, std::function<void(const Pass&)> operation);
   Rows rows_of(int value) const;
   float* row_of(int value, size_t row) const;
-  template <class F>
-  void for_each_row(const Pass& pass, F f);
+  void run_first(size_t count, const Pass& pass);
 
+  const std::string name_;
   std::vector<Buffer> buffers_;
   std::vector<Value> values_;
-  std::vector<std::function<void(const Pass&)>> operations_;
+  std::vector<Operation> operations_;
+  LastLayer last_layer_{};
   std::optional<int> result_;
   bool finished_ = false;
   size_t floats_per_row_ = 0, rows_ = 0;
-  Mapping workspace_, attention_scratch_, local_pages_;
+  Mapping workspace_, local_pages_;
 };
 
 }  // namespace samewise

@@ -184,6 +184,21 @@ void ThreadPool::forget_crew_after_fork() {
 }
 
 void ThreadPool::run_erased(int count, const void* task, Call call) {
+  if (!busy_seconds) return run_untimed(count, task, call);
+  struct alignas(128) Busy {
+    std::chrono::duration<double> time{};
+  };
+  std::vector<Busy> busy(threads_);
+  const auto timed = [&](int index, int thread) {
+    const auto start = std::chrono::steady_clock::now();
+    call(task, index, thread);
+    busy[thread].time += std::chrono::steady_clock::now() - start;
+  };
+  run_untimed(count, &timed, invoke<decltype(timed)>);
+  for (const Busy& each : busy) *busy_seconds += each.time.count();
+}
+
+void ThreadPool::run_untimed(int count, const void* task, Call call) {
   if (count <= 1 || threads_ == 1) {
     for (int index = 0; index < count; ++index) call(task, index, 0);
     return;

@@ -19,15 +19,29 @@ class ThreadPool {
   // Calls task(index, thread) for each index below `count`. Passes on the first exception of a task.
   template <class Task>
   void run(int count, const Task& task) {
-    run_erased(count, &task,
-               [](const void* erased, int index, int thread) { (*static_cast<const Task*>(erased))(index, thread); });
+    run_erased(count, &task, invoke<Task>);
   }
+
+  // Whether a thread that has done this task would normally not go on to the next.
+  bool ends_a_share(int index, int count) const {
+    const long long next = index + 1, thread = (next * threads_ + count - 1) / count;
+    return count * thread / threads_ == next;
+  }
+
+  // While it is set, this grows by the time that all threads spend in tasks.
+  double* busy_seconds = nullptr;
 
  private:
   using Call = void (*)(const void*, int, int);
   class Crew;
 
+  template <class Task>
+  static void invoke(const void* task, int index, int thread) {
+    (*static_cast<const Task*>(task))(index, thread);
+  }
+
   void run_erased(int count, const void* task, Call call);
+  void run_untimed(int count, const void* task, Call call);
   void forget_crew_after_fork();
 
   int threads_;

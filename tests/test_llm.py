@@ -82,7 +82,7 @@ def test_a_bad_call_is_refused_before_any_of_it_is_queued(tiny, monkeypatch, fam
     ("options", "message"),
     [
         ({"tensor_parallel_size": 2}, "no tensor parallelism"),
-        ({"quantization": "awq"}, "quantization='awq' is not supported"),
+        ({"quantization": "awq"}, "quantization.*'awq'.*int8|quantization.*int8.*'awq'"),
         ({"trust_remote_code": True}, "never runs a model's own code"),
         ({"max_model_length": 5}, "Did you mean max_model_len"),
         ({"temperature": 1}, "pass it to generate"),
@@ -228,7 +228,7 @@ def test_threads_share_an_engine(tiny):
 def test_closing_fails_what_is_in_flight_and_frees_the_runner(endless):
     stream = endless.stream(PROMPT, **ENDLESS)
     next(stream)
-    runner = inspect(endless, lambda scheduler: weakref.ref(scheduler._runner))
+    runner = inspect(endless, lambda scheduler: weakref.ref(scheduler.runner))
     endless.close()
     with pytest.raises(GenerationError, match="closed"):
         list(stream)

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set.
 #include "kernels/attend.h"
+#include "kernels/limits.h"
 #include "kernels/multiply.h"
 #include "kernels/rowwise.h"
 #include "kernels/scores.h"
@@ -11,7 +12,7 @@ namespace samewise::SAMEWISE_SET {
 
 extern const KernelSet kernels;
 const KernelSet kernels = {SAMEWISE_NAME(SAMEWISE_SET),
-                           multiply,
+                           sizeof(CodeBlock), multiply, multiply_panel, quantize,
                            normalize,
                            rotate,
                            attend,
@@ -20,6 +21,6 @@ const KernelSet kernels = {SAMEWISE_NAME(SAMEWISE_SET),
                            log_sum_exp,
                            find_above,
                            exponentiate,
-                           add_gumbel_noise};
+                           add_gumbel_noise, add_slack, read_memory, multiply_in_registers};
 
 }  // namespace samewise::SAMEWISE_SET

@@ -13,14 +13,22 @@ constexpr int kLanes = 16;
 constexpr int kPageTokens = kLanes;
 constexpr int kStripColumns = 2 * kLanes;  // The unit of a matrix product: two panels.
 constexpr int kQueryTile = 6;              // The most queries that attention holds scores for at once.
+constexpr int kBlockDepth = 4 * kLanes;    // How many activations share a scale in an integer product.
+constexpr int kWeightOffset = 128;         // An 8-bit weight is stored with this added.
 
-enum class Storage { float32, bfloat16, float16 };
+enum class Storage { float32, bfloat16, float16, int8 };
 enum class Activation { none, relu, gelu, gelu_tanh, silu };
 
 // A matrix of activations. Each row can be read for a whole strip past its last column.
 struct Rows {
   float* data;
   size_t stride;
+};
+
+// Rows rounded to 8 bits, in blocks of the set's own format: every row's first block, then every row's second.
+struct Codes {
+  char* data;
+  size_t rows;
 };
 
 // y = activation(x W + bias) + residual. When gated, a strip's second panel multiplies its first.
@@ -33,6 +41,14 @@ struct Product {
   const float* bias;
   Activation activation;
   bool gated;
+  Codes codes;          // For int8, in place of x.
+  const float* scales;  // For int8, one for each column.
+};
+
+// Upper bounds on a row of logits: estimate + by_error * error + by_norm * norm + bias, for each token.
+struct Slack {
+  const float *error, *norm, *bias;
+  float by_error, by_norm;
 };
 
 struct Norm {
@@ -67,7 +83,11 @@ struct Attention {
 
 struct KernelSet {
   const char* name;
-  void (*multiply)(const Product&, int first_row, int rows, int strip);
+  int code_block_bytes;
+  // `next` is the strip's worth of weights to fetch meanwhile.
+  void (*multiply)(const Product&, int first_row, int rows, int strip, const char* next);
+  void (*multiply_panel)(const Product&, int row, int panel, float* y);  // Not for int8, and only with the bias.
+  void (*quantize)(const float* x, int depth, Codes, int row, float* errors);  // `errors` may be null.
   void (*normalize)(const Norm&, const float* x, float* y);
   void (*rotate)(const float* x, const float* cos_sin, int heads, int head_dim, float* y);
   void (*attend)(const Attention&);
@@ -78,7 +98,12 @@ struct KernelSet {
   float (*log_sum_exp)(const float* x, int count, float maximum);           // Of x - maximum.
   int (*find_above)(const float* x, int from, int count, float threshold);  // `count` if there is none.
   void (*exponentiate)(const float* x, int count, float maximum, float log_sum, float* y);
-  void (*add_gumbel_noise)(const float* x, int count, uint64_t key, float* y);
+  void (*add_gumbel_noise)(const float* x, int first_token, int count, uint64_t key, float* y);
+  void (*add_slack)(const Slack&, const float* estimates, int count, float* y);
+
+  // Nothing but reading, and nothing but multiply-adds: the limits that a profile compares with.
+  float (*read_memory)(const float* from, size_t count);
+  double (*multiply_in_registers)(bool integer, int steps, float* sink);  // Returns how many multiply-adds it made.
 };
 
 }  // namespace samewise

@@ -1,6 +1,7 @@
 // Matrix products over packed panels; matrix.h describes the layout.
 #pragma once
 
+#include "kernels/integer.h"
 #include "kernels/tile.h"
 #include "simd/math.h"
 
@@ -55,8 +56,10 @@ inline void finish_rows(const Product& p, const float* sums, int first_row, int 
   const int panels = p.gated ? 1 : 2;
   for (int r = 0; r < rows; ++r) {
     const auto biased = [&](int panel) {
-      const Vec sum = load(sums + r * kStripColumns + panel * kLanes);
-      return p.bias ? sum + load(p.bias + strip * kStripColumns + panel * kLanes) : sum;
+      const int column = strip * kStripColumns + panel * kLanes;
+      Vec sum = load(sums + r * kStripColumns + panel * kLanes);
+      if (p.scales) sum = sum * load(p.scales + column);
+      return p.bias ? sum + load(p.bias + column) : sum;
     };
     for (int panel = 0; panel < panels; ++panel) {
       const size_t row = first_row + r, column = (strip * panels + panel) * kLanes;
@@ -69,21 +72,29 @@ inline void finish_rows(const Product& p, const float* sums, int first_row, int 
 }
 
 template <Storage S>
-void multiply_strip(const Product& p, int first_row, int rows, int strip) {
-  constexpr size_t kPairBytes = S == Storage::float32 ? 128 : 64;
+void multiply_strip(const Product& p, int first_row, int rows, int strip, const char* next) {
+  constexpr bool kInteger = S == Storage::int8;
+  constexpr size_t kStepBytes = S == Storage::float32 ? 128 : 64;
+  constexpr int kMostRows = kInteger ? kIntegerTileRows : kTileRows;
   const char* panels = p.panels + 2 * strip * p.panel_bytes;
-  const int tiles = (rows + kTileRows - 1) / kTileRows;
+  const int tiles = (rows + kMostRows - 1) / kMostRows;
   // The tiles share out the fetching of the next strip, so that memory works while they compute.
-  const size_t ahead_step = (kPairBytes + tiles - 1) / tiles, ahead_share = ahead_step * (p.depth / 2);
-  uintptr_t ahead = reinterpret_cast<uintptr_t>(panels) + 2 * p.panel_bytes;
+  const size_t ahead_step = (kStepBytes + tiles - 1) / tiles, ahead_share = ahead_step * (p.panel_bytes / kStepBytes);
+  uintptr_t ahead = reinterpret_cast<uintptr_t>(next);
   for (int t = 0, row = first_row; t < tiles; ++t, ahead += ahead_share) {
     const int height = (first_row + rows - row) / (tiles - t);
-    alignas(64) float sums[kTileRows * kStripColumns];
-    with_constant<kTileRows>(height, [&](auto fixed) {
-      constexpr int kHeight = decltype(fixed)::value, kWidth = tile_width(kHeight, 2);
+    alignas(64) float sums[kMostRows * kStripColumns];
+    with_constant<kMostRows>(height, [&](auto fixed) {
+      constexpr int kHeight = decltype(fixed)::value;
+      constexpr int kWidth = tile_width(kHeight, 2, kInteger ? kIntegerAccumulators : kAccumulators);
       for (int c = 0; c < 2; c += kWidth) {
-        multiply_tile<S, kHeight, kWidth>(p, p.x.data + row * p.x.stride, panels + c * p.panel_bytes,
-                                          ahead + c * p.panel_bytes, ahead_step, sums + c * kLanes);
+        const size_t offset = c * p.panel_bytes;
+        if constexpr (kInteger) {
+          multiply_integer_tile<kHeight, kWidth>(p, row, panels + offset, ahead + offset, ahead_step, sums + c * kLanes);
+        } else {
+          multiply_tile<S, kHeight, kWidth>(p, p.x.data + row * p.x.stride, panels + offset, ahead + offset, ahead_step,
+                                            sums + c * kLanes);
+        }
       }
     });
     finish_rows(p, sums, row, height, strip);
@@ -91,15 +102,28 @@ void multiply_strip(const Product& p, int first_row, int rows, int strip) {
   }
 }
 
-inline void multiply(const Product& p, int first_row, int rows, int strip) {
+inline void multiply(const Product& p, int first_row, int rows, int strip, const char* next) {
   switch (p.storage) {
     case Storage::float32:
-      return multiply_strip<Storage::float32>(p, first_row, rows, strip);
+      return multiply_strip<Storage::float32>(p, first_row, rows, strip, next);
     case Storage::bfloat16:
-      return multiply_strip<Storage::bfloat16>(p, first_row, rows, strip);
+      return multiply_strip<Storage::bfloat16>(p, first_row, rows, strip, next);
     case Storage::float16:
-      return multiply_strip<Storage::float16>(p, first_row, rows, strip);
+      return multiply_strip<Storage::float16>(p, first_row, rows, strip, next);
+    case Storage::int8:
+      return multiply_strip<Storage::int8>(p, first_row, rows, strip, next);
   }
+}
+
+inline void multiply_panel(const Product& p, int row, int panel, float* y) {
+  constexpr int kLead = 2048;
+  const auto tile = p.storage == Storage::float32    ? multiply_tile<Storage::float32, 1, 1>
+                    : p.storage == Storage::bfloat16 ? multiply_tile<Storage::bfloat16, 1, 1>
+                                                     : multiply_tile<Storage::float16, 1, 1>;
+  const char* weights = p.panels + panel * p.panel_bytes;
+  tile(p, p.x.data + row * p.x.stride, weights, reinterpret_cast<uintptr_t>(weights) + kLead,
+       p.storage == Storage::float32 ? 128 : 64, y);
+  if (p.bias) store(y, load(y) + load(p.bias + panel * kLanes));
 }
 
 }  // namespace samewise::SAMEWISE_SET

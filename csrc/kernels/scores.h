@@ -57,14 +57,14 @@ SAMEWISE_INLINE uint32_t scramble(uint32_t x) {
 }
 
 // Each token's noise is -log(-log(1 - u)), for a uniform u that depends on the key and the token alone.
-inline void add_gumbel_noise(const float* x, int count, uint64_t key, float* y) {
+inline void add_gumbel_noise(const float* x, int first_token, int count, uint64_t key, float* y) {
   constexpr int kBlock = 8 * kLanes;
   const auto low = static_cast<uint32_t>(key), high = static_cast<uint32_t>(key >> 32);
   for (int start = 0; start < count; start += kBlock) {
     // Both u and 1 - u come from the integer: a rare token wins only on a tiny u, which 1 - u would round away.
     float uniform[kBlock], complement[kBlock];
     for (int i = 0; i < kBlock; ++i) {
-      const uint32_t bits = scramble(scramble(static_cast<uint32_t>(start + i) ^ low) + high);
+      const uint32_t bits = scramble(scramble(static_cast<uint32_t>(first_token + start + i) ^ low) + high);
       uniform[i] = (static_cast<float>(static_cast<int32_t>(bits >> 1)) + 0.5f) * 0x1p-31f;
       complement[i] = (static_cast<float>(static_cast<int32_t>(~bits >> 1)) + 0.5f) * 0x1p-31f;
     }
@@ -74,6 +74,14 @@ inline void add_gumbel_noise(const float* x, int count, uint64_t key, float* y) 
           if_less(u, splat(0.25f), log_ratio(u / (splat(2) - u)), splat(0) - log(load(complement + i)));
       store(y + start + i, load(x + start + i) - log(exponential));
     }
+  }
+}
+
+inline void add_slack(const Slack& slack, const float* estimates, int count, float* y) {
+  const Vec by_error = splat(slack.by_error), by_norm = splat(slack.by_norm);
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec bound = fma(by_error, load(slack.error + i), fma(by_norm, load(slack.norm + i), load(estimates + i)));
+    store(y + i, slack.bias ? bound + load(slack.bias + i) : bound);
   }
 }
 

@@ -22,13 +22,13 @@ SAMEWISE_INLINE void with_constant(int count, F f) {
 }
 
 // How many Vecs of columns, up to `most`, fit in registers beside each other for this many rows.
-constexpr int tile_width(int rows, int most) {
-  return most == 1 || rows * most <= kAccumulators ? most : tile_width(rows, most / 2);
+constexpr int tile_width(int rows, int most, int accumulators = kAccumulators) {
+  return most == 1 || rows * most <= accumulators ? most : tile_width(rows, most / 2, accumulators);
 }
 
-template <int Height, int Width>
-struct Tile {
-  Vec sums[Height][Width];
+template <class Sum, int Height, int Width>
+struct Grid {
+  Sum sums[Height][Width];
 
   template <class F>
   SAMEWISE_INLINE void for_each(F f) {
@@ -38,6 +38,11 @@ struct Tile {
       for (int c = 0; c < Width; ++c) f(sums[r][c], r, c);
     }
   }
+};
+
+template <int Height, int Width>
+struct Tile : Grid<Vec, Height, Width> {
+  using Grid<Vec, Height, Width>::for_each;
 
   SAMEWISE_INLINE void clear() {
     for_each([](Vec& sum, int, int) { sum = splat(0); });

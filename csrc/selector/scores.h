@@ -22,10 +22,13 @@ class Scores {
 
   int size() const { return size_; }
   const float* data() const { return data_; }
+  float* panel(int index) { return data_ + index * kLanes; }
+  const KernelSet& kernels() const { return kernels_; }
 
-  void assign(const float* values) {
-    std::copy_n(values, size_, data_);
-    std::fill(data_ + size_, data_ + round_up(size_, kLanes), -INFINITY);
+  void assign(const float* values) { std::copy_n(values, size_, data_), ban_padding(); }
+
+  void assign_bounds(const float* estimates, const Slack& slack) {
+    kernels_.add_slack(slack, estimates, size_, data_), ban_padding();
   }
 
   float& operator[](int token) const {
@@ -62,7 +65,7 @@ class Scores {
     kernels_.exponentiate(from.data_, size_, normalizer.maximum, normalizer.log_sum, data_);
   }
 
-  void assign_with_noise(const Scores& from, uint64_t key) { kernels_.add_gumbel_noise(from.data_, size_, key, data_); }
+  void assign_with_noise(const Scores& from, uint64_t key) { kernels_.add_gumbel_noise(from.data_, 0, size_, key, data_); }
 
   float exp(float x) const {
     float lanes[kLanes] = {x};
@@ -102,6 +105,17 @@ class Scores {
     return tokens;
   }
 
+  // The first few runs of sixteen tokens in which a score is at least `mark`.
+  std::vector<int> panels_reaching(float mark, size_t most) const {
+    const float just_below = std::nextafter(mark, -INFINITY);
+    std::vector<int> panels;
+    for (int token = 0; panels.size() < most && (token = next_above(token, just_below)) < size_;) {
+      panels.push_back(token / kLanes);
+      token = (token / kLanes + 1) * kLanes;
+    }
+    return panels;
+  }
+
   // The token's place in that order, from 1.
   int rank(int token) const {
     const float score = (*this)[token], just_below = std::nextafter(score, -INFINITY);
@@ -111,6 +125,8 @@ class Scores {
   }
 
  private:
+  void ban_padding() { std::fill(data_ + size_, data_ + round_up(size_, kLanes), -INFINITY); }
+
   int next_above(int from, float threshold) const { return kernels_.find_above(data_, from, size_, threshold); }
 
   const KernelSet& kernels_;

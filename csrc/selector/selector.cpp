@@ -17,8 +17,6 @@ uint64_t mix(uint64_t x) {
   return x ^ x >> 31;
 }
 
-uint64_t noise_key(const Pick& pick) { return mix(mix(mix(pick.rules->seed) ^ pick.stream) ^ pick.output.size()); }
-
 // Gives the chosen tokens their logprobs and ranks under these scores, and lists the likeliest.
 void measure(const Rules& rules, const Scores& scores, Normalizer normalizer, Choice& choice) {
   for (Candidate& candidate : choice.chosen) {
@@ -56,6 +54,10 @@ Failure process(const Pick& pick, Scores scores, Scores scratch) {
   return Failure::none;
 }
 
+}  // namespace
+
+uint64_t noise_key(const Pick& pick) { return mix(mix(mix(pick.rules->seed) ^ pick.stream) ^ pick.output.size()); }
+
 Choice choose(const Pick& pick, const float* logits, Scores scores, Scores scratch) {
   const Rules& rules = *pick.rules;
   scores.assign(logits);
@@ -72,7 +74,7 @@ Choice choose(const Pick& pick, const float* logits, Scores scores, Scores scrat
   Choice choice;
   for (int token : keys.best(rules.candidates)) {
     if (!std::isfinite(scores[token])) return {Failure::not_finite, {}, {}};
-    choice.chosen.push_back({token, raw.logprob(logits[token]), 0, pick.sum + scores[token], pick.sum + keys[token]});
+    choice.chosen.push_back({token, measures_raw ? raw.logprob(logits[token]) : 0, 0, pick.sum + scores[token], pick.sum + keys[token]});
   }
   if (choice.chosen.empty()) return {Failure::all_masked, {}, {}};
 
@@ -81,24 +83,6 @@ Choice choose(const Pick& pick, const float* logits, Scores scores, Scores scrat
   if (rules.logprobs_mode == LogprobsMode::temperature_logprobs) scores.divide(rules.temperature);
   measure(rules, scores, measures_raw ? raw : scores.normalizer(), choice);
   return choice;
-}
-
-}  // namespace
-
-Selector::Selector(std::shared_ptr<Device> device) : device(std::move(device)) {
-  require(this->device != nullptr, "a selector needs a device");
-}
-
-void Selector::select(const Pick* picks, const std::vector<const float*>& logits, int vocabulary, Choice* choices) {
-  require(is_extent(vocabulary), "the vocabulary must have from 1 to 2**24 tokens");
-  const size_t stride = round_up(vocabulary, kLanes);
-  float* const scratch = scratch_.hold_floats(2 * stride * device->pool.threads());
-  device->pool.run(static_cast<int>(logits.size()), [&](int i, int thread) {
-    const auto row = [&](int which) {
-      return Scores(device->kernels, scratch + (2 * thread + which) * stride, vocabulary);
-    };
-    choices[i] = choose(picks[i], logits[i], row(0), row(1));
-  });
 }
 
 }  // namespace samewise

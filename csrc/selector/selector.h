@@ -1,25 +1,24 @@
 // From a row of logits to a few tokens. Every backend ends its step here.
 #pragma once
 
-#include <memory>
-#include <vector>
-
 #include "device.h"
 #include "selector/pick.h"
+#include "selector/scores.h"
 
 namespace samewise {
 
-class Selector {
- public:
-  explicit Selector(std::shared_ptr<Device> device);
+Choice choose(const Pick& pick, const float* logits, Scores scores, Scores scratch);
 
-  // Pick i is made on logits[i]. The caller holds the device's turn.
-  void select(const Pick* picks, const std::vector<const float*>& logits, int vocabulary, Choice* choices);
-
-  const std::shared_ptr<Device> device;
-
- private:
-  Mapping scratch_;
-};
+// Calls f(index, scores, scratch) on the device's threads, each with two rows of its own. The caller holds the turn.
+template <class F>
+void for_each_pick(Device& device, size_t picks, int vocabulary, F f) {
+  require(is_extent(vocabulary), "the vocabulary must have from 1 to 2**24 tokens");
+  const size_t stride = round_up(vocabulary, kLanes);
+  float* const memory = device.scratch.hold_floats(2 * stride * device.pool.threads());
+  device.pool.run(static_cast<int>(picks), [&](int index, int thread) {
+    const auto row = [&](int which) { return Scores(device.kernels, memory + (2 * thread + which) * stride, vocabulary); };
+    f(index, row(0), row(1));
+  });
+}
 
 }  // namespace samewise

@@ -2,9 +2,13 @@
 
 #include <immintrin.h>
 
+#if defined(SAMEWISE_BUILD_avx2vnni)
+#define SAMEWISE_SET avx2vnni
+#else
 #define SAMEWISE_SET avx2
+#endif
 
-namespace samewise::avx2 {
+namespace samewise::SAMEWISE_SET {
 
 constexpr int kAccumulators = 6, kTileRows = 6;
 
@@ -48,4 +52,78 @@ SAMEWISE_INLINE Vec shift_right(Vec a) {
           _mm256_castsi256_ps(_mm256_srli_epi32(_mm256_castps_si256(a.hi), N))};
 }
 
-}  // namespace samewise::avx2
+template <class Combine>
+SAMEWISE_INLINE float reduce(Vec x, Combine combine) {
+  const auto join = [&](__m256 a, __m256 b) { return combine(Vec{a, a}, Vec{b, b}).lo; };
+  __m256 y = join(x.lo, x.hi);
+  y = join(y, _mm256_permute2f128_ps(y, y, 1));
+  y = join(y, _mm256_permute_ps(y, 0x4e));
+  return _mm256_cvtss_f32(join(y, _mm256_permute_ps(y, 0xb1)));
+}
+
+struct Ints {
+  __m256i lo, hi;
+};
+
+SAMEWISE_INLINE Ints splat_int(int32_t x) { return {_mm256_set1_epi32(x), _mm256_set1_epi32(x)}; }
+SAMEWISE_INLINE Vec to_floats(Ints a) { return {_mm256_cvtepi32_ps(a.lo), _mm256_cvtepi32_ps(a.hi)}; }
+SAMEWISE_INLINE Ints load_words(const char* p) {
+  const auto* words = reinterpret_cast<const __m256i*>(p);
+  return {_mm256_loadu_si256(words), _mm256_loadu_si256(words + 1)};
+}
+SAMEWISE_INLINE __m256i splat_word(const void* p) {
+  int32_t word;
+  std::memcpy(&word, p, sizeof word);
+  return _mm256_set1_epi32(word);
+}
+SAMEWISE_INLINE __m256i to_shorts(__m256 lo, __m256 hi) {
+  return _mm256_permute4x64_epi64(_mm256_packs_epi32(_mm256_cvtps_epi32(lo), _mm256_cvtps_epi32(hi)), 0xd8);
+}
+
+#if defined(SAMEWISE_BUILD_avx2vnni)
+
+constexpr int kIntegerAccumulators = 6, kIntegerTileRows = 6;
+using Code = int8_t;
+using Quads = Ints;
+
+SAMEWISE_INLINE void store_codes(Code* p, Vec a) {
+  const __m256i shorts = to_shorts(a.lo, a.hi);
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p),
+                   _mm_packs_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1)));
+}
+SAMEWISE_INLINE Quads load_quads(const char* p) { return load_words(p); }
+SAMEWISE_INLINE Ints dot(Ints sums, Quads w, const Code* x) {
+  return {_mm256_dpbusd_avx_epi32(sums.lo, w.lo, splat_word(x)), _mm256_dpbusd_avx_epi32(sums.hi, w.hi, splat_word(x))};
+}
+
+#else
+
+// The instruction that multiplies bytes saturates, so both sides widen to 16 bits. A mask and a shift split a lane's
+// weights into (0, 2) and (1, 3), and the codes are stored in that order.
+constexpr int kIntegerAccumulators = 4, kIntegerTileRows = 4;
+using Code = int16_t;
+struct Quads {
+  Ints even, odd;
+};
+
+SAMEWISE_INLINE void store_codes(Code* p, Vec a) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p),
+                      to_shorts(_mm256_permute_ps(a.lo, 0xd8), _mm256_permute_ps(a.hi, 0xd8)));
+}
+SAMEWISE_INLINE Quads load_quads(const char* p) {
+  const Ints bytes = load_words(p);
+  const __m256i low = _mm256_set1_epi16(0xff);
+  return {{_mm256_and_si256(bytes.lo, low), _mm256_and_si256(bytes.hi, low)},
+          {_mm256_srli_epi16(bytes.lo, 8), _mm256_srli_epi16(bytes.hi, 8)}};
+}
+SAMEWISE_INLINE Ints dot(Ints sums, Quads w, const Code* x) {
+  const auto add = [](Ints to, Ints weights, __m256i pair) {
+    return Ints{_mm256_add_epi32(to.lo, _mm256_madd_epi16(weights.lo, pair)),
+                _mm256_add_epi32(to.hi, _mm256_madd_epi16(weights.hi, pair))};
+  };
+  return add(add(sums, w.even, splat_word(x)), w.odd, splat_word(x + 2));
+}
+
+#endif
+
+}  // namespace samewise::SAMEWISE_SET

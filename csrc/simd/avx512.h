@@ -2,9 +2,13 @@
 
 #include <immintrin.h>
 
+#if defined(SAMEWISE_BUILD_avx512vnni)
+#define SAMEWISE_SET avx512vnni
+#else
 #define SAMEWISE_SET avx512
+#endif
 
-namespace samewise::avx512 {
+namespace samewise::SAMEWISE_SET {
 
 constexpr int kAccumulators = 24, kTileRows = 12;
 
@@ -43,4 +47,62 @@ SAMEWISE_INLINE Vec shift_right(Vec a) {
   return from_bits(_mm512_srli_epi32(bits(a), N));
 }
 
-}  // namespace samewise::avx512
+template <class Combine>
+SAMEWISE_INLINE float reduce(Vec x, Combine combine) {
+  x = combine(x, Vec{_mm512_shuffle_f32x4(x.v, x.v, 0x4e)});
+  x = combine(x, Vec{_mm512_shuffle_f32x4(x.v, x.v, 0xb1)});
+  x = combine(x, Vec{_mm512_permute_ps(x.v, 0x4e)});
+  return _mm512_cvtss_f32(combine(x, Vec{_mm512_permute_ps(x.v, 0xb1)}).v);
+}
+
+struct Ints {
+  __m512i v;
+};
+
+SAMEWISE_INLINE Ints splat_int(int32_t x) { return {_mm512_set1_epi32(x)}; }
+SAMEWISE_INLINE Vec to_floats(Ints a) { return {_mm512_cvtepi32_ps(a.v)}; }
+SAMEWISE_INLINE __m512i splat_word(const void* p) {
+  int32_t word;
+  std::memcpy(&word, p, sizeof word);
+  return _mm512_set1_epi32(word);
+}
+
+#if defined(SAMEWISE_BUILD_avx512vnni)
+
+constexpr int kIntegerAccumulators = 24, kIntegerTileRows = 12;
+using Code = int8_t;
+using Quads = Ints;
+
+SAMEWISE_INLINE void store_codes(Code* p, Vec a) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(a.v)));
+}
+SAMEWISE_INLINE Quads load_quads(const char* p) { return {_mm512_loadu_si512(p)}; }
+SAMEWISE_INLINE Ints dot(Ints sums, Quads w, const Code* x) {
+  return {_mm512_dpbusd_epi32(sums.v, w.v, splat_word(x))};
+}
+
+#else
+
+// As in avx2.h.
+constexpr int kIntegerAccumulators = 20, kIntegerTileRows = 10;
+using Code = int16_t;
+struct Quads {
+  __m512i even, odd;
+};
+
+SAMEWISE_INLINE void store_codes(Code* p, Vec a) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p),
+                      _mm512_cvtepi32_epi16(_mm512_cvtps_epi32(_mm512_permute_ps(a.v, 0xd8))));
+}
+SAMEWISE_INLINE Quads load_quads(const char* p) {
+  const __m512i bytes = _mm512_loadu_si512(p);
+  return {_mm512_and_si512(bytes, _mm512_set1_epi16(0xff)), _mm512_srli_epi16(bytes, 8)};
+}
+SAMEWISE_INLINE Ints dot(Ints sums, Quads w, const Code* x) {
+  return {_mm512_add_epi32(sums.v, _mm512_add_epi32(_mm512_madd_epi16(w.even, splat_word(x)),
+                                                    _mm512_madd_epi16(w.odd, splat_word(x + 2))))};
+}
+
+#endif
+
+}  // namespace samewise::SAMEWISE_SET

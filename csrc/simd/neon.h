@@ -69,4 +69,46 @@ SAMEWISE_INLINE Vec shift_right(Vec a) {
   return each([](auto x) { return from_bits(vshrq_n_u32(bits(x), N)); }, a);
 }
 
+template <class Combine>
+SAMEWISE_INLINE float reduce(Vec x, Combine combine) {
+  const auto join = [&](float32x4_t a, float32x4_t b) { return combine(Vec{{a, a, a, a}}, Vec{{b, b, b, b}}).q[0]; };
+  float32x4_t y = join(join(x.q[0], x.q[2]), join(x.q[1], x.q[3]));
+  y = join(y, vextq_f32(y, y, 2));
+  return vgetq_lane_f32(join(y, vextq_f32(y, y, 1)), 0);
+}
+
+constexpr int kIntegerAccumulators = 4, kIntegerTileRows = 4;
+using Code = int16_t;
+struct Ints {
+  int32x4_t q[4];
+};
+// The lanes' k-th weights, in two halves.
+struct Quads {
+  int16x8_t low[4], high[4];
+};
+
+SAMEWISE_INLINE Ints splat_int(int32_t x) { return {{vdupq_n_s32(x), vdupq_n_s32(x), vdupq_n_s32(x), vdupq_n_s32(x)}}; }
+SAMEWISE_INLINE Vec to_floats(Ints a) {
+  return {{vcvtq_f32_s32(a.q[0]), vcvtq_f32_s32(a.q[1]), vcvtq_f32_s32(a.q[2]), vcvtq_f32_s32(a.q[3])}};
+}
+SAMEWISE_INLINE void store_codes(Code* p, Vec a) {
+  for (int i = 0; i < 4; ++i) vst1_s16(p + 4 * i, vmovn_s32(vcvtq_s32_f32(a.q[i])));
+}
+SAMEWISE_INLINE Quads load_quads(const char* p) {
+  const uint8x16x4_t bytes = vld4q_u8(reinterpret_cast<const uint8_t*>(p));
+  Quads w;
+  for (int k = 0; k < 4; ++k) {
+    w.low[k] = vreinterpretq_s16_u16(vmovl_u8(vget_low_u8(bytes.val[k])));
+    w.high[k] = vreinterpretq_s16_u16(vmovl_high_u8(bytes.val[k]));
+  }
+  return w;
+}
+SAMEWISE_INLINE Ints dot(Ints sums, Quads w, const Code* x) {
+  for (int k = 0; k < 4; ++k) {
+    sums = {{vmlal_n_s16(sums.q[0], vget_low_s16(w.low[k]), x[k]), vmlal_high_n_s16(sums.q[1], w.low[k], x[k]),
+             vmlal_n_s16(sums.q[2], vget_low_s16(w.high[k]), x[k]), vmlal_high_n_s16(sums.q[3], w.high[k], x[k])}};
+  }
+  return sums;
+}
+
 }  // namespace samewise::neon

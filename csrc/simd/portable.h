@@ -75,4 +75,40 @@ inline Vec shift_right(Vec a) {
   return each([](float x) { return from_bits(to_bits(x) >> N); }, a);
 }
 
+template <class Combine>
+inline float reduce(Vec x, Combine combine) {
+  for (int half = 8; half > 0; half /= 2) {
+    Vec upper = x;
+    std::memcpy(upper.lane, x.lane + half, half * sizeof(float));
+    x = combine(x, upper);
+  }
+  return x.lane[0];
+}
+
+constexpr int kIntegerAccumulators = 2, kIntegerTileRows = 2;
+using Code = int8_t;
+using Quads = const unsigned char*;
+struct Ints {
+  int32_t lane[16];
+};
+
+inline Ints splat_int(int32_t x) {
+  Ints result;
+  for (int32_t& lane : result.lane) lane = x;
+  return result;
+}
+inline Vec to_floats(const Ints& a) {
+  Vec result;
+  for (int i = 0; i < 16; ++i) result.lane[i] = static_cast<float>(a.lane[i]);
+  return result;
+}
+inline void store_codes(Code* p, const Vec& a) {
+  for (int i = 0; i < 16; ++i) p[i] = static_cast<Code>(std::isnan(a.lane[i]) ? 0 : a.lane[i]);
+}
+inline Quads load_quads(const char* p) { return reinterpret_cast<Quads>(p); }
+inline Ints dot(Ints sums, Quads w, const Code* x) {
+  for (int i = 0; i < 16; ++i, w += 4) sums.lane[i] += w[0] * x[0] + w[1] * x[1] + w[2] * x[2] + w[3] * x[3];
+  return sums;
+}
+
 }  // namespace samewise::portable

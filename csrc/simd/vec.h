@@ -7,6 +7,14 @@
 //   if_less(a, b, x, y)        `a < b ? x : y`
 //   any_greater(a, b)
 //   shift_left<N>, shift_right<N>, bit_and, bit_or   on the lanes' bits
+//   reduce(x, combine)         lane i with lane i + 8, then i + 4, i + 2 and i + 1: the one tree of every reduction
+//
+// and for integer products, which are exact on every set:
+//   kIntegerAccumulators, kIntegerTileRows
+//   Code, store_codes          how this set keeps activations from -127 to 127
+//   Quads, load_quads          four unsigned bytes of weights in each lane
+//   Ints, splat_int, to_floats
+//   dot(sums, quads, codes)    adds to each lane the products of its four weights with four codes
 #pragma once
 
 #include <cstddef>
@@ -16,14 +24,16 @@
 #if defined(_MSC_VER)
 #define SAMEWISE_INLINE __forceinline
 #define SAMEWISE_UNROLL
+#define SAMEWISE_ROLLED
 #else
 #define SAMEWISE_INLINE inline __attribute__((always_inline))
 #define SAMEWISE_UNROLL _Pragma("GCC unroll 16")
+#define SAMEWISE_ROLLED _Pragma("GCC unroll 1")
 #endif
 
-#if defined(SAMEWISE_BUILD_avx512)
+#if defined(SAMEWISE_BUILD_avx512) || defined(SAMEWISE_BUILD_avx512vnni)
 #include "simd/avx512.h"
-#elif defined(SAMEWISE_BUILD_avx2)
+#elif defined(SAMEWISE_BUILD_avx2) || defined(SAMEWISE_BUILD_avx2vnni)
 #include "simd/avx2.h"
 #elif defined(SAMEWISE_BUILD_neon)
 #include "simd/neon.h"
@@ -37,7 +47,7 @@ namespace samewise::SAMEWISE_SET {
 SAMEWISE_INLINE void prefetch(uintptr_t address) {
 #if !defined(_MSC_VER)
   __builtin_prefetch(reinterpret_cast<const void*>(address));
-#elif defined(SAMEWISE_BUILD_avx2) || defined(SAMEWISE_BUILD_avx512)
+#elif !defined(SAMEWISE_BUILD_portable)
   _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T0);
 #endif
 }
@@ -66,22 +76,12 @@ SAMEWISE_INLINE void store_up_to(float* to, int remaining, Vec x) {
   std::memcpy(to, lanes, remaining * sizeof(float));
 }
 
-// The one tree that every reduction across lanes uses.
-template <class Combine>
-SAMEWISE_INLINE float reduce(Vec x, Combine combine) {
-  float lanes[16];
-  store(lanes, x);
-  for (int i = 0; i < 8; ++i) lanes[i] = combine(lanes[i], lanes[i + 8]);
-  for (int i = 0; i < 4; ++i) lanes[i] = combine(lanes[i], lanes[i + 4]);
-  return combine(combine(lanes[0], lanes[2]), combine(lanes[1], lanes[3]));
-}
-
 SAMEWISE_INLINE float sum_lanes(Vec x) {
-  return reduce(x, [](float a, float b) { return a + b; });
+  return reduce(x, [](Vec a, Vec b) { return a + b; });
 }
 
 SAMEWISE_INLINE float max_lanes(Vec x) {
-  return reduce(x, [](float a, float b) { return a > b ? a : b; });
+  return reduce(x, [](Vec a, Vec b) { return max(a, b); });
 }
 
 }  // namespace samewise::SAMEWISE_SET

@@ -131,10 +131,9 @@ class Suite {
       for (int i = -reach - kLanes; i < reach + kLanes; ++i) centre[i] = centre[std::clamp(i, -reach, reach)];
     }
     const std::vector<Segment> written{{0, keys, 0, numbers.data(), keys}}, read{{0, tokens, 19, numbers.data(), keys}};
-    Mapping scratch;
     write_pages(*device_, {layout, pages.data(), 0, written}, {k.data(), stride}, {v.data(), stride});
     attend_pages(*device_, {layout, pages.data(), 0, read}, {2, 0.25f, causal, bias, reach}, {q.data(), stride},
-                 {out.data(), stride}, scratch);
+                 {out.data(), stride});
     for (int query = 0; query < 2 * tokens; ++query) {
       const int token = query / 2, head = query % 2, position = 19 + token;
       const size_t at = token * stride + head * head_dim;
@@ -165,7 +164,7 @@ class Suite {
     for (int i = 0; i < count; ++i) expect("exponentiate", y[i], std::exp(1.0 * x[i] - highest));
 
     // Only the range of the noise is checked here, and its bits; the Python tests check its distribution.
-    kernels_.add_gumbel_noise(x.data(), count, state_, noisy.data());
+    kernels_.add_gumbel_noise(x.data(), 0, count, state_, noisy.data());
     for (int i = 0; i < count; ++i) expect("noise", noisy[i], std::clamp(noisy[i], x[i] - 3.2f, x[i] + 22.3f));
 
     expect("all_finite", kernels_.all_finite(x.data(), count), 1);

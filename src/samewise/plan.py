@@ -87,6 +87,8 @@ class Runner(Protocol):
     """How many pages' worth of tokens it may hold."""
     idle_pages: int
     """How many of them may stay filled only for the prefix cache."""
+    free_tokens: int
+    """A step with this many tokens takes hardly longer than with one, and gives each the same bits. 0 if not."""
 
     def step(self, plan: StepPlan) -> list[Choice]:
         """One choice for each pick."""

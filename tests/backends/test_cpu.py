@@ -12,7 +12,7 @@ from tests.support.models import edit_tensors
 
 
 def runner_of(llm):
-    return inspect(llm, lambda scheduler: scheduler._runner)
+    return inspect(llm, lambda scheduler: scheduler.runner)
 
 
 @pytest.mark.parametrize("exact_in", ["float32", "bfloat16", "float16"])
@@ -107,4 +107,4 @@ def test_the_bindings_refuse_weights_that_do_not_fit():
         (0, np.zeros((4, 3), "H")),
     ]:
         with pytest.raises(ValueError, match="weights"):
-            matrix.fill(first, array)
+            matrix.fill(first, array, _native.Storage.float32)

@@ -13,7 +13,7 @@ from scipy import stats
 from samewise import LLM, _native
 from samewise.plan import LogprobsMode, Pick, Rules
 
-SELECTOR = _native.Selector(_native.Device(_native.instruction_sets()[0], 2))
+DEVICE = _native.Device(_native.instruction_sets()[0], 2)
 WARPERS = {
     "top_k": (hf.TopKLogitsWarper, [1, 5, 50, 2000]),
     "top_p": (hf.TopPLogitsWarper, [0.01, 0.5, 0.9, 0.99]),
@@ -34,7 +34,7 @@ def kept(logits, keep=1, **filters):
         logprobs_mode=LogprobsMode.processed_logprobs,
         **filters,
     )
-    [choice] = SELECTOR.select(logits[None], [Pick(0, rules, [])])
+    [choice] = _native.select(DEVICE, logits[None], [Pick(0, rules, [])])
     return {candidate.token for candidate in choice.likeliest if candidate.logprob > -math.inf}
 
 
@@ -48,7 +48,7 @@ def warp(logits, keep=1, **filters):
 def draws(logits, count, **rules):
     picks = [Pick(0, Rules(do_sample=True, seed=seed, **rules), [0] * (seed % 3), seed % 5) for seed in range(count)]
     return np.bincount(
-        [choice.chosen[0].token for choice in SELECTOR.select(logits[None], picks)], minlength=len(logits)
+        [choice.chosen[0].token for choice in _native.select(DEVICE, logits[None], picks)], minlength=len(logits)
     )
 
 
@@ -88,7 +88,7 @@ def test_filters_apply_in_transformers_order():
 def test_top_k_keeps_ties_and_the_arg_max_takes_the_lowest_id():
     logits = np.array([0, 2, 1, 2, 1, -1], np.float32)
     assert kept(logits, top_k=3) == {1, 2, 3, 4}
-    assert SELECTOR.select(logits[None], [Pick(0, Rules(), [])])[0].chosen[0].token == 1
+    assert _native.select(DEVICE, logits[None], [Pick(0, Rules(), [])])[0].chosen[0].token == 1
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_neighbouring_seeds_streams_and_positions_are_independent():
 
     def draw(seed, stream, position):
         return (
-            SELECTOR.select(flat, [Pick(0, Rules(do_sample=True, seed=seed), [0] * position, stream)])[0]
+            _native.select(DEVICE, flat, [Pick(0, Rules(do_sample=True, seed=seed), [0] * position, stream)])[0]
             .chosen[0]
             .token
         )

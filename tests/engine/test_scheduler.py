@@ -13,12 +13,12 @@ from samewise.engine import Group, Limits, Scheduler
 from samewise.frontend import Planner
 from samewise.plan import PAGE_TOKENS
 
-SELECTOR = _native.Selector(_native.Device("portable", 1))
+DEVICE = _native.Device("portable", 1)
 
 
 def choose(contexts, picks):
     rows = [np.random.default_rng(zlib.crc32(repr(context).encode())).normal(0, 3, 32) for context in contexts]
-    return SELECTOR.select(np.array(rows, np.float32).reshape(-1, 32), picks)
+    return _native.select(DEVICE, np.array(rows, np.float32).reshape(-1, 32), picks)
 
 
 class PagedRunner:

@@ -14,7 +14,7 @@ _BLOCK_ROWS = 256  # Bounds the memory of the logits.
 class Selection:
     def __init__(self) -> None:
         # One thread, since PyTorch's own keep the other cores busy between its operations.
-        self._selector = _native.Selector(_native.Device(machine.instruction_set(), 1))
+        self._device = _native.Device(machine.instruction_set(), 1)
 
     def choose(self, picks: Sequence[Pick], logits_at: Callable[[list[int]], Any]) -> list[Choice]:
         """`logits_at` gives a row for each of some positions."""
@@ -22,7 +22,7 @@ class Selection:
         runs = ((position, list(run)) for position, run in groupby(picks, lambda pick: pick.position))
         while block := list(islice(runs, _BLOCK_ROWS)):
             logits = logits_at([position for position, _ in block]).float().contiguous().cpu().numpy()
-            choices += self._selector.select(
-                logits, [pick._replace(position=row) for row, (_, run) in enumerate(block) for pick in run]
+            choices += _native.select(
+                self._device, logits, [pick._replace(position=row) for row, (_, run) in enumerate(block) for pick in run]
             )
         return choices

@@ -12,6 +12,7 @@ from samewise.cli.compare import compare
 from samewise.cli.explain import explain
 from samewise.cli.flags import SETTING_PANELS, refuse_valued_switches, with_declared_flags
 from samewise.cli.generate import generate
+from samewise.cli.profile import profile
 from samewise.cli.serve import serve
 from samewise.cli.terminal import say
 from samewise.errors import InputError, SamewiseError
@@ -27,7 +28,7 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (generate, explain, compare):
+for _command in (generate, explain, compare, profile):
     _app.command(no_args_is_help=True)(with_declared_flags(_command, SETTING_PANELS, {}))
 _app.command()(with_declared_flags(serve, {}, {"Server": SERVER_OPTIONS}))
 

@@ -1,5 +1,7 @@
 from collections.abc import Sequence
+from functools import cached_property
 
+from samewise.decoding.drafts import Drafter
 from samewise.decoding.hypothesis import Delivery
 from samewise.decoding.request import Request
 from samewise.decoding.search import Search
@@ -22,6 +24,23 @@ class SampleSearch(Search):
         hypothesis = self.live[row]
         mask = hypothesis.mask()
         return [Pick(position, self._rules, hypothesis.tokens, stream, 0.0, mask) for stream in self._streams[row]]
+
+    @cached_property
+    def _drafter(self) -> Drafter:
+        return Drafter(self.request)
+
+    def draft(self, most: int, position: int) -> tuple[list[int], list[Pick]]:
+        request, output = self.request, self.live[0].tokens
+        most = min(most, request["max_tokens"] - len(output) - 1)
+        if request.rows > 1 or request.grammar or most <= 0:
+            return [], []
+        draft = self._drafter.propose(output, most)
+        return draft, [Pick(position + i, self._rules, output + draft[: i + 1]) for i in range(len(draft))]
+
+    def has_chosen(self, guess: int) -> bool:
+        if is_right := self.live[0].tokens[-1] == guess:
+            self._drafter.reward()
+        return is_right
 
     def advance(self, choices: Sequence[Choice]) -> list[int] | None:
         going = []

@@ -61,6 +61,14 @@ class Search(ABC):
     def picks(self, row: int, position: int) -> list[Pick]:
         """For the row's next token. Its last token is at `position` in the step."""
 
+    def draft(self, most: int, position: int) -> tuple[list[int], list[Pick]]:
+        """Guesses at the only row's next tokens, to run from `position` in the step, and a pick after each."""
+        return [], []
+
+    def has_chosen(self, guess: int) -> bool:
+        """Whether the last token is this guess. If so, the choice that follows the guess may advance the search."""
+        return False
+
     @abstractmethod
     def advance(self, choices: Sequence[Choice]) -> list[int] | None:
         """Takes the choices for all rows' picks. Returns each live row's parent, or None if the rows stay as they are.

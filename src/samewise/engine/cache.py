@@ -92,13 +92,34 @@ class Cache:
             shared, pages[-1] = pages[-1], pool.allocate()
             self.plan.copies.append((shared, pages[-1]))
             pool.release([shared])
-        while len(pages) * PAGE_TOKENS < end:
-            pages.append(pool.allocate())
-        for full in range(start // PAGE_TOKENS, end // PAGE_TOKENS):
-            row.key = chain(row.key, group.tokens(index, full * PAGE_TOKENS, (full + 1) * PAGE_TOKENS))
-            self._remember(row.key, pages[full])
-        row.computed = end
+        self._hold(row, end)
+        self._settle(group, index, end)
         self.plan.spans.append(Span(group.tokens(index, start, end), start, pages, group.source, row.id))
+
+    def try_out(self, group: Group, draft: list[int]) -> None:
+        """Lengthens the span just planned for the group's only row. The guesses count for nothing until `accept`."""
+        self._hold(group.rows[0], group.length + len(draft))
+        self.plan.spans[-1].tokens.extend(draft)
+
+    def accept(self, group: Group) -> None:
+        """The next guess has become the row's last token."""
+        self._settle(group, 0, group.length)
+
+    def drop_guesses(self, group: Group) -> None:
+        for row in group.rows:
+            self.pool.release(row.pages[pages_for(row.computed) :])
+            del row.pages[pages_for(row.computed) :]
+
+    def _hold(self, row: Row, tokens: int) -> None:
+        while len(row.pages) * PAGE_TOKENS < tokens:
+            row.pages.append(self.pool.allocate())
+
+    def _settle(self, group: Group, index: int, end: int) -> None:
+        row = group.rows[index]
+        for full in range(row.computed // PAGE_TOKENS, end // PAGE_TOKENS):
+            row.key = chain(row.key, group.tokens(index, full * PAGE_TOKENS, (full + 1) * PAGE_TOKENS))
+            self._remember(row.key, row.pages[full])
+        row.computed = end
 
     def _remember(self, key: bytes, page: int) -> None:
         if self._reuses:

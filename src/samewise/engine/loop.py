@@ -3,8 +3,9 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from samewise.engine.group import Group, Progress
 from samewise.engine.scheduler import Scheduler
@@ -12,6 +13,7 @@ from samewise.errors import GenerationError, InputError, first_line
 
 _log = logging.getLogger("samewise")
 
+T = TypeVar("T")
 Command = Callable[[Scheduler], None]
 
 
@@ -64,6 +66,22 @@ class Engine:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, args=[self._scheduler], name="samewise", daemon=True)
                 self._thread.start()
+
+    def call(self, function: Callable[[Scheduler], T]) -> T:
+        """Like `post`, but waits, and passes on the result or the error."""
+        future: Future[T] = Future()
+
+        def command(scheduler: Scheduler) -> None:
+            try:
+                future.set_result(function(scheduler))
+            except Exception as error:
+                future.set_exception(error)
+
+        self.post(command)
+        while not wait([future], timeout=0.1).done:
+            if self._scheduler is None:
+                raise InputError(self._end)
+        return future.result()
 
     def close(self) -> None:
         with self._posting:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from samewise.engine.cache import Cache, pages_for
 from samewise.engine.group import Group, Progress
 from samewise.errors import GenerationError, first_line
-from samewise.plan import Choice, Pick, Runner, StepPlan
+from samewise.plan import PAGE_TOKENS, Choice, Pick, Runner, StepPlan
 
 _log = logging.getLogger("samewise")
 
@@ -19,27 +19,29 @@ class Limits:
     step_tokens: int
     """A step takes no more work once it has this many. A source, or a group's next tokens, is never split."""
     reuses_prefixes: bool = True
+    speculates: bool = True
 
 
 class _Turn(NamedTuple):
-    """A group's part in a step: its picks start with those on the prompt."""
+    """A group's part in a step: its picks start with those on the prompt, and end with one for each guess."""
 
     group: Group
     prompt_picks: int
     picks: int
     advances: bool
+    draft: Sequence[int]
 
 
 class Scheduler:
     """Continuous batching. The oldest groups are served first, and the youngest give way when pages run out."""
 
     def __init__(self, runner: Runner, limits: Limits) -> None:
-        self._runner, self._limits = runner, limits
+        self.runner, self._limits = runner, limits
         self.cache = Cache(runner, limits.reuses_prefixes)
         self.waiting: deque[Group] = deque()
         self.running: list[Group] = []
-        self.preemptions = 0
-        self._budget = self._position = 0
+        self.steps = self.preemptions = self.right_guesses = 0
+        self._budget = self._position = self._spare = 0
         self._news: deque[tuple[Group, Progress]] = deque()
 
     @property
@@ -65,10 +67,11 @@ class Scheduler:
             plan, self.cache.plan = self.cache.plan, StepPlan()
             # Only now, so that the listeners' threads take the GIL while the runner has no need of it.
             self._tell()
-            choices = self._runner.step(plan) if turns or plan.released else []
+            choices = self.runner.step(plan) if turns or plan.released else []
         except Exception as cause:
             self._recover(cause)
             return
+        self.steps += bool(turns)
         first = 0
         for turn in turns:
             self._advance(turn, choices[first : first + turn.picks])
@@ -81,6 +84,7 @@ class Scheduler:
 
     def _plan(self) -> list[_Turn]:
         self._budget, self._position = self._limits.step_tokens, 0
+        self._spare = self._count_spare_tokens()
         turns: list[_Turn] = []
         preemptions = self.preemptions
         while len(turns) < len(self.running) and self._budget > 0:
@@ -98,6 +102,13 @@ class Scheduler:
             rows += group.search.request.rows
             turns.append(self._admit(group))
         return turns
+
+    def _count_spare_tokens(self) -> int:
+        """How many guesses the step can carry for next to nothing."""
+        free = min(self.runner.free_tokens, PAGE_TOKENS, self._budget) if self._limits.speculates else 0
+        if self.waiting or len(self.running) >= free:
+            return 0
+        return free - sum(len(group.rows) for group in self.running)
 
     def _fits(self, group: Group, rows: int) -> bool:
         """With a page to spare for each row, so that it is not preempted at once. Any group fits alone."""
@@ -119,7 +130,7 @@ class Scheduler:
         """Rows catch up in chunks, and take their last tokens in one step, since the search needs all their choices."""
         search, rows, length, cache = group.search, group.rows, group.length, self.cache
         behind = length * len(rows) - sum(row.computed for row in rows)
-        advances = behind <= max(self._budget, len(rows)) or not self._runner.paged
+        advances = behind <= max(self._budget, len(rows)) or not self.runner.paged
         picks: list[Pick] = []
         prompt_picks = 0
         for index, row in enumerate(rows):
@@ -137,24 +148,46 @@ class Scheduler:
             self._budget -= end - start
             if advances:
                 picks += search.picks(index, self._position - 1)
+        draft: Sequence[int] = ()
+        if advances and self._spare > 0 and cache.pool.available > len(self.running):
+            draft, checks = search.draft(self._spare, self._position)
+            picks += checks
+            if draft:
+                cache.try_out(group, draft)
+            self._position += len(draft)
+            self._spare -= len(draft)
         cache.plan.picks += picks
-        return _Turn(group, prompt_picks, len(picks), advances)
+        return _Turn(group, prompt_picks, len(picks), advances, draft)
 
     def _advance(self, turn: _Turn, choices: Sequence[Choice]) -> None:
-        group, search = turn.group, turn.group.search
+        group, search, guessed = turn.group, turn.group.search, len(choices) - len(turn.draft)
         try:
             if turn.prompt_picks:
                 search.take_prompt_choices(choices[: turn.prompt_picks])
-            if not turn.advances:
+            if turn.advances:
+                self._take(group, choices[turn.prompt_picks : guessed])
+            if not turn.draft:
                 return
-            group.metrics.token_times.append(time.monotonic())
-            if (parents := search.advance(choices[turn.prompt_picks :])) is not None:
-                self.cache.branch(group, parents)
-            if search.live and not group.streams:
-                return
-            progress = Progress(search.drain(), not search.live)
+            for guess, choice in zip(turn.draft, choices[guessed:], strict=True):
+                if not (search.live and search.has_chosen(guess)):
+                    break
+                self.right_guesses += 1
+                self.cache.accept(group)
+                self._take(group, [choice])
+            self.cache.drop_guesses(group)
         except Exception as cause:
-            progress = Progress([], True, _as_generation_error(cause))
+            self._report(group, Progress([], True, _as_generation_error(cause)))
+
+    def _take(self, group: Group, choices: Sequence[Choice]) -> None:
+        """One token for each row."""
+        search = group.search
+        group.metrics.token_times.append(time.monotonic())
+        if (parents := search.advance(choices)) is not None:
+            self.cache.branch(group, parents)
+        if group.streams or not search.live:
+            self._report(group, Progress(search.drain(), not search.live))
+
+    def _report(self, group: Group, progress: Progress) -> None:
         if progress.finished:
             self._remove(group)
         if progress.pieces or progress.finished:
@@ -176,7 +209,7 @@ class Scheduler:
         """A failed step leaves pages half written, so their groups fail and nothing is found again."""
         self.cache.plan = StepPlan()
         self.cache.forget()
-        self._fail(self.running.copy(), _as_generation_error(cause))
+        self._fail([*(self.running or self.waiting)], _as_generation_error(cause))
 
     def _fail(self, groups: list[Group], error: GenerationError) -> None:
         self.abort(groups)

@@ -34,6 +34,11 @@ class Profile:
         self.backend = choose_backend(
             options["backend"], options["device"], model_type, is_known=models.is_known(model_type)
         )
+        if options["quantization"] and self.backend.name != "cpu":
+            raise InputError(
+                f"Only the cpu backend has int8, and this model runs on {self.backend.name}, {self.backend.reason}. "
+                "Leave out `quantization`."
+            )
         self.family: models.Family | None = None
         if self.backend.name == "transformers":
             from samewise.backends.transformers import loading

@@ -25,4 +25,4 @@ def open_runner(
         return TorchRunner(model, tensors, device=options["device"], **shared)
     from samewise.backends.cpu import CpuRunner
 
-    return CpuRunner(model, tensors, **shared)
+    return CpuRunner(model, tensors, quantization=options["quantization"], screens=options["enable_vocabulary_screening"], **shared)

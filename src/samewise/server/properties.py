@@ -24,7 +24,8 @@ _RENAMED = {
 }
 _KNOWN = OPTIONS | {option.name: option for option in SERVER_OPTIONS}
 # The engine refuses these by name, unless they are off.
-_LACKING = ("tensor_parallel_size", "quantization", "trust_remote_code", "enable_lora")
+_LACKING = ("tensor_parallel_size", "trust_remote_code", "enable_lora")
+_OFF = ("max", "1", "false", "none")
 # To LMI a task is a kind of pipeline.
 _PIPELINES = ("text-generation", "text2text-generation", "conversational")
 
@@ -54,11 +55,13 @@ def read_deployment(folder: Path, environment: Mapping[str, str]) -> Deployment:
     for key, text in entries.items():
         name = key.removeprefix("option.") if key.startswith("option.") else ""
         name = _RENAMED.get(name, name)
+        if name == "quantization" and text.lower() in _OFF:
+            continue
         if name in _KNOWN and not (name == "task" and text in _PIPELINES):
             kind = _KNOWN[name].kind
             options[name] = kind.from_text(text.lower() if isinstance(kind, Flag) else text)
         elif name in _LACKING:
-            options[name] = {"max": None, "1": None, "false": None, "none": None}.get(text.lower(), text)
+            options[name] = None if text.lower() in _OFF else text
         else:
             ignored.append(key)
     return Deployment(str(folder / model) if (folder / model).is_dir() else model, options, ignored)

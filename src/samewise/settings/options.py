@@ -32,12 +32,18 @@ RUN_OPTIONS = [
     Field("device", Device(), None, "Where PyTorch runs. A GPU makes auto take the torch backend."),
     Field("dtype", OneOf("auto", "float32", "bfloat16", "float16", spellings=_DTYPES), "auto",
           "auto loses nothing. Any other type rounds the weights to it, and on torch the products' inputs too."),
+    Field("quantization", OneOf("int8"), None,
+          "Round the weights and the products' inputs to 8 bits. Faster, and no longer transformers' answer."),
     Field("threads", Integer(1, 1024), None, "Compute threads. Unset: the cores that this process may use."),
     Field("max_num_seqs", Integer(1), 256, "The most sequences that run at once."),
     Field("max_num_batched_tokens", Integer(1, 1 << 16), 512, "The tokens in one step."),
     Field("kv_cache_memory_bytes", Integer(1, 1 << 60), None,
           "The cache's limit. Unset: a quarter of the RAM, or half a GPU's."),
     Field("enable_prefix_caching", Flag(), True, "Reuse the work on prompts and sources that come again."),
+    Field("enable_vocabulary_screening", Flag(), True,
+          "Compute only the logits that can win, where that is enough. No output changes."),
+    Field("enable_speculation", Flag(), True,
+          "In a small batch, try out tokens that the text so far suggests. No output changes."),
     Field("seed", FIELDS["seed"].kind, None, "Fixes the seeds that requests without one draw."),
 ]
 # fmt: on
@@ -52,7 +58,6 @@ _HARMLESS = (
 _LACKING: dict[str, tuple[Any, str]] = {
     "tensor_parallel_size": (1, "samewise has no tensor parallelism. Run one engine for each machine."),
     "pipeline_parallel_size": (1, "samewise has no pipeline parallelism. Run one engine for each machine."),
-    "quantization": (None, "samewise runs unquantized weights only. Leave it out."),
     "trust_remote_code": (False, "samewise never runs a model's own code. Leave it out."),
     "skip_tokenizer_init": (False, "samewise needs a tokenizer. Name one with `tokenizer`."),
     "enable_lora": (False, "samewise has no adapters. Merge the adapter into the model."),

@@ -7,6 +7,10 @@ from samewise.checkpoint.tensors import Tensors
 from samewise.ops import Model
 from samewise.plan import Choice, StepPlan
 
+# How many rows a product takes while it waits for 16-bit weights anyway. The shortcuts stay off on the sets that are
+# missing here, where nobody has timed them.
+_FREE_TOKENS = {"avx512vnni": 6, "avx512": 6, "avx2vnni": 3, "avx2": 3}
+
 
 class CpuRunner:
     """Records a model's three programs once, then runs each step in one native call without the GIL."""
@@ -14,7 +18,8 @@ class CpuRunner:
     paged = True
 
     def __init__(
-        self, model: Model, tensors: Tensors, *, dtype: str, threads: int | None, cache_bytes: int | None
+        self, model: Model, tensors: Tensors, *, dtype: str, threads: int | None, cache_bytes: int | None,
+        quantization: str | None, screens: bool,
     ) -> None:
         self.instruction_set, self.threads = machine.instruction_set(), threads or machine.usable_cores()
         shape = model.shape
@@ -22,9 +27,9 @@ class CpuRunner:
         self.pages = machine.count_pages(cache_bytes, layout.page_bytes, machine.usable_memory())
         self.idle_pages = machine.IDLE_BYTES // layout.page_bytes
 
-        device = _native.Device(self.instruction_set, self.threads)
-        weights = Weights(device, Layers(tensors, dtype))
-        encoder, decoder, head = (Recorder(_native.Program(device, layout), weights) for _ in range(3))
+        self.device = device = _native.Device(self.instruction_set, self.threads)
+        weights = Weights(device, Layers(tensors, dtype), quantizes=quantization == "int8")
+        encoder, decoder, head = (Recorder(_native.Program(device, layout, name), weights) for name in ("encoder", "decoder", "head"))
         if shape.has_encoder:
             model.encode(encoder)
             encoder.program.finish(None)
@@ -33,8 +38,15 @@ class CpuRunner:
         head.program.finish(model.logits(head, head.program.input(decoder.program.width(hidden))))
         self.storage = sorted({matrix.storage.name for matrix in weights.matrices.values()})
         self._model = _native.Model(
-            encoder.program if shape.has_encoder else None, decoder.program, head.program, self.pages
+            encoder.program if shape.has_encoder else None, decoder.program, head.program, self.pages,
+            screens=screens and self.instruction_set in _FREE_TOKENS,
         )
+        self.free_tokens = _FREE_TOKENS.get(self.instruction_set, 0) * (2 if self.storage == ["float32"] else 1)
+
+    @property
+    def screened(self) -> int:
+        """How many choices were made without the whole output layer."""
+        return self._model.screened
 
     def __str__(self) -> str:
         return f"{self.instruction_set}, {self.threads} threads, weights in {' and '.join(self.storage)}"

@@ -12,27 +12,26 @@ from samewise.ops import Dense
 
 
 class Weights:
-    def __init__(self, device: Device, layers: Layers) -> None:
-        self._device, self.layers = device, layers
+    def __init__(self, device: Device, layers: Layers, *, quantizes: bool) -> None:
+        self._device, self.layers, self._quantizes = device, layers, quantizes
         # By the tensors that each holds, in order, so that a tied head shares the embedding's panels.
         self.matrices: dict[tuple[tuple[str, ...], bool], Matrix] = {}
 
-    def matrix(self, layers: Sequence[Dense], *, gated: bool = False) -> Matrix:
-        """One matrix with the outputs of all the layers; or, if gated, of its two halves."""
+    def matrix(self, layers: Sequence[Dense], *, gated: bool = False, exact: bool = False) -> Matrix:
+        """One matrix with the outputs of all the layers; or, if gated, of its two halves. `exact` spares it int8."""
         key = self.layers.names(layers), gated
         if key not in self.matrices:
-            self.matrices[key] = self._pack(layers, gated)
+            self.matrices[key] = self._pack(layers, gated, exact)
         return self.matrices[key]
 
-    def _pack(self, layers: Sequence[Dense], gated: bool) -> Matrix:
+    def _pack(self, layers: Sequence[Dense], gated: bool, exact: bool) -> Matrix:
         arrays = self.layers.matrices(layers)
-        storage = self._storage(arrays)
+        storage = Storage.int8 if self._quantizes and not exact else self._storage(arrays)
         outputs = layers[0].outputs if gated else sum(layer.outputs for layer in layers)
         matrix, first = Matrix(self._device, outputs, layers[0].inputs, storage, gated), 0
         for array, layer in zip(arrays, layers, strict=True):
-            is_narrow = storage != Storage.float32 and array.dtype.name == storage.name
-            array = array.view(np.uint16) if is_narrow else array.astype(np.float32, copy=False)
-            matrix.fill(first, array.T if layer.transposed else array)
+            bits = array if array.dtype == np.float32 else array.view(np.uint16)
+            matrix.fill(first, bits.T if layer.transposed else bits, Storage[array.dtype.name])
             first += layer.outputs
         return matrix
 

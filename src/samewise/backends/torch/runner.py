@@ -28,6 +28,7 @@ class TorchRunner:
     """Runs a model's code at each step. `dtype` "auto" is float32: half precision changes answers, so it is opt-in."""
 
     paged = True
+    free_tokens = 0
 
     def __init__(
         self,

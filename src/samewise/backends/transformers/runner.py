@@ -27,7 +27,7 @@ class TransformersRunner:
     """One forward call for each row, unpadded, as the reference makes it. `dtype` rounds the weights, and no more."""
 
     paged = False
-    idle_pages = 0
+    idle_pages = free_tokens = 0
 
     def __init__(
         self,

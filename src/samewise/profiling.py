@@ -1,0 +1,88 @@
+"""Where a workload's time goes on the cpu backend."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from samewise import _native
+from samewise.backends.cpu import CpuRunner
+from samewise.errors import InputError
+from samewise.llm import LLM
+
+
+@dataclass
+class Part:
+    name: str
+    seconds: float
+    waiting: float | None = None
+    """The share of the threads' time that they spend without a task."""
+    of_bandwidth: float | None = None
+    of_arithmetic: float | None = None
+
+
+@dataclass
+class Report:
+    engine: str
+    seconds: float
+    tokens: int
+    steps: int
+    screened: int
+    right_guesses: int
+    python: float
+    """The share of the time outside the native operations: settings, tokenizing, scheduling, the bindings, text."""
+    waiting: float
+    bytes_per_second: float
+    operations_per_second: float
+    integer_operations_per_second: float
+    parts: list[Part]
+
+
+def measure(llm: LLM, calls: Sequence[Sequence[str]], settings: Mapping[str, Any]) -> Report:
+    """Makes the calls twice, and times the second round."""
+    scheduler = llm._engine.call(lambda scheduler: scheduler)
+    if not isinstance(runner := scheduler.runner, CpuRunner):
+        raise InputError(f"Only the cpu backend has a profile, and this is {llm.model_info.backend}. Use PyTorch's.")
+
+    def run() -> int:
+        tokens = 0
+        for prompts in calls:
+            llm.reset_prefix_cache()
+            results = llm.generate(prompts, use_tqdm=False, **settings)
+            tokens += sum(len(output.token_ids) for result in results for output in result.outputs)
+        return tokens
+
+    run()
+    steps, screened, right_guesses = scheduler.steps, runner.screened, scheduler.right_guesses
+    _native.start_meter(runner.device)
+    start = time.perf_counter()
+    tokens = run()
+    seconds = time.perf_counter() - start
+    costs, peaks = _native.stop_meter(runner.device), _native.measure_peaks(runner.device)
+
+    parts = [_part(name, cost, peaks, runner.threads) for name, cost in costs.items()]
+    python = seconds - sum(part.seconds for part in parts)
+    waiting = sum(part.seconds * (part.waiting or 0) for part in parts)
+    return Report(
+        str(runner),
+        seconds,
+        tokens,
+        scheduler.steps - steps,
+        runner.screened - screened,
+        scheduler.right_guesses - right_guesses,
+        python / seconds,
+        waiting / seconds,
+        peaks.bytes,
+        2 * peaks.multiply_adds,
+        2 * peaks.integer_multiply_adds,
+        sorted([*parts, Part("Python", python)], key=lambda part: -part.seconds),
+    )
+
+
+def _part(name: str, cost: _native.Cost, peaks: _native.Peaks, threads: int) -> Part:
+    part = Part(name, cost.seconds, 1 - cost.busy_seconds / threads / cost.seconds)
+    if cost.bytes:
+        part.of_bandwidth = cost.bytes / peaks.bytes / cost.seconds
+        least = cost.multiply_adds / peaks.multiply_adds + cost.integer_multiply_adds / peaks.integer_multiply_adds
+        part.of_arithmetic = least / cost.seconds
+    return part
