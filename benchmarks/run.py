@@ -1,111 +1,123 @@
-"""Times samewise beside its peers, in alternating runs, and prints a Markdown table. Linux only.
+"""Times samewise beside its peers, and prints a Markdown table. Linux only.
 
 A workload is a JSON file with `model`, `prompts`, `options` (transformers' names) and `together` (one call for all
-prompts, or one for each).
+prompts, or one for each). In the heats each peer runs in each of its set-ups. In the final, the fastest at full precision
+and the fastest of all take turns with samewise. What the results file already holds is not measured again.
 """
 
 import argparse
 import json
 import os
-import statistics
+import shutil
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import engines
+import report
 
-Runs = dict[str, list[dict[str, Any]]]
+Run = dict[str, Any]
 
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
 _SPIN_DOWN_SECONDS = 0.5  # OpenMP's threads keep a core busy for a while after their work.
+_HOPELESS = 1.5  # A first run includes warming up, but not this much.
 
 
-def measure(workload: Path, names: list[str], rounds: int) -> Runs:
-    """Each engine's first run loads and warms it up, and is dropped."""
-    runs: Runs = {name: [] for name in names}
+def set_ups(work: dict[str, Any]) -> Iterator[str]:
+    cores = len(os.sched_getaffinity(0))
+    batch = min(32, max(1, len(work["prompts"]) // cores))
+    for dtype, gguf in (("float32", "F16"), ("int8", "Q8_0")):
+        yield from (f"ct2:{dtype}:1:32:packed", f"ct2:{dtype}")
+        if work["together"]:
+            yield f"ct2:{dtype}:{cores}:{batch}:packed"
+        if "OPENVINO_PYTHON" in os.environ:
+            yield f"openvino:{dtype}"
+        if shutil.which("llama-server") and not engines.is_encoder_decoder(work["model"]):
+            yield f"llamacpp:{gguf}"
+    if "OPENVINO_PYTHON" in os.environ and "_bf16" in Path("/proc/cpuinfo").read_text():
+        yield "openvino:bfloat16"
+    yield "transformers:float32"
+
+
+@contextmanager
+def worker(engine: str, workload: Path) -> Iterator[Any]:
+    """Gives a function that runs the workload once."""
+    python = os.environ["OPENVINO_PYTHON"] if engine.startswith("openvino") else sys.executable
+    command = [python, engines.__file__, engine, workload]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def run() -> Run:
+            time.sleep(_SPIN_DOWN_SECONDS)
+            print(file=process.stdin, flush=True)
+            if not (line := process.stdout.readline()):
+                sys.exit(f"{engine} failed on {workload}. Are the `bench` extras installed?")
+            return json.loads(line)
+
+        yield run
+
+
+def heat(engine: str, workload: Path, earlier: dict[str, Run]) -> Run:
+    rivals = [run for name, run in earlier.items() if report.is_full(name) or not report.is_full(engine)]
+    with worker(engine, workload) as run:
+        first = run()
+        if any(report.rate(rival) > _HOPELESS * report.rate(first) for rival in rivals):
+            return first
+        return max(first, run(), key=report.rate)
+
+
+def final(names: list[str], workload: Path, rounds: int) -> dict[str, list[Run]]:
     with ExitStack() as stack:
         workers = {}
-        for turn in range(rounds + 1):
-            for name in names if turn % 2 else reversed(names):
-                if name not in workers:
-                    command = [sys.executable, engines.__file__, name, workload]
-                    workers[name] = stack.enter_context(
-                        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-                    )
-                time.sleep(_SPIN_DOWN_SECONDS)
-                print(file=workers[name].stdin, flush=True)
-                if not (line := workers[name].stdout.readline()):
-                    sys.exit(f"{name} failed on {workload}. Are the `bench` extras installed?")
-                runs[name].append(json.loads(line))
-    return {name: each[1:] for name, each in runs.items()}
-
-
-def agreement(workload: Path, runs: Runs) -> dict[str, str]:
-    from samewise.compare import reference
-    from samewise.compare.judge import judge
-
-    work = json.loads(workload.read_text())
-    if work["options"].get("do_sample"):
-        return dict.fromkeys(runs, "sampled")
-    model, tokenizer = engines.load_transformers(work["model"])
-    kinds: dict[str, list[str]] = {name: [] for name in runs}
-    for index, prompt in enumerate(work["prompts"]):
-        expected = reference.generate(model, tokenizer, tokenizer(prompt).input_ids, work["options"])
-        each = len(expected.outputs)
-        for name, timed in runs.items():
-            own = timed[-1]["outputs"][index * each : (index + 1) * each]
-            kinds[name].append(judge(expected, [reference.Output(ids, None) for ids in own]).kind)
-    return {
-        name: f"{found.count('equal')}/{len(found)}"
-        + (f", {ties} at near-ties" if (ties := found.count("near-tie")) else "")
-        for name, found in kinds.items()
-    }
-
-
-def rate(run: dict[str, Any]) -> float:
-    return sum(map(len, run["outputs"])) / run["seconds"]
+        for name in names:
+            workers[name] = stack.enter_context(worker(name, workload))
+            workers[name]()
+        runs: dict[str, list[Run]] = {name: [] for name in names}
+        for turn in range(rounds):
+            for name in reversed(names) if turn % 2 else names:
+                runs[name].append(workers[name]())
+    return runs
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", type=Path, help="workload files, or folders of them")
-    parser.add_argument(
-        "--peers", nargs="+", default=["ct2:float32"], help="ct2:TYPE[:WORKERS[:BATCH]], transformers:TYPE"
-    )
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peers", nargs="+", help="set-ups such as ct2:float32:2:32; by default all that are installed")
+    parser.add_argument("--ours", nargs="+", default=["samewise", "samewise:int8"], help="or samewise:plain")
+    parser.add_argument("--rounds", type=int, default=3, help="of the final; 0 runs only the heats")
+    parser.add_argument("--results", type=Path, default=Path("build/benchmark.json"))
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw")
     arguments = parser.parse_args()
     files = [
         file for path in arguments.workloads for file in (sorted(path.glob("*.json")) if path.is_dir() else [path])
     ]
-    if not files or not all(map(Path.is_file, files)) or arguments.rounds < 1:
-        parser.error("give workload files that exist, and at least one round")
-    if unknown := [peer for peer in arguments.peers if peer.split(":")[0] not in engines.ENGINES]:
+    if not files or not all(map(Path.is_file, files)):
+        parser.error("give workload files that exist")
+    if unknown := [peer for peer in arguments.peers or () if peer.split(":")[0] not in engines.ENGINES]:
         parser.error(f"there is no engine {unknown[0]}")
     os.environ.update(_QUIET)
+    arguments.results.parent.mkdir(parents=True, exist_ok=True)
+    results = json.loads(arguments.results.read_text()) if arguments.results.exists() else {}
 
-    # All the timing comes first: a worker would inherit the peak memory of a parent that has loaded the reference.
-    measured = {}
     for file in files:
-        print(f"Timing {file.stem}", file=sys.stderr)
-        measured[file] = measure(file, ["samewise", *arguments.peers], arguments.rounds)
-    print("| Workload | Engine | Seconds | Tokens/s | samewise's lead (range) | Peak MB | Equal to the reference |")
-    print("|---|---|---|---|---|---|---|")
-    for file, runs in measured.items():
-        equal = agreement(file, runs)
-        for name, timed in runs.items():
-            leads = [rate(ours) / rate(theirs) for ours, theirs in zip(runs["samewise"], timed, strict=True)]
-            lead = (
-                "" if name == "samewise" else f"{statistics.median(leads):.2f} ({min(leads):.2f} to {max(leads):.2f})"
-            )
-            seconds, speed = statistics.median(run["seconds"] for run in timed), statistics.median(map(rate, timed))
-            print(
-                f"| {file.stem} | {name} | {seconds:.2f} | {speed:.0f} | {lead} | {timed[-1]['peak_mb']:.0f} "
-                f"| {equal[name]} |",
-                flush=True,
-            )
+        result = results.setdefault(file.stem, {"heats": {}})
+        heats = result["heats"]
+        for name in arguments.peers or set_ups(json.loads(file.read_text())):
+            if name not in heats:
+                heats[name] = heat(name, file, heats)
+                print(f"{file.stem}: {name} takes {heats[name]['seconds']:.2f} s", file=sys.stderr)
+                arguments.results.write_text(json.dumps(results))
+        if arguments.rounds > 0 and "final" not in result:
+            names = list(dict.fromkeys([*arguments.ours, *report.fastest(heats)]))
+            result["final"] = final(names, file, arguments.rounds)
+            arguments.results.write_text(json.dumps(results))
+    if arguments.rounds > 0:
+        report.print_table({file: results[file.stem] for file in files})
+        if arguments.chart:
+            report.draw({file.stem: results[file.stem] for file in files}, arguments.chart)
 
 
 if __name__ == "__main__":

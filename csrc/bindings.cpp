@@ -131,15 +131,28 @@ std::vector<Choice> select(Device& device,
 }
 
 // Either 16-bit type arrives as uint16, since NumPy cannot export bfloat16.
-void fill(Matrix& matrix, int first, nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu> array, Storage storage) {
-  require(storage != Storage::int8 &&
-              array.dtype() == (storage == Storage::float32 ? nb::dtype<float>() : nb::dtype<uint16_t>()),
-          "weights are float32, or uint16 with the bits of a 16-bit type");
-  require(is_extent(array.shape(0)) && is_extent(array.shape(1)), "the weights do not fit the matrix");
+void fill(Matrix& matrix, const std::vector<std::pair<nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>, Storage>>& given) {
+  std::vector<Weights> parts;
+  for (const auto& [array, storage] : given) {
+    require(storage != Storage::int8 &&
+                array.dtype() == (storage == Storage::float32 ? nb::dtype<float>() : nb::dtype<uint16_t>()),
+            "weights are float32, or uint16 with the bits of a 16-bit type");
+    require(is_extent(array.shape(0)) && is_extent(array.shape(1)), "the weights do not fit the matrix");
+    parts.push_back({array.data(), storage, static_cast<int>(array.shape(0)), static_cast<int>(array.shape(1)),
+                     array.stride(0), array.stride(1)});
+  }
   nb::gil_scoped_release release;
   Device::Turn turn(*matrix.device);
-  matrix.fill(first, {array.data(), storage, static_cast<int>(array.shape(0)), static_cast<int>(array.shape(1)),
-                      array.stride(0), array.stride(1)});
+  matrix.fill(parts);
+}
+
+void unpack(const Matrix& matrix, int first, nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> out) {
+  require(first >= 0 && first <= matrix.columns() && out.shape(0) <= static_cast<size_t>(matrix.columns() - first) &&
+              out.shape(1) == static_cast<size_t>(matrix.depth),
+          "the weights do not fit the matrix");
+  nb::gil_scoped_release release;
+  Device::Turn turn(*matrix.device);
+  for (size_t i = 0; i < out.shape(0); ++i) matrix.read(first + static_cast<int>(i), out.data() + i * matrix.depth);
 }
 
 void bind_weights(nb::module_& m) {
@@ -164,7 +177,8 @@ void bind_weights(nb::module_& m) {
            "storage"_a, "gated"_a)
       .def_prop_ro("bytes", &Matrix::bytes)
       .def_ro("storage", &Matrix::storage)
-      .def("fill", fill, "first"_a, "weights"_a, "storage"_a);
+      .def("fill", fill, "parts"_a)
+      .def("unpack", unpack, "first"_a, "out"_a.noconvert());
 }
 
 void bind_programs(nb::module_& m) {

@@ -4,6 +4,9 @@
 
 #include "common.h"
 
+#ifndef PAIR
+#define PAIR 13
+#endif
 namespace samewise {
 namespace {
 
@@ -17,7 +20,7 @@ int rows_per_block(int rows, size_t row_bytes) {
 
 Linear::Linear(std::shared_ptr<Matrix> weights, const std::vector<float>& bias, Activation activation)
     : matrix(std::move(weights)), bias_(bias.empty() ? 0 : matrix->strips() * kStripColumns), activation_(activation) {
-  require(bias.empty() || bias.size() == static_cast<size_t>(matrix->outputs * (matrix->gated ? 2 : 1)),
+  require(bias.empty() || bias.size() == static_cast<size_t>(matrix->columns()),
           "the bias has another width than the matrix");
   for (size_t i = 0; i < bias.size(); ++i) bias_[matrix->column_of(static_cast<int>(i))] = bias[i];
 }
@@ -33,7 +36,7 @@ Codes Linear::quantize(Rows x, int rows, Rows errors) const {
   const Codes codes{device.scratch.hold_bytes(blocks * rows * device.kernels.code_block_bytes), size_t{1} * rows};
   device.for_each_row(rows, [&](int row) {
     float* const lost = errors.data ? errors.data + row * errors.stride : nullptr;
-    device.kernels.quantize(x.data + row * x.stride, matrix->depth, codes, row, lost);
+    device.kernels.quantize(x.data + row * x.stride, matrix->balance(), matrix->depth, codes, row, lost);
   });
   return codes;
 }
@@ -47,13 +50,15 @@ void Linear::run(Rows x, int rows, Rows residual, Rows y, Rows errors) const {
   const size_t row_bytes = integer ? ceil_div<size_t>(p.depth, kBlockDepth) * device.kernels.code_block_bytes
                                    : p.depth * sizeof(float);
   const int block = rows_per_block(rows, row_bytes), strips = matrix->strips();
-  require(1LL * ceil_div(rows, block) * strips <= INT32_MAX, "too many rows for this matrix");
-  const int tasks = ceil_div(rows, block) * strips;
+  const int run = device.kernels.pairs_strips && rows >= PAIR ? 2 : 1, runs = ceil_div(strips, run);
+  require(1LL * ceil_div(rows, block) * runs <= INT32_MAX, "too many rows for this matrix");
+  const int tasks = ceil_div(rows, block) * runs;
   device.meter.count(static_cast<double>(matrix->bytes()), 1.0 * rows * strips * kStripColumns * p.depth, integer);
   device.pool.run(tasks, [&](int task, int) {
-    const int first = task / strips * block, strip = task % strips;
-    const int next = device.pool.ends_a_share(task, tasks) ? strip : (strip + 1) % strips;
-    device.kernels.multiply(p, first, std::min(block, rows - first), strip, p.panels + 2 * next * p.panel_bytes);
+    const int first = task / runs * block, strip = task % runs * run;
+    const int next = device.pool.ends_a_share(task, tasks) ? strip : (task + 1) % runs * run;
+    device.kernels.multiply(p, first, std::min(block, rows - first), strip, std::min(run, strips - strip),
+                            p.panels + 2 * next * p.panel_bytes);
   });
 }
 

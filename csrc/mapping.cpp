@@ -21,6 +21,7 @@ constexpr int kHugePage = 2 << 20;
 
 void* reserve(size_t bytes) { return VirtualAlloc(nullptr, bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE); }
 void release(void* address, size_t) { VirtualFree(address, 0, MEM_RELEASE); }
+void forget(void* address, size_t bytes) { VirtualAlloc(address, bytes, MEM_RESET, PAGE_READWRITE); }
 
 #else
 
@@ -29,6 +30,7 @@ void* reserve(size_t bytes) {
   return address == MAP_FAILED ? nullptr : address;
 }
 void release(void* address, size_t bytes) { munmap(address, bytes); }
+void forget(void* address, size_t bytes) { madvise(address, bytes, MADV_DONTNEED); }
 
 #endif
 
@@ -47,6 +49,13 @@ Mapping& Mapping::operator=(Mapping&& other) noexcept {
   std::swap(data_, other.data_);
   std::swap(size_, other.size_);
   return *this;
+}
+
+void Mapping::discard(char* start, size_t bytes) const {
+  constexpr int kLargestSmallPage = 64 << 10;
+  const size_t offset = start - data_, first = round_up(offset, kLargestSmallPage);
+  const size_t end = (offset + bytes) / kLargestSmallPage * kLargestSmallPage;
+  if (first < end) forget(data_ + first, end - first);
 }
 
 Mapping::~Mapping() {

@@ -17,6 +17,9 @@ class Mapping {
   float* floats() const { return reinterpret_cast<float*>(data_); }
   size_t size() const { return size_; }
 
+  // Gives the whole pages within this range back to the system. Their contents are lost.
+  void discard(char* start, size_t bytes) const;
+
   // Makes room for `count` floats. Growing loses the contents.
   float* hold_floats(size_t count) { return reinterpret_cast<float*>(hold_bytes(count * sizeof(float))); }
   char* hold_bytes(size_t count) {

@@ -108,7 +108,7 @@ Matrix::Matrix(std::shared_ptr<Device> owner, int outputs, int depth, Storage st
   require(device && is_extent(outputs) && is_extent(depth),
           "a matrix needs a device, and from 1 to 2**24 rows and columns");
   data_ = device->allocate(bytes());
-  if (storage == Storage::int8) scales_.resize(strips() * kStripColumns);
+  if (storage == Storage::int8) scales_.resize(strips() * kStripColumns), balance_.resize(round_up(depth, kLanes));
 }
 
 int Matrix::strips() const { return ceil_div(outputs, gated ? kLanes : kStripColumns); }
@@ -119,19 +119,50 @@ int Matrix::column_of(int output) const {
   return index / kLanes * kStripColumns + half * kLanes + index % kLanes;
 }
 
-void Matrix::fill(int first, const Weights& weights) {
-  require(weights.depth == depth && first >= 0 && weights.outputs >= 0 &&
-              weights.outputs <= outputs * (gated ? 2 : 1) - first,
-          "the weights do not fit the matrix");
-  float* const scratch = device->scratch.hold_floats(size_t{1} * depth * device->pool.threads());
-  device->pool.run(ceil_div(weights.outputs, kLanes), [&](int task, int thread) {
-    for (int i = task * kLanes; i < std::min(weights.outputs, (task + 1) * kLanes); ++i) {
-      write(first + i, widened(weights, i, scratch + size_t{1} * thread * depth));
+void Matrix::choose_balance(const Source& source) {
+  constexpr int kSampled = 256;
+  constexpr float kLowest = 0x1p-10f;
+  std::vector<double> energy(depth);
+  std::vector<float> scratch(depth);
+  for (int output = 0; output < columns(); output += ceil_div(columns(), kSampled)) {
+    const float* const values = source(output, scratch.data());
+    for (int k = 0; k < depth; ++k) energy[k] += std::isfinite(values[k]) ? 1.0 * values[k] * values[k] : 0;
+  }
+  std::vector<double> ranked = energy;
+  std::nth_element(ranked.begin(), ranked.begin() + depth / 2, ranked.end());
+  balance_.assign(round_up(depth, kLanes), 1);
+  for (int k = 0; k < depth; ++k) {
+    for (double lifted = energy[k]; 2 * lifted < ranked[depth / 2] && balance_[k] > kLowest; lifted *= 4) balance_[k] /= 2;
+  }
+}
+
+void Matrix::fill(const Source& source) {
+  if (storage == Storage::int8) choose_balance(source);
+  const size_t stride = round_up(depth, kLanes);
+  float* const memory = device->scratch.hold_floats(stride * device->pool.threads());
+  device->pool.run(ceil_div(columns(), kLanes), [&](int task, int thread) {
+    float* const scratch = memory + thread * stride;
+    for (int output = task * kLanes; output < std::min(columns(), (task + 1) * kLanes); ++output) {
+      write(output, source(output, scratch), scratch);
     }
   });
 }
 
-void Matrix::write(int output, const float* values) {
+void Matrix::fill(const std::vector<Weights>& parts) {
+  long long total = 0;
+  for (const Weights& part : parts) {
+    require(part.depth == depth && part.outputs > 0, "the weights do not fit the matrix");
+    total += part.outputs;
+  }
+  require(total == columns(), "the weights do not fit the matrix");
+  fill([&](int output, float* scratch) {
+    auto part = parts.begin();
+    for (; output >= part->outputs; ++part) output -= part->outputs;
+    return widened(*part, output, scratch);
+  });
+}
+
+void Matrix::write(int output, const float* values, float* scratch) {
   const int column = column_of(output), lane = column % kLanes;
   char* const panel = data_.get() + column / kLanes * panel_bytes;
   switch (storage) {
@@ -142,9 +173,10 @@ void Matrix::write(int output, const float* values) {
     case Storage::float16:
       return Column<uint16_t, 1>(panel, lane).write(values, depth, [](float x) { return to_half(x); });
     case Storage::int8:
-      scales_[column] = scale_for(values, depth);
+      for (int k = 0; k < depth; ++k) scratch[k] = values[k] / balance_[k];
+      scales_[column] = scale_for(scratch, depth);
       // The sum is rounded to an integer, which its lowest byte then holds.
-      return Column<uint8_t, 4>(panel, lane).write(values, depth, [inverse = 1 / scales_[column]](float x) {
+      return Column<uint8_t, 4>(panel, lane).write(scratch, depth, [inverse = 1 / scales_[column]](float x) {
         return static_cast<uint8_t>(to_bits(x * inverse + (12582912.0f + kWeightOffset)));
       });
   }
@@ -161,9 +193,10 @@ void Matrix::read(int output, float* values) const {
     case Storage::float16:
       return Column<uint16_t, 1>(panel, lane).read(values, depth, [](uint16_t x) { return from_half(x); });
     case Storage::int8:
-      return Column<uint8_t, 4>(panel, lane).read(values, depth, [scale = scales_[column]](uint8_t x) {
+      Column<uint8_t, 4>(panel, lane).read(values, depth, [scale = scales_[column]](uint8_t x) {
         return static_cast<float>(x - kWeightOffset) * scale;
       });
+      for (int k = 0; k < depth; ++k) values[k] *= balance_[k];
   }
 }
 

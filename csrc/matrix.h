@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -21,19 +22,23 @@ Storage narrowest_storage(Device& device, const float* values, size_t count);
 // Weights packed into panels of 16 output columns, with a Vec of columns for each k.
 //
 // In bfloat16, rows k and k + 1 share 32-bit words, low half first, so that one shift or mask widens either.
-// In int8, four rows share each word, and each column has a scale that puts its largest weight at 127.
+// In int8, four rows share each word, and each column has a scale that puts its largest weight at 127. Each row has a
+// balance too: a power of two that divides its weights and multiplies its activation. Models meet an outlier among
+// the activations with small weights, so lifting those rows to the usual size flattens both sides.
 // A gated matrix alternates panels of its gate and of its other half.
 class Matrix {
  public:
   // A gated matrix has `outputs` outputs in each half.
   Matrix(std::shared_ptr<Device> device, int outputs, int depth, Storage storage, bool gated);
 
-  // Packs outputs from `first` on; those of a gated matrix's second half start at `outputs`.
-  // An int8 matrix rounds them, and any other must hold them exactly. The caller holds the device's turn.
-  void fill(int first, const Weights& weights);
+  // Gives one output's weights, in `scratch` or elsewhere. Those of a gated matrix's second half start at `outputs`.
+  using Source = std::function<const float*(int output, float* scratch)>;
 
-  // The weights of one output, such as a row of an embedding table. Several threads may write different outputs.
-  void write(int output, const float* values);
+  // An int8 matrix rounds the weights, and any other must hold them exactly. The caller holds the device's turn.
+  void fill(const Source& source);
+  void fill(const std::vector<Weights>& parts);
+
+  // The weights of one output, such as a row of an embedding table.
   void read(int output, float* values) const;
 
   // Where an output lies among the packed columns.
@@ -42,6 +47,8 @@ class Matrix {
   int strips() const;
   const char* panels() const { return data_.get(); }
   const float* scales() const { return scales_.empty() ? nullptr : scales_.data(); }
+  const float* balance() const { return balance_.data(); }
+  int columns() const { return gated ? 2 * outputs : outputs; }
   size_t bytes() const { return 2 * strips() * panel_bytes; }
 
   const std::shared_ptr<Device> device;
@@ -51,8 +58,11 @@ class Matrix {
   const size_t panel_bytes;
 
  private:
+  void choose_balance(const Source& source);
+  void write(int output, const float* values, float* scratch);
+
   std::shared_ptr<char> data_;
-  std::vector<float> scales_;
+  std::vector<float> scales_, balance_;
 };
 
 }  // namespace samewise

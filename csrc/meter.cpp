@@ -32,9 +32,9 @@ double best_rate(ThreadPool& pool, Task task) {
 
 Meter::Section::Section(Meter& meter, const std::string& name) : meter_(meter) {
   if (!meter.on_) return;
+  start_ = Clock::now();
   meter.open_ = &meter.costs_[name];
   meter.pool_.busy_seconds = &meter.open_->busy_seconds;
-  start_ = Clock::now();
 }
 
 Meter::Section::~Section() {

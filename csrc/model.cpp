@@ -52,6 +52,7 @@ Pass Model::make_pass(const std::vector<Plan::Span>& spans, bool with_sources) c
     pass.rows += rows;
     previous = &span;
   }
+  pass.is_independent = are_independent(pass.own);
   return pass;
 }
 

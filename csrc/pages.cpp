@@ -8,6 +8,8 @@
 namespace samewise {
 namespace {
 
+constexpr int kQueryBlock = 4 * kQueryTile;
+
 struct Task {
   const Segment* segment;
   int head, first, rows;
@@ -29,6 +31,20 @@ std::vector<Task> split_into_tasks(const PagedLayer& paged, int block) {
 
 Rows offset(Rows rows, size_t row, size_t column) { return {rows.data + row * rows.stride + column, rows.stride}; }
 
+void write(const PagedLayer& to, const Task& task, Rows keys, Rows values) {
+  const auto& [segment, head, first, rows] = task;
+  const HeadPages cache = to.layout.head(to.pages, to.layer, head);
+  const int head_dim = cache.head_dim;
+  for (int i = first; i < first + rows; ++i) {
+    const int position = segment->first_position + i, slot = position % kPageTokens;
+    float* page = cache.data + segment->pages[position / kPageTokens] * cache.page_stride;
+    const float* key = offset(keys, segment->first_row + i, head * head_dim).data;
+    const float* value = offset(values, segment->first_row + i, head * head_dim).data;
+    for (int d = 0; d < head_dim; ++d) page[d * kPageTokens + slot] = key[d];
+    std::memcpy(page + head_dim * kPageTokens + slot * cache.value_stride, value, head_dim * sizeof(float));
+  }
+}
+
 }  // namespace
 
 PageLayout::PageLayout(int layers, int heads, int head_dim) : layers(layers), heads(heads), head_dim(head_dim) {
@@ -47,22 +63,24 @@ HeadPages PageLayout::head(float* pages, int layer, int head) const {
 
 void write_pages(Device& device, const PagedLayer& to, Rows keys, Rows values) {
   const std::vector<Task> tasks = split_into_tasks(to, 4 * kPageTokens);
-  device.pool.run(static_cast<int>(tasks.size()), [&](int index, int) {
-    const auto& [segment, head, first, rows] = tasks[index];
-    const HeadPages cache = to.layout.head(to.pages, to.layer, head);
-    const int head_dim = cache.head_dim;
-    for (int i = first; i < first + rows; ++i) {
-      const int position = segment->first_position + i, slot = position % kPageTokens;
-      float* page = cache.data + segment->pages[position / kPageTokens] * cache.page_stride;
-      const float* key = offset(keys, segment->first_row + i, head * head_dim).data;
-      const float* value = offset(values, segment->first_row + i, head * head_dim).data;
-      for (int d = 0; d < head_dim; ++d) page[d * kPageTokens + slot] = key[d];
-      std::memcpy(page + head_dim * kPageTokens + slot * cache.value_stride, value, head_dim * sizeof(float));
-    }
-  });
+  device.pool.run(static_cast<int>(tasks.size()), [&](int index, int) { write(to, tasks[index], keys, values); });
 }
 
-void attend_pages(Device& device, const PagedLayer& from, const AttentionSpec& spec, Rows queries, Rows out) {
+bool are_independent(const std::vector<Segment>& segments) {
+  std::vector<int32_t> written;
+  for (const Segment& s : segments) {
+    if (s.rows > kQueryBlock) return false;
+    written.insert(written.end(), s.pages + s.first_position / kPageTokens, s.pages + ceil_div(s.keys, kPageTokens));
+  }
+  std::sort(written.begin(), written.end());
+  const auto is_written = [&](int32_t page) { return std::binary_search(written.begin(), written.end(), page); };
+  return std::adjacent_find(written.begin(), written.end()) == written.end() &&
+         std::none_of(segments.begin(), segments.end(), [&](const Segment& s) {
+           return std::any_of(s.pages, s.pages + s.first_position / kPageTokens, is_written);
+         });
+}
+
+void attend_pages(Device& device, const PagedLayer& from, const AttentionSpec& spec, Rows queries, Rows out, Rows keys, Rows values) {
   int most_keys = 0;
   for (const Segment& segment : from.segments) {
     most_keys = std::max(most_keys, segment.keys);
@@ -75,9 +93,10 @@ void attend_pages(Device& device, const PagedLayer& from, const AttentionSpec& s
   float* const thread_scratch = device.scratch.hold_floats(thread_floats * device.pool.threads());
 
   const int group = spec.heads / from.layout.heads;
-  const std::vector<Task> tasks = split_into_tasks(from, 4 * kQueryTile);
+  const std::vector<Task> tasks = split_into_tasks(from, kQueryBlock);
   device.pool.run(static_cast<int>(tasks.size()), [&](int index, int thread) {
     const auto& [segment, head, first, rows] = tasks[index];
+    if (keys.data) write(from, tasks[index], keys, values);
     const size_t row = segment->first_row + first, first_head = head * group,
                  column = first_head * from.layout.head_dim;
     const float* bias = spec.bias.empty() ? nullptr : spec.bias.data() + first_head * 2 * (spec.reach + kLanes);

@@ -42,6 +42,10 @@ struct AttentionSpec {
 
 void write_pages(Device& device, const PagedLayer& to, Rows keys, Rows values);
 
-void attend_pages(Device& device, const PagedLayer& from, const AttentionSpec& spec, Rows queries, Rows out);
+// Whether each segment is short, and uses no page that another one writes to.
+bool are_independent(const std::vector<Segment>& segments);
+
+// Independent segments may bring their new keys and values. That saves a barrier, and a second trip to each last page.
+void attend_pages(Device& device, const PagedLayer& from, const AttentionSpec& spec, Rows queries, Rows out, Rows keys = {}, Rows values = {});
 
 }  // namespace samewise

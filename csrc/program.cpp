@@ -117,6 +117,7 @@ int Program::linear(int x, std::shared_ptr<Matrix> matrix, const Floats& bias, A
                     std::optional<int> residual) {
   require(matrix && matrix->device == device && matrix->depth == width(x), "the matrix does not fit its input");
   require(!residual || width(*residual) == matrix->outputs, "the residual has another width than the output");
+  record_write();
   const auto layer = std::make_shared<const Linear>(matrix, bias, activation);
   const int y = add_value(matrix->outputs);
   const std::string sizes = std::to_string(matrix->depth) + " to " + std::to_string(matrix->outputs);
@@ -166,19 +167,39 @@ void Program::write_cache(int layer, int keys, int values) {
   require(layer >= 0 && layer < layout.layers, "the cache has no such layer");
   require(width(keys) == layout.heads * layout.head_dim && width(values) == width(keys),
           "keys and values do not fit the cache");
-  record("cache write", {keys, values}, [=](const Pass& pass) {
-    write_pages(*device, {layout, pass.pages, layer, pass.own}, rows_of(keys), rows_of(values));
-  });
+  require(!finished_, "the program is finished");
+  record_write();
+  write_ = {layer, keys, values};
+}
+
+void Program::record_write() {
+  if (const auto write = std::exchange(write_, {})) {
+    record("cache write", {write->keys, write->values}, [=](const Pass& pass) {
+      write_pages(*device, {layout, pass.pages, write->layer, pass.own}, rows_of(write->keys), rows_of(write->values));
+    });
+  }
 }
 
 int Program::attend_cache(int queries, int layer, Keys keys, float scale, const Floats& bias) {
   require(layer >= 0 && layer < layout.layers, "the cache has no such layer");
   require(width(queries) % (layout.heads * layout.head_dim) == 0, "the queries do not fit the cache's heads");
   const AttentionSpec spec = make_spec(width(queries) / layout.head_dim, scale, keys == Keys::own, bias);
+  if (keys == Keys::source || !write_ || write_->layer != layer) {
+    record_write();
+    const int y = add_value(width(queries));
+    record(keys == Keys::own ? "attention" : "cross-attention", {queries}, [=](const Pass& pass) {
+      const PagedLayer from{layout, pass.pages, layer, keys == Keys::own ? pass.own : pass.source};
+      attend_pages(*device, from, spec, rows_of(queries), rows_of(y));
+    });
+    return y;
+  }
+  const Write write = *std::exchange(write_, {});
   const int y = add_value(width(queries));
-  record(keys == Keys::own ? "attention" : "cross-attention", {queries}, [=](const Pass& pass) {
-    const PagedLayer from{layout, pass.pages, layer, keys == Keys::own ? pass.own : pass.source};
-    attend_pages(*device, from, spec, rows_of(queries), rows_of(y));
+  record("attention", {queries, write.keys, write.values}, [=](const Pass& pass) {
+    const PagedLayer own{layout, pass.pages, layer, pass.own};
+    Rows new_keys = rows_of(write.keys), new_values = rows_of(write.values);
+    if (!pass.is_independent) write_pages(*device, own, std::exchange(new_keys, {}), new_values);
+    attend_pages(*device, own, spec, rows_of(queries), rows_of(y), new_keys, new_values);
   });
   return y;
 }
@@ -217,6 +238,7 @@ void Program::observe(int x, std::function<void(const Floats&)> observer) {
 
 void Program::finish(std::optional<int> result) {
   require(!finished_, "the program is finished");
+  record_write();
   if (result && width(*result)) buffers_[values_[*result].buffer].last_use = operations_.size();
   std::vector<const Buffer*> latest_in_slot;
   for (Buffer& buffer : buffers_) {

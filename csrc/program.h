@@ -18,6 +18,7 @@ struct Pass {
   std::vector<int32_t> tokens, positions;
   std::vector<Segment> own;     // Each sequence's rows, with its pages.
   std::vector<Segment> source;  // The rows that read each source, with its pages.
+  bool is_independent = false;  // Of `own`.
   std::vector<const float*> input;
   int input_width = 0;
   float* pages = nullptr;
@@ -80,6 +81,10 @@ class Program {
     std::string name;
     std::function<void(const Pass&)> run;
   };
+  // Recorded late, so that attention may take it over.
+  struct Write {
+    int layer, keys, values;
+  };
   struct LastLayer {
     std::shared_ptr<const Linear> layer;
     int input, output;
@@ -89,12 +94,14 @@ class Program {
   void record(const std::string& name, std::initializer_list<std::optional<int>> used, std::function<void(const Pass&)> operation);
   Rows rows_of(int value) const;
   float* row_of(int value, size_t row) const;
+  void record_write();
   void run_first(size_t count, const Pass& pass);
 
   const std::string name_;
   std::vector<Buffer> buffers_;
   std::vector<Value> values_;
   std::vector<Operation> operations_;
+  std::optional<Write> write_;
   LastLayer last_layer_{};
   std::optional<int> result_;
   bool finished_ = false;

@@ -40,12 +40,15 @@ Screen::Screen(std::shared_ptr<const Linear> layer)
       norms_(errors_.size()) {
   const Matrix& weights = *exact->matrix;
   Device& device = *weights.device;
+  rounded_.matrix->fill([&](int token, float* values) { return weights.read(token, values), values; });
+  const float* const balance = rounded_.matrix->balance();
   const size_t depth = weights.depth;
   float* const scratch = device.scratch.hold_floats(2 * depth * device.pool.threads());
   device.pool.run(ceil_div(weights.outputs, kLanes), [&](int panel, int thread) {
     float *const w = scratch + 2 * depth * thread, *const near = w + depth;
     for (int token = panel * kLanes; token < std::min(weights.outputs, (panel + 1) * kLanes); ++token) {
-      weights.read(token, w), rounded_.matrix->write(token, w), rounded_.matrix->read(token, near);
+      weights.read(token, w), rounded_.matrix->read(token, near);
+      for (size_t k = 0; k < depth; ++k) w[k] /= balance[k], near[k] /= balance[k];
       const float size = norm_above(weights.depth, [=](int k) { return w[k]; });
       // Reading W back rounds it, by less than the second term.
       errors_[token] = norm_above(weights.depth, [=](int k) { return w[k] - near[k]; }) + size * 0x1p-22f;
@@ -59,7 +62,8 @@ Screen::Screen(std::shared_ptr<const Linear> layer)
 
 std::optional<Slack> Screen::slack_of(const float* x, const float* lost) const {
   const int depth = exact->matrix->depth;
-  const float size = norm_above(depth, [=](int k) { return x[k]; });
+  const float* const balance = rounded_.matrix->balance();
+  const float size = norm_above(depth, [=](int k) { return x[k] * balance[k]; });
   const float error = norm_above(depth, [=](int k) { return lost[k]; });
   if (!is_bounded_ || !std::isfinite(size + error)) return {};
   const float drift = 8 * static_cast<float>(depth + 8) * 0x1p-24f;

@@ -1,6 +1,7 @@
 // Upper bounds on every logit, from an 8-bit copy of the output layer.
 //
-// Let x be a row and w a token's weights, X and W their rounded forms, and |.| the Euclidean norm. Then
+// Let x be a row and w a token's weights, both after the copy's balance, which changes no product. Let X and W be their
+// rounded forms, and |.| the Euclidean norm. Then
 //   x.w - X.W = x.(w - W) + (x - X).W  <=  |x| |w - W| + |x - X| |W|         (Cauchy-Schwarz).
 // A chain of n roundings moves a sum by at most 2nu times the sum of its terms' sizes, where u = 2^-24 and nu < 1/2. That
 // covers the exact kernel, whose terms add up to at most |x| |w|, and the integer one, at most |X| |W|. With

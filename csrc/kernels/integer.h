@@ -13,14 +13,14 @@ struct CodeBlock {
   int32_t start;  // Takes the weights' offset back out of the sum.
 };
 
-inline void quantize(const float* x, int depth, Codes to, int row, float* errors) {
+inline void quantize(const float* x, const float* balance, int depth, Codes to, int row, float* errors) {
   constexpr int kVecs = kBlockDepth / kLanes;
   constexpr float kRounder = 12582912.0f;
   CodeBlock* block = reinterpret_cast<CodeBlock*>(to.data) + row;
   for (int start = 0; start < depth; start += kBlockDepth, block += to.rows) {
     Vec values[kVecs], largest = splat(1e-30f), total = splat(0);
     for (int i = 0, at = start; i < kVecs; ++i, at += kLanes) {
-      values[i] = at < depth ? load_up_to(x + at, depth - at, 0) : splat(0);
+      values[i] = at < depth ? load_up_to(x + at, depth - at, 0) * load(balance + at) : splat(0);
       largest = max(bit_and(values[i], splat_bits(0x7fffffff)), largest);
     }
     const float scale = max_lanes(largest) / 127, inverse = 1 / scale;
@@ -37,25 +37,31 @@ inline void quantize(const float* x, int depth, Codes to, int row, float* errors
   }
 }
 
-// The arguments are those of multiply_tile; a step is four rows of a panel.
 template <int Height, int Width>
-void multiply_integer_tile(const Product& p, int row, const char* panel, uintptr_t ahead, size_t ahead_step,
-                           float* out) {
+void multiply_integer_tile(const Product& p, const TileJob& job) {
+  constexpr int kSteps = STEPS;
+  const char* panel = job.panels;
+  float* const out = job.sums;
+  Lookahead<Width, kSteps> ahead(job.next, p.panel_bytes, job.tile, job.tiles);
   const size_t panel_bytes = p.panel_bytes;
-  const CodeBlock* blocks = reinterpret_cast<const CodeBlock*>(p.codes.data) + row;
+  const CodeBlock* blocks = reinterpret_cast<const CodeBlock*>(p.codes.data) + job.row;
   Grid<Ints, Height, Width> tile;
-  tile.for_each([=](Ints&, int r, int c) { store(out + r * kStripColumns + c * kLanes, splat(0)); });
+  tile.for_each([=](Ints&, int r, int c) { store(out + r * kSumsStride + c * kLanes, splat(0)); });
   for (const char* end = panel + panel_bytes; panel != end; blocks += p.codes.rows) {
     tile.for_each([=](Ints& sum, int r, int) { sum = splat_int(blocks[r].start); });
     SAMEWISE_ROLLED
-    for (int k = 0; k < kBlockDepth; k += 4, panel += 4 * kLanes, ahead += ahead_step) {
-      Quads w[Width];
+    for (int start = 0; start < kBlockDepth; start += 4 * kSteps) {
+      ahead.advance();
       SAMEWISE_UNROLL
-      for (int c = 0; c < Width; ++c) prefetch(ahead + c * panel_bytes), w[c] = load_quads(panel + c * panel_bytes);
-      tile.for_each([&](Ints& sum, int r, int c) { sum = dot(sum, w[c], blocks[r].codes + k); });
+      for (int k = start; k < start + 4 * kSteps; k += 4, panel += 4 * kLanes) {
+        Quads w[Width];
+        SAMEWISE_UNROLL
+        for (int c = 0; c < Width; ++c) w[c] = load_quads(panel + c * panel_bytes);
+        tile.for_each([&](Ints& sum, int r, int c) { sum = dot(sum, w[c], blocks[r].codes + k); });
+      }
     }
     tile.for_each([=](Ints& sum, int r, int c) {
-      float* const to = out + r * kStripColumns + c * kLanes;
+      float* const to = out + r * kSumsStride + c * kLanes;
       store(to, fma(to_floats(sum), splat(blocks[r].scale), load(to)));
     });
   }

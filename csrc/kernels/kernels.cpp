@@ -12,7 +12,7 @@ namespace samewise::SAMEWISE_SET {
 
 extern const KernelSet kernels;
 const KernelSet kernels = {SAMEWISE_NAME(SAMEWISE_SET),
-                           sizeof(CodeBlock), multiply, multiply_panel, quantize,
+                           sizeof(CodeBlock), kPairsStrips, multiply, multiply_panel, quantize,
                            normalize,
                            rotate,
                            attend,

@@ -84,10 +84,11 @@ struct Attention {
 struct KernelSet {
   const char* name;
   int code_block_bytes;
-  // `next` is the strip's worth of weights to fetch meanwhile.
-  void (*multiply)(const Product&, int first_row, int rows, int strip, const char* next);
+  bool pairs_strips;  // Whether many rows go faster through two strips at once.
+  // One strip, or two if the set pairs them. `next` is as many weights again, to be fetched meanwhile.
+  void (*multiply)(const Product&, int first_row, int rows, int strip, int strips, const char* next);
   void (*multiply_panel)(const Product&, int row, int panel, float* y);  // Not for int8, and only with the bias.
-  void (*quantize)(const float* x, int depth, Codes, int row, float* errors);  // `errors` may be null.
+  void (*quantize)(const float* x, const float* balance, int depth, Codes, int row, float* errors);  // `errors` may be null.
   void (*normalize)(const Norm&, const float* x, float* y);
   void (*rotate)(const float* x, const float* cos_sin, int heads, int head_dim, float* y);
   void (*attend)(const Attention&);

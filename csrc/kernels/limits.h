@@ -17,17 +17,20 @@ inline float read_memory(const float* from, size_t count) {
 
 // `sink` holds a Vec, which seeds the chains and takes their results, so that none is optimised away.
 inline double multiply_in_registers(bool integer, int steps, float* sink) {
+  constexpr int kWidth = kIntegerAccumulators / kIntegerTileRows;
   const Vec seed = load(sink);
   Vec result = seed;
   if (integer) {
-    Grid<Ints, kIntegerTileRows, 1> tile;
+    Grid<Ints, kIntegerTileRows, kWidth> tile;
     const CodeBlock block{};
     const Code* volatile codes = block.codes;
-    tile.for_each([&](Ints& sum, int r, int) { sum = splat_int(r); });
-    const Quads weights = load_quads(reinterpret_cast<const char*>(sink));
+    const char* volatile weights = reinterpret_cast<const char*>(sink);
+    tile.for_each([&](Ints& sum, int r, int c) { sum = splat_int(r + c); });
     for (int step = 0; step < steps; ++step) {
       const Code* const x = codes;
-      tile.for_each([&](Ints& sum, int r, int) { sum = dot(sum, weights, x + 4 * r); });
+      Quads w[kWidth];
+      for (Quads& each : w) each = load_quads(weights);
+      tile.for_each([&](Ints& sum, int r, int c) { sum = dot(sum, w[c], x + 4 * r); });
     }
     tile.for_each([&](Ints& sum, int, int) { result = result + to_floats(sum); });
   } else {
@@ -37,7 +40,7 @@ inline double multiply_in_registers(bool integer, int steps, float* sink) {
     tile.for_each([&](Vec& sum, int, int) { result = result + sum; });
   }
   store(sink, result * splat(0));
-  return 1.0 * steps * kLanes * (integer ? 4 * kIntegerTileRows : kTileRows);
+  return 1.0 * steps * kLanes * (integer ? 4 * kIntegerAccumulators : kTileRows);
 }
 
 }  // namespace samewise::SAMEWISE_SET

@@ -16,25 +16,31 @@ SAMEWISE_INLINE Vec weights_of(const char* pair) {
   return K == 0 ? shift_left<16>(load(words)) : bit_and(load(words), splat_bits(0xffff0000));
 }
 
-// `ahead` runs through the weights that are needed next, `ahead_step` bytes for each pair of rows of a panel.
 template <Storage S, int Height, int Width>
-void multiply_tile(const Product& p, const float* x, const char* panel, uintptr_t ahead, size_t ahead_step,
-                   float* out) {
-  constexpr size_t kPairBytes = S == Storage::float32 ? 128 : 64;
+void multiply_float_tile(const Product& p, const TileJob& job) {
+  constexpr int kPairBytes = S == Storage::float32 ? 128 : 64;
+  constexpr int kPairs = Height * Width <= 8 ? STEPS : 1;  // In one turn of the loop.
   const size_t stride = p.x.stride, panel_bytes = p.panel_bytes;
+  const float *x = p.x.data + job.row * stride, *const end = x + p.depth;
+  const char* panel = job.panels;
+  Lookahead<Width, kPairs * kPairBytes / 64> ahead(job.next, panel_bytes, job.tile, job.tiles);
   Tile<Height, Width> tile;
   tile.clear();
-  for (const float* end = x + (p.depth & ~1); x != end; x += 2, panel += kPairBytes, ahead += ahead_step) {
-    SAMEWISE_UNROLL
-    for (int c = 0; c < Width; ++c) {
-      prefetch(ahead + c * panel_bytes);
-      if constexpr (kPairBytes > 64) prefetch(ahead + c * panel_bytes + 64);
-    }
+  const auto add_pair = [&]() SAMEWISE_INLINE_LAMBDA {
     tile.add(x, stride, [&](int c) { return weights_of<S, 0>(panel + c * panel_bytes); });
     tile.add(x + 1, stride, [&](int c) { return weights_of<S, 1>(panel + c * panel_bytes); });
+    x += 2, panel += kPairBytes;
+  };
+  for (const float* const stop = end - p.depth % (2 * kPairs); x != stop;) {
+    ahead.advance();
+    SAMEWISE_UNROLL
+    for (int pair = 0; pair < kPairs; ++pair) add_pair();
   }
-  if (p.depth & 1) tile.add(x, stride, [&](int c) { return weights_of<S, 0>(panel + c * panel_bytes); });
-  tile.write(out, kStripColumns);
+  if constexpr (kPairs > 1) {
+    while (end - x > 1) add_pair();
+  }
+  if (x != end) tile.add(x, stride, [&](int c) { return weights_of<S, 0>(panel + c * panel_bytes); });
+  tile.write(job.sums, kSumsStride);
 }
 
 SAMEWISE_INLINE Vec activate(Activation activation, Vec x) {
@@ -52,77 +58,84 @@ SAMEWISE_INLINE Vec activate(Activation activation, Vec x) {
   }
 }
 
+// The members are copied first, since a store might otherwise have changed them.
 inline void finish_rows(const Product& p, const float* sums, int first_row, int rows, int strip) {
   const int panels = p.gated ? 1 : 2;
+  const float *const scales = p.scales, *const bias = p.bias;
+  const Rows y = p.y, residual = p.residual;
+  const Activation activation = p.activation;
+  const bool gated = p.gated;
   for (int r = 0; r < rows; ++r) {
     const auto biased = [&](int panel) {
       const int column = strip * kStripColumns + panel * kLanes;
-      Vec sum = load(sums + r * kStripColumns + panel * kLanes);
-      if (p.scales) sum = sum * load(p.scales + column);
-      return p.bias ? sum + load(p.bias + column) : sum;
+      Vec sum = load(sums + r * kSumsStride + panel * kLanes);
+      if (scales) sum = sum * load(scales + column);
+      return bias ? sum + load(bias + column) : sum;
     };
     for (int panel = 0; panel < panels; ++panel) {
       const size_t row = first_row + r, column = (strip * panels + panel) * kLanes;
-      Vec y = activate(p.activation, biased(panel));
-      if (p.gated) y = y * biased(1);
-      if (p.residual.data) y = y + load(p.residual.data + row * p.residual.stride + column);
-      store(p.y.data + row * p.y.stride + column, y);
+      Vec value = activate(activation, biased(panel));
+      if (gated) value = value * biased(1);
+      if (residual.data) value = value + load(residual.data + row * residual.stride + column);
+      store(y.data + row * y.stride + column, value);
     }
   }
 }
 
-template <Storage S>
-void multiply_strip(const Product& p, int first_row, int rows, int strip, const char* next) {
+// With registers for four panels, a tile needs fewer loads for each multiply-add.
+constexpr bool kPairsStrips = kAccumulators >= 24;
+
+template <Storage S, int Strips>
+void multiply_strips(const Product& p, int first_row, int rows, int strip, const char* next) {
   constexpr bool kInteger = S == Storage::int8;
-  constexpr size_t kStepBytes = S == Storage::float32 ? 128 : 64;
-  constexpr int kMostRows = kInteger ? kIntegerTileRows : kTileRows;
-  const char* panels = p.panels + 2 * strip * p.panel_bytes;
+  constexpr int kSums = kInteger ? kIntegerAccumulators : kAccumulators, kPanels = 2 * Strips;
+  constexpr int kMostRows = (kInteger ? kIntegerTileRows : kTileRows) / Strips;
   const int tiles = (rows + kMostRows - 1) / kMostRows;
-  // The tiles share out the fetching of the next strip, so that memory works while they compute.
-  const size_t ahead_step = (kStepBytes + tiles - 1) / tiles, ahead_share = ahead_step * (p.panel_bytes / kStepBytes);
-  uintptr_t ahead = reinterpret_cast<uintptr_t>(next);
-  for (int t = 0, row = first_row; t < tiles; ++t, ahead += ahead_share) {
+  for (int t = 0, row = first_row; t < tiles; ++t) {
     const int height = (first_row + rows - row) / (tiles - t);
-    alignas(64) float sums[kMostRows * kStripColumns];
+    alignas(64) float sums[kMostRows * kSumsStride];
     with_constant<kMostRows>(height, [&](auto fixed) {
-      constexpr int kHeight = decltype(fixed)::value;
-      constexpr int kWidth = tile_width(kHeight, 2, kInteger ? kIntegerAccumulators : kAccumulators);
-      for (int c = 0; c < 2; c += kWidth) {
-        const size_t offset = c * p.panel_bytes;
+      constexpr int kHeight = decltype(fixed)::value, kWidth = tile_width(kHeight, kPanels, kSums);
+      for (int c = 0; c < kPanels; c += kWidth) {
+        const TileJob job{row, p.panels + (2 * strip + c) * p.panel_bytes, next + c * p.panel_bytes, t, tiles, sums + c * kLanes};
         if constexpr (kInteger) {
-          multiply_integer_tile<kHeight, kWidth>(p, row, panels + offset, ahead + offset, ahead_step, sums + c * kLanes);
+          multiply_integer_tile<kHeight, kWidth>(p, job);
         } else {
-          multiply_tile<S, kHeight, kWidth>(p, p.x.data + row * p.x.stride, panels + offset, ahead + offset, ahead_step,
-                                            sums + c * kLanes);
+          multiply_float_tile<S, kHeight, kWidth>(p, job);
         }
       }
     });
-    finish_rows(p, sums, row, height, strip);
+    for (int i = 0; i < Strips; ++i) finish_rows(p, sums + i * kStripColumns, row, height, strip + i);
     row += height;
   }
 }
 
-inline void multiply(const Product& p, int first_row, int rows, int strip, const char* next) {
+template <int Strips>
+void multiply_as_stored(const Product& p, int first_row, int rows, int strip, const char* next) {
   switch (p.storage) {
     case Storage::float32:
-      return multiply_strip<Storage::float32>(p, first_row, rows, strip, next);
+      return multiply_strips<Storage::float32, Strips>(p, first_row, rows, strip, next);
     case Storage::bfloat16:
-      return multiply_strip<Storage::bfloat16>(p, first_row, rows, strip, next);
+      return multiply_strips<Storage::bfloat16, Strips>(p, first_row, rows, strip, next);
     case Storage::float16:
-      return multiply_strip<Storage::float16>(p, first_row, rows, strip, next);
+      return multiply_strips<Storage::float16, Strips>(p, first_row, rows, strip, next);
     case Storage::int8:
-      return multiply_strip<Storage::int8>(p, first_row, rows, strip, next);
+      return multiply_strips<Storage::int8, Strips>(p, first_row, rows, strip, next);
   }
 }
 
+inline void multiply(const Product& p, int first_row, int rows, int strip, int strips, const char* next) {
+  with_constant<kPairsStrips ? 2 : 1>(
+      strips, [&](auto count) { multiply_as_stored<decltype(count)::value>(p, first_row, rows, strip, next); });
+}
+
 inline void multiply_panel(const Product& p, int row, int panel, float* y) {
-  constexpr int kLead = 2048;
-  const auto tile = p.storage == Storage::float32    ? multiply_tile<Storage::float32, 1, 1>
-                    : p.storage == Storage::bfloat16 ? multiply_tile<Storage::bfloat16, 1, 1>
-                                                     : multiply_tile<Storage::float16, 1, 1>;
+  constexpr int kLead = 1024;
+  const auto tile = p.storage == Storage::float32    ? multiply_float_tile<Storage::float32, 1, 1>
+                    : p.storage == Storage::bfloat16 ? multiply_float_tile<Storage::bfloat16, 1, 1>
+                                                     : multiply_float_tile<Storage::float16, 1, 1>;
   const char* weights = p.panels + panel * p.panel_bytes;
-  tile(p, p.x.data + row * p.x.stride, weights, reinterpret_cast<uintptr_t>(weights) + kLead,
-       p.storage == Storage::float32 ? 128 : 64, y);
+  tile(p, {row, weights, weights + (p.panel_bytes > kLead ? kLead : 0), 0, 1, y});
   if (p.bias) store(y, load(y) + load(p.bias + panel * kLanes));
 }
 

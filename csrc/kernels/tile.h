@@ -26,6 +26,41 @@ constexpr int tile_width(int rows, int most, int accumulators = kAccumulators) {
   return most == 1 || rows * most <= accumulators ? most : tile_width(rows, most / 2, accumulators);
 }
 
+// Fetches the panels that come next while a tile works, in several streams, since one does not keep the memory busy.
+// The tiles that share those panels each take a part of every stream.
+template <int Width, int StreamsPerPanel>
+class Lookahead {
+ public:
+  SAMEWISE_INLINE Lookahead(const char* next, size_t panel_bytes, int tile, int tiles)
+      : spacing_(panel_bytes / StreamsPerPanel),
+        step_((64 + tiles - 1) / tiles),
+        at_(reinterpret_cast<uintptr_t>(next) + spacing_ * tile / tiles) {}
+
+  // Once for every StreamsPerPanel cache lines that the tile reads of each panel.
+  SAMEWISE_INLINE void advance() {
+    SAMEWISE_UNROLL
+    for (int stream = 0; stream < Width * StreamsPerPanel; ++stream) prefetch(at_ + stream * spacing_);
+    at_ += step_;
+  }
+
+ private:
+  const size_t spacing_, step_;
+  uintptr_t at_;
+};
+
+// One tile's part in a product.
+struct TileJob {
+  int row;
+  const char *panels, *next;
+  int tile, tiles;
+  float* sums;  // With kSumsStride floats for each row.
+};
+
+constexpr int kSumsStride = 2 * kStripColumns;
+#ifndef STEPS
+#define STEPS 2
+#endif
+
 template <class Sum, int Height, int Width>
 struct Grid {
   Sum sums[Height][Width];

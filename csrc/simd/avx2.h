@@ -61,13 +61,22 @@ SAMEWISE_INLINE float reduce(Vec x, Combine combine) {
   return _mm256_cvtss_f32(join(y, _mm256_permute_ps(y, 0xb1)));
 }
 
+// As in avx512.h.
+#if defined(__GNUC__)
+using Words = __v8si;
+#else
+using Words = __m256i;
+#endif
 struct Ints {
+  Words lo, hi;
+};
+struct Bytes {
   __m256i lo, hi;
 };
 
-SAMEWISE_INLINE Ints splat_int(int32_t x) { return {_mm256_set1_epi32(x), _mm256_set1_epi32(x)}; }
-SAMEWISE_INLINE Vec to_floats(Ints a) { return {_mm256_cvtepi32_ps(a.lo), _mm256_cvtepi32_ps(a.hi)}; }
-SAMEWISE_INLINE Ints load_words(const char* p) {
+SAMEWISE_INLINE Ints splat_int(int32_t x) { return {Words(_mm256_set1_epi32(x)), Words(_mm256_set1_epi32(x))}; }
+SAMEWISE_INLINE Vec to_floats(Ints a) { return {_mm256_cvtepi32_ps(__m256i(a.lo)), _mm256_cvtepi32_ps(__m256i(a.hi))}; }
+SAMEWISE_INLINE Bytes load_words(const char* p) {
   const auto* words = reinterpret_cast<const __m256i*>(p);
   return {_mm256_loadu_si256(words), _mm256_loadu_si256(words + 1)};
 }
@@ -84,7 +93,7 @@ SAMEWISE_INLINE __m256i to_shorts(__m256 lo, __m256 hi) {
 
 constexpr int kIntegerAccumulators = 6, kIntegerTileRows = 6;
 using Code = int8_t;
-using Quads = Ints;
+using Quads = Bytes;
 
 SAMEWISE_INLINE void store_codes(Code* p, Vec a) {
   const __m256i shorts = to_shorts(a.lo, a.hi);
@@ -93,7 +102,7 @@ SAMEWISE_INLINE void store_codes(Code* p, Vec a) {
 }
 SAMEWISE_INLINE Quads load_quads(const char* p) { return load_words(p); }
 SAMEWISE_INLINE Ints dot(Ints sums, Quads w, const Code* x) {
-  return {_mm256_dpbusd_avx_epi32(sums.lo, w.lo, splat_word(x)), _mm256_dpbusd_avx_epi32(sums.hi, w.hi, splat_word(x))};
+  return {Words(_mm256_dpbusd_avx_epi32(__m256i(sums.lo), w.lo, splat_word(x))), Words(_mm256_dpbusd_avx_epi32(__m256i(sums.hi), w.hi, splat_word(x)))};
 }
 
 #else
@@ -103,7 +112,7 @@ SAMEWISE_INLINE Ints dot(Ints sums, Quads w, const Code* x) {
 constexpr int kIntegerAccumulators = 4, kIntegerTileRows = 4;
 using Code = int16_t;
 struct Quads {
-  Ints even, odd;
+  Bytes even, odd;
 };
 
 SAMEWISE_INLINE void store_codes(Code* p, Vec a) {
@@ -111,15 +120,15 @@ SAMEWISE_INLINE void store_codes(Code* p, Vec a) {
                       to_shorts(_mm256_permute_ps(a.lo, 0xd8), _mm256_permute_ps(a.hi, 0xd8)));
 }
 SAMEWISE_INLINE Quads load_quads(const char* p) {
-  const Ints bytes = load_words(p);
+  const Bytes bytes = load_words(p);
   const __m256i low = _mm256_set1_epi16(0xff);
   return {{_mm256_and_si256(bytes.lo, low), _mm256_and_si256(bytes.hi, low)},
           {_mm256_srli_epi16(bytes.lo, 8), _mm256_srli_epi16(bytes.hi, 8)}};
 }
 SAMEWISE_INLINE Ints dot(Ints sums, Quads w, const Code* x) {
-  const auto add = [](Ints to, Ints weights, __m256i pair) {
-    return Ints{_mm256_add_epi32(to.lo, _mm256_madd_epi16(weights.lo, pair)),
-                _mm256_add_epi32(to.hi, _mm256_madd_epi16(weights.hi, pair))};
+  const auto add = [](Ints to, Bytes weights, __m256i pair) {
+    return Ints{Words(_mm256_add_epi32(__m256i(to.lo), _mm256_madd_epi16(weights.lo, pair))),
+                Words(_mm256_add_epi32(__m256i(to.hi), _mm256_madd_epi16(weights.hi, pair)))};
   };
   return add(add(sums, w.even, splat_word(x)), w.odd, splat_word(x + 2));
 }

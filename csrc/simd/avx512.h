@@ -55,12 +55,18 @@ SAMEWISE_INLINE float reduce(Vec x, Combine combine) {
   return _mm512_cvtss_f32(combine(x, Vec{_mm512_permute_ps(x.v, 0xb1)}).v);
 }
 
+// GCC keeps sums in registers only if their type has 32-bit lanes, which __m512i does not.
+#if defined(__GNUC__)
+using Words = __v16si;
+#else
+using Words = __m512i;
+#endif
 struct Ints {
-  __m512i v;
+  Words v;
 };
 
-SAMEWISE_INLINE Ints splat_int(int32_t x) { return {_mm512_set1_epi32(x)}; }
-SAMEWISE_INLINE Vec to_floats(Ints a) { return {_mm512_cvtepi32_ps(a.v)}; }
+SAMEWISE_INLINE Ints splat_int(int32_t x) { return {Words(_mm512_set1_epi32(x))}; }
+SAMEWISE_INLINE Vec to_floats(Ints a) { return {_mm512_cvtepi32_ps(__m512i(a.v))}; }
 SAMEWISE_INLINE __m512i splat_word(const void* p) {
   int32_t word;
   std::memcpy(&word, p, sizeof word);
@@ -71,14 +77,14 @@ SAMEWISE_INLINE __m512i splat_word(const void* p) {
 
 constexpr int kIntegerAccumulators = 24, kIntegerTileRows = 12;
 using Code = int8_t;
-using Quads = Ints;
+using Quads = __m512i;
 
 SAMEWISE_INLINE void store_codes(Code* p, Vec a) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(a.v)));
 }
-SAMEWISE_INLINE Quads load_quads(const char* p) { return {_mm512_loadu_si512(p)}; }
+SAMEWISE_INLINE Quads load_quads(const char* p) { return _mm512_loadu_si512(p); }
 SAMEWISE_INLINE Ints dot(Ints sums, Quads w, const Code* x) {
-  return {_mm512_dpbusd_epi32(sums.v, w.v, splat_word(x))};
+  return {Words(_mm512_dpbusd_epi32(__m512i(sums.v), w, splat_word(x)))};
 }
 
 #else
@@ -99,8 +105,8 @@ SAMEWISE_INLINE Quads load_quads(const char* p) {
   return {_mm512_and_si512(bytes, _mm512_set1_epi16(0xff)), _mm512_srli_epi16(bytes, 8)};
 }
 SAMEWISE_INLINE Ints dot(Ints sums, Quads w, const Code* x) {
-  return {_mm512_add_epi32(sums.v, _mm512_add_epi32(_mm512_madd_epi16(w.even, splat_word(x)),
-                                                    _mm512_madd_epi16(w.odd, splat_word(x + 2))))};
+  const __m512i even = _mm512_madd_epi16(w.even, splat_word(x)), odd = _mm512_madd_epi16(w.odd, splat_word(x + 2));
+  return {Words(_mm512_add_epi32(__m512i(sums.v), _mm512_add_epi32(even, odd)))};
 }
 
 #endif

@@ -25,10 +25,12 @@
 #define SAMEWISE_INLINE __forceinline
 #define SAMEWISE_UNROLL
 #define SAMEWISE_ROLLED
+#define SAMEWISE_INLINE_LAMBDA
 #else
 #define SAMEWISE_INLINE inline __attribute__((always_inline))
 #define SAMEWISE_UNROLL _Pragma("GCC unroll 16")
 #define SAMEWISE_ROLLED _Pragma("GCC unroll 1")
+#define SAMEWISE_INLINE_LAMBDA __attribute__((always_inline))
 #endif
 
 #if defined(SAMEWISE_BUILD_avx512) || defined(SAMEWISE_BUILD_avx512vnni)

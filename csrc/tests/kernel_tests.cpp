@@ -8,8 +8,8 @@
 
 #include "common.h"
 #include "float_bits.h"
-#include "matrix.h"
 #include "pages.h"
+#include "screen.h"
 
 namespace samewise {
 namespace {
@@ -23,6 +23,10 @@ class Suite {
   uint64_t run() {
     for (Storage storage : {Storage::float32, Storage::bfloat16, Storage::float16}) {
       for (int rows = 1; rows <= 27; ++rows) product(storage, rows, static_cast<Activation>(rows % 5), rows % 3 == 0);
+    }
+    for (int rows = 1; rows <= 27; ++rows) integer_product(rows, rows % 3 == 0);
+    for (Storage storage : {Storage::float32, Storage::bfloat16, Storage::float16}) {
+      for (int depth : {1, 63, 200}) bounds(storage, depth, 1), bounds(storage, depth, 1e-36f), bounds(storage, depth, 3e9f);
     }
     for (int width : {1, 15, 16, 77}) norm(width, false), norm(width, true);
     for (int head_dim : {2, 16, 38, 64}) rotation(head_dim);
@@ -59,26 +63,20 @@ class Suite {
     return activation == Activation::silu ? x / (1 + std::exp(-x)) : x;
   }
 
+  std::shared_ptr<Linear> layer(const Floats& weights, int outputs, int depth, Storage storage, bool gated,
+                                const Floats& bias, Activation activation) {
+    const auto matrix = std::make_shared<Matrix>(device_, outputs, depth, storage, gated);
+    matrix->fill({{weights.data(), Storage::float32, matrix->columns(), depth, depth, 1}});
+    return std::make_shared<Linear>(matrix, bias, activation);
+  }
+
   void product(Storage storage, int rows, Activation activation, bool gated) {
     const int outputs = 45 + rows, depth = 20 + rows, columns = gated ? 2 * outputs : outputs;
     const size_t stride = 160;
     const Floats weights = random(columns * depth), bias = random(columns);
     Floats x = random(rows * stride, 0.37f), residual = random(rows * stride), y(rows * stride);
-    Matrix matrix(device_, outputs, depth, storage, gated);
-    matrix.fill(0, {weights.data(), Storage::float32, columns, depth, depth, 1});
-    Floats packed_bias(matrix.strips() * kStripColumns);
-    for (int i = 0; i < columns; ++i) packed_bias[matrix.column_of(i)] = bias[i];
-    const Product p{{x.data(), stride},
-                    {y.data(), stride},
-                    {residual.data(), stride},
-                    matrix.panels(),
-                    matrix.panel_bytes,
-                    storage,
-                    depth,
-                    packed_bias.data(),
-                    activation,
-                    gated};
-    for (int strip = 0; strip < matrix.strips(); ++strip) kernels_.multiply(p, 0, rows, strip);
+    layer(weights, outputs, depth, storage, gated, bias, activation)
+        ->run({x.data(), stride}, rows, {residual.data(), stride}, {y.data(), stride});
     for (int row = 0; row < rows; ++row) {
       const auto linear = [&](int column) {
         double sum = bias[column];
@@ -88,6 +86,63 @@ class Suite {
       for (int i = 0; i < outputs; ++i) {
         const double gate = gated ? linear(outputs + i) : 1;
         expect("a product", y[row * stride + i], activate(activation, linear(i)) * gate + residual[row * stride + i]);
+      }
+    }
+  }
+
+  // Against the weights and activations as they were rounded. The extremes would saturate a 16-bit sum of products.
+  void integer_product(int rows, bool gated) {
+    const int outputs = 45 + rows, depth = 7 * rows, columns = gated ? 2 * outputs : outputs;
+    const size_t stride = 256;
+    Floats weights = random(columns * depth, 0.25f), x = random(rows * stride, 0.37f), y(rows * stride), lost(y);
+    for (int i = 0; i < columns; ++i) weights[i * depth + 2] /= 64;
+    std::fill_n(weights.begin(), depth, 0.5f), std::fill_n(x.begin(), depth, -0.125f);
+    const auto linear = layer(weights, outputs, depth, Storage::int8, gated, {}, Activation::none);
+    linear->run({x.data(), stride}, rows, {}, {y.data(), stride}, {lost.data(), stride});
+    const float* const balance = linear->matrix->balance();
+    Floats rounded(depth);
+    for (int row = 0; row < rows; ++row) {
+      const auto sum = [&](int column) {
+        linear->matrix->read(column, rounded.data());
+        double total = 0;
+        for (int k = 0; k < depth; ++k) {
+          const float weight = weights[column * depth + k], error = lost[row * stride + k];
+          expect("a rounded weight", rounded[k], std::clamp(rounded[k], weight - 0.01f, weight + 0.01f));
+          expect("a rounding error", error, std::clamp(error, -0.003f, 0.003f));
+          total += (x[row * stride + k] - 1.0 * error / balance[k]) * rounded[k];
+        }
+        return total;
+      };
+      for (int i = 0; i < outputs; ++i) expect("int8", y[row * stride + i], sum(i) * (gated ? sum(outputs + i) : 1));
+    }
+    x[depth - 1] = rows % 2 ? NAN : INFINITY;
+    linear->run({x.data(), stride}, 1, {}, {y.data(), stride});
+    expect("int8 on a value that is not finite", std::isnan(y[0]), 1);
+  }
+
+  // No logit is above its bound, even for a row that lines up with a token's rounding errors, and few are far below.
+  void bounds(Storage storage, int depth, float scale) {
+    const int tokens = 150, rows = 20;
+    const size_t stride = 224;
+    const Floats weights = random(tokens * depth);
+    Floats x = random(rows * stride, 0.37f * scale), exact(rows * stride), estimates(exact), upper(stride), near(depth);
+    const auto copy = layer(weights, tokens, depth, Storage::int8, false, {}, Activation::none);
+    for (int row = 0; row < rows / 2; ++row) {
+      copy->matrix->read(row, near.data());
+      for (int k = 0; k < depth; ++k) x[row * stride + k] = (weights[row * depth + k] - near[k]) * 64 * scale;
+    }
+    const auto linear = layer(weights, tokens, depth, storage, false, random(tokens), Activation::none);
+    linear->run({x.data(), stride}, rows, {}, {exact.data(), stride});
+    Screen screen(linear);
+    const auto slacks = screen.estimate({x.data(), stride}, rows, {estimates.data(), stride});
+    for (int row = 0; row < rows; ++row) {
+      kernels_.add_slack(slacks[row].value(), &estimates[row * stride], tokens, upper.data());
+      for (int token = 0; token < tokens; ++token) {
+        const float logit = exact[row * stride + token];
+        float panel[kLanes];
+        linear->run_panel(&x[row * stride], token / kLanes, panel);
+        expect("a bound", upper[token] >= logit && upper[token] <= logit + 3 * scale + 1e-6f, 1);
+        expect("a panel", to_bits(panel[token % kLanes]) == to_bits(logit), 1);
       }
     }
   }

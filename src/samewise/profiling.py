@@ -30,7 +30,7 @@ class Report:
     screened: int
     right_guesses: int
     python: float
-    """The share of the time outside the native operations: settings, tokenizing, scheduling, the bindings, text."""
+    """The share of the steps' time outside the native operations: scheduling, the bindings, the searches, text."""
     waiting: float
     bytes_per_second: float
     operations_per_second: float
@@ -44,24 +44,26 @@ def measure(llm: LLM, calls: Sequence[Sequence[str]], settings: Mapping[str, Any
     if not isinstance(runner := scheduler.runner, CpuRunner):
         raise InputError(f"Only the cpu backend has a profile, and this is {llm.model_info.backend}. Use PyTorch's.")
 
-    def run() -> int:
-        tokens = 0
+    def run() -> tuple[int, float]:
+        tokens, stepping = 0, 0.0
         for prompts in calls:
             llm.reset_prefix_cache()
             results = llm.generate(prompts, use_tqdm=False, **settings)
             tokens += sum(len(output.token_ids) for result in results for output in result.outputs)
-        return tokens
+            times = [result.metrics for result in results if result.metrics]
+            stepping += max(each.token_times[-1] for each in times) - min(each.first_scheduled_time for each in times)
+        return tokens, stepping
 
     run()
     steps, screened, right_guesses = scheduler.steps, runner.screened, scheduler.right_guesses
     _native.start_meter(runner.device)
     start = time.perf_counter()
-    tokens = run()
+    tokens, stepping = run()
     seconds = time.perf_counter() - start
     costs, peaks = _native.stop_meter(runner.device), _native.measure_peaks(runner.device)
 
     parts = [_part(name, cost, peaks, runner.threads) for name, cost in costs.items()]
-    python = seconds - sum(part.seconds for part in parts)
+    python = stepping - sum(part.seconds for part in parts)
     waiting = sum(part.seconds * (part.waiting or 0) for part in parts)
     return Report(
         str(runner),
@@ -70,12 +72,12 @@ def measure(llm: LLM, calls: Sequence[Sequence[str]], settings: Mapping[str, Any
         scheduler.steps - steps,
         runner.screened - screened,
         scheduler.right_guesses - right_guesses,
-        python / seconds,
-        waiting / seconds,
+        python / stepping,
+        waiting / stepping,
         peaks.bytes,
         2 * peaks.multiply_adds,
         2 * peaks.integer_multiply_adds,
-        sorted([*parts, Part("Python", python)], key=lambda part: -part.seconds),
+        sorted([*parts, Part("Python in steps", python), Part("Python around them", seconds - stepping)], key=lambda part: -part.seconds),
     )
 
 

@@ -99,12 +99,10 @@ def test_the_bindings_refuse_a_plan_that_reaches_out_of_bounds(tiny, plan):
 
 def test_the_bindings_refuse_weights_that_do_not_fit():
     matrix = _native.Matrix(_native.Device("portable", 1), 4, 3, _native.Storage.float32, False)
-    for first, array in [
-        (0, np.zeros((5, 3), "f")),
-        (1, np.zeros((4, 3), "f")),
-        (-1, np.zeros((1, 3), "f")),
-        (0, np.zeros((4, 2), "f")),
-        (0, np.zeros((4, 3), "H")),
-    ]:
+    fits = np.zeros((2, 3), "f")
+    for arrays in [[], [fits], [fits] * 3, [np.zeros((4, 2), "f")], [np.zeros((4, 3), "H")]]:
         with pytest.raises(ValueError, match="weights"):
-            matrix.fill(first, array, _native.Storage.float32)
+            matrix.fill([(array, _native.Storage.float32) for array in arrays])
+    for first, array in [(3, fits), (-1, fits), (0, np.zeros((2, 4), "f"))]:
+        with pytest.raises(ValueError, match="weights"):
+            matrix.unpack(first, array)

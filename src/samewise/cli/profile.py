@@ -46,5 +46,5 @@ def profile(
             f"{part.name:{width}}{1000 * part.seconds / report.steps:9.3f}{part.seconds / report.seconds:8.1%}"
             + "".join(" " * room if share is None else f"{share:{room}.0%}" for share, room in shares).rstrip()
         )
-    lines += ["", f"Python takes {report.python:.1%} of the time, and waiting at barriers {report.waiting:.1%}."]
+    lines += ["", f"Python takes {report.python:.1%} of a step, and waiting at barriers {report.waiting:.1%}."]
     write("\n".join(lines) + "\n")

@@ -28,11 +28,11 @@ class Weights:
         arrays = self.layers.matrices(layers)
         storage = Storage.int8 if self._quantizes and not exact else self._storage(arrays)
         outputs = layers[0].outputs if gated else sum(layer.outputs for layer in layers)
-        matrix, first = Matrix(self._device, outputs, layers[0].inputs, storage, gated), 0
+        matrix, parts = Matrix(self._device, outputs, layers[0].inputs, storage, gated), []
         for array, layer in zip(arrays, layers, strict=True):
             bits = array if array.dtype == np.float32 else array.view(np.uint16)
-            matrix.fill(first, bits.T if layer.transposed else bits, Storage[array.dtype.name])
-            first += layer.outputs
+            parts.append((bits.T if layer.transposed else bits, Storage[array.dtype.name]))
+        matrix.fill(parts)
         return matrix
 
     def _storage(self, arrays: Sequence[NDArray[Any]]) -> Storage:
