@@ -86,7 +86,9 @@ def in_sorted_batches(network: Any, tokenizer: Any, options: Options, batch: str
     return generate
 
 
-def ct2(model: str, options: Options, dtype: str = "float32", workers: str = "1", batch: str = "32", packed: str = "") -> Generate:
+def ct2(
+    model: str, options: Options, dtype: str = "float32", workers: str = "1", batch: str = "32", packed: str = ""
+) -> Generate:
     """`packed` has MKL pack the weights, which helps on Intel's processors."""
     os.environ["CT2_USE_EXPERIMENTAL_PACKED_GEMM"] = "1" if packed else "0"
     # It imports these for its converters whenever they are installed, which would count against its memory.
@@ -154,7 +156,9 @@ def openvino(model: str, options: Options, dtype: str = "float32", batch: str = 
     limits.cache_size = 1
     engine = genai.ContinuousBatchingPipeline(str(folder), limits, "CPU", hints)
     settings = engine.get_config()
-    settings.update_generation_config(**{name: value for name, value in options.items() if (name, value) != ("top_k", 0)})
+    settings.update_generation_config(
+        **{name: value for name, value in options.items() if (name, value) != ("top_k", 0)}
+    )
 
     def generate(prompts: list[str]) -> list[list[int]]:
         tensors = [Tensor(np.array([encoding.ids])) for encoding in tokenizer.encode_batch(prompts)]
@@ -191,7 +195,11 @@ def llamacpp(model: str, options: Options, dtype: str = "F16") -> Generate:
 
     body = {"n_predict": options["max_new_tokens"], "n_cmpl": samples, "return_tokens": True, "cache_prompt": False}
     body |= {"ignore_eos": options.get("min_new_tokens") == options["max_new_tokens"], "top_p": 1, "min_p": 0}
-    body |= {"temperature": options.get("temperature", 1), "top_k": options.get("top_k", 50)} if samples_freely else {"temperature": 0, "top_k": 1}
+    body |= (
+        {"temperature": options.get("temperature", 1), "top_k": options.get("top_k", 50)}
+        if samples_freely
+        else {"temperature": 0, "top_k": 1}
+    )
 
     def ask(prompt: str) -> list[list[int]]:
         content = json.dumps({"prompt": tokenizer.encode(prompt).ids, **body}).encode()

@@ -1,8 +1,8 @@
 """Times samewise beside its peers, and prints a Markdown table. Linux only.
 
 A workload is a JSON file with `model`, `prompts`, `options` (transformers' names) and `together` (one call for all
-prompts, or one for each). In the heats each peer runs in each of its set-ups. In the final, the fastest at full precision
-and the fastest of all take turns with samewise. What the results file already holds is not measured again.
+prompts, or one for each). In the heats each peer runs in each of its set-ups. In the final, the fastest at full
+precision and the fastest of all take turns with samewise. What the results file holds is not measured again.
 """
 
 import argparse
@@ -85,7 +85,9 @@ def final(names: list[str], workload: Path, rounds: int) -> dict[str, list[Run]]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", type=Path, help="workload files, or folders of them")
-    parser.add_argument("--peers", nargs="+", help="set-ups such as ct2:float32:2:32; by default all that are installed")
+    parser.add_argument(
+        "--peers", nargs="+", help="set-ups such as ct2:float32:2:32; by default all that are installed"
+    )
     parser.add_argument("--ours", nargs="+", default=["samewise", "samewise:int8"], help="or samewise:plain")
     parser.add_argument("--rounds", type=int, default=3, help="of the final; 0 runs only the heats")
     parser.add_argument("--results", type=Path, default=Path("build/benchmark.json"))

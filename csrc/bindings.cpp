@@ -113,8 +113,8 @@ std::vector<Choice> step(Model& model, std::vector<std::pair<int, int>> copies, 
   return model.step(plan);
 }
 
-std::vector<Choice> select(Device& device,
-                           nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu> logits, nb::list list) {
+std::vector<Choice> select(Device& device, nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu> logits,
+                           nb::list list) {
   const std::vector<Pick> picks = read_picks(list);
   require(is_extent(logits.shape(1)), "the logits need from 1 to 2**24 columns");
   std::vector<const float*> rows;
@@ -130,8 +130,20 @@ std::vector<Choice> select(Device& device,
   return choices;
 }
 
+std::vector<std::pair<int, Candidate>> best_offers(const std::vector<const Choice*>& choices, size_t count) {
+  std::vector<std::pair<int, Candidate>> offers;
+  for (size_t row = 0; row < choices.size(); ++row) {
+    require(choices[row] != nullptr, "a choice is missing");
+    for (const Candidate& candidate : choices[row]->chosen) offers.emplace_back(static_cast<int>(row), candidate);
+  }
+  std::stable_sort(offers.begin(), offers.end(), [](auto& a, auto& b) { return a.second.key > b.second.key; });
+  offers.resize(std::min(count, offers.size()));
+  return offers;
+}
+
 // Either 16-bit type arrives as uint16, since NumPy cannot export bfloat16.
-void fill(Matrix& matrix, const std::vector<std::pair<nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>, Storage>>& given) {
+void fill(Matrix& matrix,
+          const std::vector<std::pair<nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>, Storage>>& given) {
   std::vector<Weights> parts;
   for (const auto& [array, storage] : given) {
     require(storage != Storage::int8 &&
@@ -192,7 +204,7 @@ void bind_programs(nb::module_& m) {
   nb::enum_<Keys>(m, "Keys").value("own", Keys::own).value("source", Keys::source);
   m.attr("PAGE_TOKENS") = kPageTokens;
   nb::class_<PageLayout>(m, "PageLayout")
-      .def(nb::init<int, int, int>(), "layers"_a, "heads"_a, "head_dim"_a)
+      .def(nb::init<int, int, int, bool>(), "layers"_a, "heads"_a, "head_dim"_a, "is_half"_a = false)
       .def_prop_ro("page_bytes", [](const PageLayout& layout) { return layout.page_floats * sizeof(float); });
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Device>, PageLayout, std::string>(), "device"_a, "layout"_a, "name"_a)
@@ -268,6 +280,7 @@ void bind_selector(nb::module_& m) {
       .def_ro("failure", &Choice::failure)
       .def_ro("chosen", &Choice::chosen, nb::rv_policy::copy)
       .def_ro("likeliest", &Choice::likeliest, nb::rv_policy::copy);
+  m.def("best_offers", best_offers, "choices"_a, "count"_a);
   m.def("select", select, "device"_a, "logits"_a.noconvert(), "picks"_a);
 }
 

@@ -28,7 +28,8 @@ std::shared_ptr<char> Device::allocate(size_t bytes) {
     arena_used_ = 0;
   }
   arena_used_ += bytes;
-  return {arena_->bytes() + arena_used_ - bytes, [arena = arena_, bytes](char* start) { arena->discard(start, bytes); }};
+  return {arena_->bytes() + arena_used_ - bytes,
+          [arena = arena_, bytes](char* start) { arena->discard(start, bytes); }};
 }
 
 }  // namespace samewise

@@ -31,11 +31,14 @@ inline float from_half(uint16_t half) {
   return from_bits(sign | (rest < 0x400 ? subnormal : normal));
 }
 
-// The float16 equal to `value`, if there is one; otherwise one that from_half does not turn back into it.
+// Rounds to the nearest, and a tie to even.
 inline uint16_t to_half(float value) {
-  const uint32_t sign = to_bits(value) >> 16 & 0x8000, rest = to_bits(value) & 0x7fffffff;
-  const uint32_t subnormal = to_bits(from_bits(rest) + 0.5f) & 0x3ff, normal = (rest - (112 << 23)) >> 13 & 0x7fff;
-  return static_cast<uint16_t>(sign | (rest < (113 << 23) ? subnormal : normal));
+  const uint32_t sign = to_bits(value) >> 16 & 0x8000;
+  const int32_t rest = static_cast<int32_t>(to_bits(value) & 0x7fffffff);
+  const uint32_t subnormal = to_bits(from_bits(rest) + 0.5f) & 0x7ff;
+  const uint32_t normal = (rest - (112u << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
+  const uint32_t beyond = rest > 0x7f800000 ? 0x7e00 : 0x7c00;
+  return static_cast<uint16_t>(sign | (rest < (113 << 23) ? subnormal : rest < (143 << 23) ? normal : beyond));
 }
 
 }  // namespace samewise

@@ -12,11 +12,11 @@ namespace samewise {
 namespace {
 
 // Bounds the memory of the logits.
-constexpr size_t kBlockRows = 144;
+constexpr size_t kBlockRows = 48;
 // From about this many rows on, a product is bound by arithmetic and no longer by reading its weights.
 constexpr size_t kBusyRows = 16;
-// Bounds are loose on some models. Screening stops when it has lost its savings, and each step without it earns a little
-// towards another try, so the worst case costs under one percent of the layer.
+// Bounds are loose on some models. Screening stops when it has lost its savings, and each step without it earns a
+// little towards another try, so the worst case costs under one percent of the layer.
 constexpr double kMostSavings = 8, kEarnedByWaiting = 1.0 / 256;
 
 const std::string kEstimating = "head: screen", kSelecting = "head: selector";

@@ -4,9 +4,6 @@
 
 #include "common.h"
 
-#ifndef PAIR
-#define PAIR 13
-#endif
 namespace samewise {
 namespace {
 
@@ -15,6 +12,8 @@ int rows_per_block(int rows, size_t row_bytes) {
   const int most = std::max(48, static_cast<int>((256 << 10) / row_bytes));
   return std::min(rows, round_up(ceil_div(rows, ceil_div(rows, most)), 12));
 }
+
+bool shares_evenly(int tasks, int threads) { return tasks % threads == 0 || tasks >= 12 * threads; }
 
 }  // namespace
 
@@ -47,12 +46,13 @@ void Linear::run(Rows x, int rows, Rows residual, Rows y, Rows errors) const {
   Product p = product(x, residual, y);
   if (integer) p.codes = quantize(x, rows, errors);
 
-  const size_t row_bytes = integer ? ceil_div<size_t>(p.depth, kBlockDepth) * device.kernels.code_block_bytes
-                                   : p.depth * sizeof(float);
+  const size_t row_bytes =
+      integer ? ceil_div<size_t>(p.depth, kBlockDepth) * device.kernels.code_block_bytes : p.depth * sizeof(float);
   const int block = rows_per_block(rows, row_bytes), strips = matrix->strips();
-  const int run = device.kernels.pairs_strips && rows >= PAIR ? 2 : 1, runs = ceil_div(strips, run);
-  require(1LL * ceil_div(rows, block) * runs <= INT32_MAX, "too many rows for this matrix");
-  const int tasks = ceil_div(rows, block) * runs;
+  const int blocks = ceil_div(rows, block);
+  require(1LL * blocks * strips <= INT32_MAX, "too many rows for this matrix");
+  const bool pairs = device.kernels.pairs_strips && shares_evenly(blocks * ceil_div(strips, 2), device.pool.threads());
+  const int run = pairs ? 2 : 1, runs = ceil_div(strips, run), tasks = blocks * runs;
   device.meter.count(static_cast<double>(matrix->bytes()), 1.0 * rows * strips * kStripColumns * p.depth, integer);
   device.pool.run(tasks, [&](int task, int) {
     const int first = task / runs * block, strip = task % runs * run;

@@ -132,7 +132,8 @@ void Matrix::choose_balance(const Source& source) {
   std::nth_element(ranked.begin(), ranked.begin() + depth / 2, ranked.end());
   balance_.assign(round_up(depth, kLanes), 1);
   for (int k = 0; k < depth; ++k) {
-    for (double lifted = energy[k]; 2 * lifted < ranked[depth / 2] && balance_[k] > kLowest; lifted *= 4) balance_[k] /= 2;
+    for (double lifted = energy[k]; 2 * lifted < ranked[depth / 2] && balance_[k] > kLowest; lifted *= 4)
+      balance_[k] /= 2;
   }
 }
 

@@ -27,7 +27,8 @@ struct Plan {
 class Model {
  public:
   // `encoder` is null for a decoder-only model. `head` takes the decoder's result as its input.
-  Model(std::shared_ptr<Program> encoder, std::shared_ptr<Program> decoder, std::shared_ptr<Program> head, int pages, bool screens);
+  Model(std::shared_ptr<Program> encoder, std::shared_ptr<Program> decoder, std::shared_ptr<Program> head, int pages,
+        bool screens);
 
   std::vector<Choice> step(const Plan& plan);
 

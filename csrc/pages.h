@@ -9,11 +9,12 @@ namespace samewise {
 
 // A page holds its tokens' keys and values for every layer and head.
 struct PageLayout {
-  PageLayout(int layers, int heads, int head_dim);
+  PageLayout(int layers, int heads, int head_dim, bool is_half = false);
 
   HeadPages head(float* pages, int layer, int head) const;
 
   int layers, heads, head_dim, value_stride;
+  bool is_half;
   size_t head_floats, page_floats;
 };
 
@@ -46,6 +47,7 @@ void write_pages(Device& device, const PagedLayer& to, Rows keys, Rows values);
 bool are_independent(const std::vector<Segment>& segments);
 
 // Independent segments may bring their new keys and values. That saves a barrier, and a second trip to each last page.
-void attend_pages(Device& device, const PagedLayer& from, const AttentionSpec& spec, Rows queries, Rows out, Rows keys = {}, Rows values = {});
+void attend_pages(Device& device, const PagedLayer& from, const AttentionSpec& spec, Rows queries, Rows out,
+                  Rows keys = {}, Rows values = {});
 
 }  // namespace samewise

@@ -36,7 +36,7 @@ AttentionSpec make_spec(int heads, float scale, bool causal, const Program::Floa
 }  // namespace
 
 Program::Program(std::shared_ptr<Device> device, PageLayout layout, std::string name)
- : device(std::move(device)), layout(layout), name_(std::move(name)) {
+    : device(std::move(device)), layout(layout), name_(std::move(name)) {
   require(this->device != nullptr, "a program needs a device");
 }
 
@@ -53,7 +53,8 @@ int Program::add_value(int width) {
   return static_cast<int>(values_.size()) - 1;
 }
 
-void Program::record(const std::string& name, std::initializer_list<std::optional<int>> used, std::function<void(const Pass&)> operation) {
+void Program::record(const std::string& name, std::initializer_list<std::optional<int>> used,
+                     std::function<void(const Pass&)> operation) {
   require(!finished_, "the program is finished");
   for (const auto& value : used) {
     if (value) buffers_[values_[*value].buffer].last_use = operations_.size();
@@ -76,7 +77,8 @@ int Program::input(int width) {
   const int y = add_value(width);
   record("input", {}, [this, y, width](const Pass& pass) {
     require(pass.input_width == width, "the program's input has another width");
-    device->for_each_row(pass.rows, [&](int row) { std::memcpy(row_of(y, row), pass.input[row], width * sizeof(float)); });
+    device->for_each_row(pass.rows,
+                         [&](int row) { std::memcpy(row_of(y, row), pass.input[row], width * sizeof(float)); });
   });
   return y;
 }
@@ -236,24 +238,28 @@ void Program::observe(int x, std::function<void(const Floats&)> observer) {
   });
 }
 
+// The widest buffers go first, each to the lowest place that is free for all its life.
+void Program::share_memory() {
+  std::vector<Buffer*> order, placed;
+  for (Buffer& buffer : buffers_) order.push_back(&buffer);
+  std::stable_sort(order.begin(), order.end(), [](Buffer* a, Buffer* b) { return a->stride > b->stride; });
+  for (Buffer* buffer : order) {
+    for (const Buffer* other : placed) {
+      const bool live_together = other->first_use <= buffer->last_use && buffer->first_use <= other->last_use;
+      if (live_together && other->start < buffer->start + buffer->stride)
+        buffer->start = std::max(buffer->start, other->start + other->stride);
+    }
+    const auto by_start = [](Buffer* a, Buffer* b) { return a->start < b->start; };
+    placed.insert(std::upper_bound(placed.begin(), placed.end(), buffer, by_start), buffer);
+    floats_per_row_ = std::max(floats_per_row_, buffer->start + buffer->stride);
+  }
+}
+
 void Program::finish(std::optional<int> result) {
   require(!finished_, "the program is finished");
   record_write();
   if (result && width(*result)) buffers_[values_[*result].buffer].last_use = operations_.size();
-  std::vector<const Buffer*> latest_in_slot;
-  for (Buffer& buffer : buffers_) {
-    const auto slot = std::find_if(latest_in_slot.begin(), latest_in_slot.end(), [&](const Buffer* other) {
-      return other->stride == buffer.stride && other->last_use < buffer.first_use;
-    });
-    if (slot == latest_in_slot.end()) {
-      buffer.start = floats_per_row_;
-      floats_per_row_ += buffer.stride;
-      latest_in_slot.push_back(&buffer);
-    } else {
-      buffer.start = (*slot)->start;
-      *slot = &buffer;
-    }
-  }
+  share_memory();
   if (result != last_layer_.output) last_layer_ = {};
   result_ = result;
   finished_ = true;

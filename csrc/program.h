@@ -91,10 +91,12 @@ class Program {
   };
 
   int add_value(int width);
-  void record(const std::string& name, std::initializer_list<std::optional<int>> used, std::function<void(const Pass&)> operation);
+  void record(const std::string& name, std::initializer_list<std::optional<int>> used,
+              std::function<void(const Pass&)> operation);
   Rows rows_of(int value) const;
   float* row_of(int value, size_t row) const;
   void record_write();
+  void share_memory();
   void run_first(size_t count, const Pass& pass);
 
   const std::string name_;

@@ -3,8 +3,8 @@
 // Let x be a row and w a token's weights, both after the copy's balance, which changes no product. Let X and W be their
 // rounded forms, and |.| the Euclidean norm. Then
 //   x.w - X.W = x.(w - W) + (x - X).W  <=  |x| |w - W| + |x - X| |W|         (Cauchy-Schwarz).
-// A chain of n roundings moves a sum by at most 2nu times the sum of its terms' sizes, where u = 2^-24 and nu < 1/2. That
-// covers the exact kernel, whose terms add up to at most |x| |w|, and the integer one, at most |X| |W|. With
+// A chain of n roundings moves a sum by at most 2nu times the sum of its terms' sizes, where u = 2^-24 and nu < 1/2.
+// That covers the exact kernel, whose terms add up to at most |x| |w|, and the integer one, at most |X| |W|. With
 //   error >= |w - W|,   norm >= |w| + error,   drift = 8 (depth + 8) u,
 // the exact kernel's result is therefore at most
 //   estimate + |x| error + (|x - X| + drift (|x| + |x - X|)) norm,

@@ -11,20 +11,27 @@ namespace samewise::SAMEWISE_SET {
 SAMEWISE_INLINE int smaller(int a, int b) { return a < b ? a : b; }
 SAMEWISE_INLINE int larger(int a, int b) { return a > b ? a : b; }
 
-SAMEWISE_INLINE const float* keys_of(const Attention& a, int page) {
-  return a.cache.data + a.pages[page] * a.cache.page_stride;
+// T is float, or uint16_t for float16.
+template <class T>
+SAMEWISE_INLINE const T* keys_of(const Attention& a, int page) {
+  return reinterpret_cast<const T*>(a.cache.data + a.pages[page] * a.cache.page_stride);
 }
 
 // A page's values follow its keys, and the next head's keys follow those: fetch what comes next while reading.
-SAMEWISE_INLINE Vec load_and_fetch_next(const Attention& a, const float* from) {
+template <class T>
+SAMEWISE_INLINE Vec load_and_fetch_next(const Attention& a, const T* from) {
   prefetch(reinterpret_cast<uintptr_t>(from) + a.cache.head_dim * kPageTokens * sizeof(float));
-  return load(from);
+  if constexpr (sizeof(T) == sizeof(float)) {
+    return load(from);
+  } else {
+    return load_half(from);
+  }
 }
 
-template <int Height, int Width>
-void score_pages(const Attention& a, const float* queries, int page, float* scores, size_t stride) {
-  const float* keys[Width];
-  for (int c = 0; c < Width; ++c) keys[c] = keys_of(a, page + c);
+template <class T, int Height, int Width>
+SAMEWISE_FLAT void score_pages(const Attention& a, const float* queries, int page, float* scores, size_t stride) {
+  const T* keys[Width];
+  for (int c = 0; c < Width; ++c) keys[c] = keys_of<T>(a, page + c);
   Tile<Height, Width> tile;
   tile.clear();
   for (int d = 0; d < a.cache.head_dim; ++d) {
@@ -55,14 +62,15 @@ inline float soften(const Attention& a, float* scores, int keys, int position, i
   return sum_lanes(total);
 }
 
-template <int Height, int Width>
-void weigh_columns(const Attention& a, const float* weights, size_t stride, int key, int end, int column, float* sums) {
+template <class T, int Height, int Width>
+SAMEWISE_FLAT void weigh_columns(const Attention& a, const float* weights, size_t stride, int key, int end, int column,
+                                 float* sums) {
   const size_t value_stride = a.cache.value_stride;
   Tile<Height, Width> tile;
   tile.read(sums + column, value_stride);
   while (key < end) {
     const int page = key / kPageTokens, stop = smaller(end, (page + 1) * kPageTokens);
-    const float* value = keys_of(a, page) + a.cache.head_dim * kPageTokens + key % kPageTokens * value_stride + column;
+    const T* value = keys_of<T>(a, page) + a.cache.head_dim * kPageTokens + key % kPageTokens * value_stride + column;
     for (; key < stop; ++key, value += value_stride) {
       tile.add(weights + key, stride, [&](int c) { return load_and_fetch_next(a, value + c * kLanes); });
     }
@@ -82,15 +90,15 @@ SAMEWISE_INLINE void in_runs(int count, F f) {
 }
 
 // Continues the chains in `sums` over the keys from `key` to `end`.
-template <int Height>
+template <class T, int Height>
 void weigh_values(const Attention& a, const float* weights, size_t stride, int key, int end, float* sums) {
   in_runs<Height>(a.cache.value_stride / kLanes, [&](auto width, int i) {
-    weigh_columns<Height, decltype(width)::value>(a, weights, stride, key, end, i * kLanes, sums);
+    weigh_columns<T, Height, decltype(width)::value>(a, weights, stride, key, end, i * kLanes, sums);
   });
 }
 
 // Queries are numbered token by token, and head by head within a token.
-template <int Height>
+template <class T, int Height>
 void attend_tile(const Attention& a, int first) {
   const int head_dim = a.cache.head_dim, width = a.cache.value_stride;
   const auto token = [&](int r) { return (first + r) / a.heads; };
@@ -105,16 +113,17 @@ void attend_tile(const Attention& a, int first) {
     for (int d = 0; d < width; d += kLanes)
       store(queries + r * width + d, load(query + d)), store(sums + r * width + d, splat(0));
   }
-  in_runs<Height>(
-      pages, [&](auto run, int page) { score_pages<Height, decltype(run)::value>(a, queries, page, scores, stride); });
+  in_runs<Height>(pages, [&](auto run, int page) {
+    score_pages<T, Height, decltype(run)::value>(a, queries, page, scores, stride);
+  });
   float totals[Height];
   for (int r = 0; r < Height; ++r)
     totals[r] = soften(a, scores + r * stride, keys(r), a.first_position + token(r), head(r));
 
   // Later queries see more keys. They go on alone, since a masked slot may hold anything and 0 * NaN is not 0.
-  weigh_values<Height>(a, scores, stride, 0, keys(0), sums);
+  weigh_values<T, Height>(a, scores, stride, 0, keys(0), sums);
   for (int r = 0; r < Height; ++r) {
-    if (keys(r) > keys(0)) weigh_values<1>(a, scores + r * stride, stride, keys(0), keys(r), sums + r * width);
+    if (keys(r) > keys(0)) weigh_values<T, 1>(a, scores + r * stride, stride, keys(0), keys(r), sums + r * width);
     float* out = a.out.data + token(r) * a.out.stride + head(r) * head_dim;
     for (int d = 0; d < head_dim; d += kLanes)
       store_up_to(out + d, head_dim - d, load(sums + r * width + d) / splat(totals[r]));
@@ -125,7 +134,10 @@ inline void attend(const Attention& a) {
   constexpr int kMost = kTileRows < kQueryTile ? kTileRows : kQueryTile;
   const int queries = a.tokens * a.heads;
   for (int first = 0; first < queries; first += kMost) {
-    with_constant<kMost>(queries - first, [&](auto height) { attend_tile<decltype(height)::value>(a, first); });
+    with_constant<kMost>(queries - first, [&](auto height) {
+      constexpr int kHeight = decltype(height)::value;
+      a.cache.is_half ? attend_tile<uint16_t, kHeight>(a, first) : attend_tile<float, kHeight>(a, first);
+    });
   }
 }
 

@@ -38,8 +38,8 @@ inline void quantize(const float* x, const float* balance, int depth, Codes to, 
 }
 
 template <int Height, int Width>
-void multiply_integer_tile(const Product& p, const TileJob& job) {
-  constexpr int kSteps = STEPS;
+SAMEWISE_FLAT void multiply_integer_tile(const Product& p, const TileJob& job) {
+  constexpr int kSteps = steps_per_turn(Height, Width);
   const char* panel = job.panels;
   float* const out = job.sums;
   Lookahead<Width, kSteps> ahead(job.next, p.panel_bytes, job.tile, job.tiles);
@@ -52,17 +52,19 @@ void multiply_integer_tile(const Product& p, const TileJob& job) {
     SAMEWISE_ROLLED
     for (int start = 0; start < kBlockDepth; start += 4 * kSteps) {
       ahead.advance();
-      SAMEWISE_UNROLL
-      for (int k = start; k < start + 4 * kSteps; k += 4, panel += 4 * kLanes) {
+      repeat<kSteps>([&](int step) {
         Quads w[Width];
-        SAMEWISE_UNROLL
-        for (int c = 0; c < Width; ++c) w[c] = load_quads(panel + c * panel_bytes);
-        tile.for_each([&](Ints& sum, int r, int c) { sum = dot(sum, w[c], blocks[r].codes + k); });
-      }
+        repeat<Width>([&](int c) { w[c] = load_quads(panel + c * panel_bytes); });
+        tile.for_each([&](Ints& sum, int r, int c) { sum = dot(sum, w[c], blocks[r].codes + start + 4 * step); });
+        panel += 4 * kLanes;
+      });
     }
-    tile.for_each([=](Ints& sum, int r, int c) {
+    forget_memory();
+    float scales[Height];
+    repeat<Height>([&](int r) { scales[r] = blocks[r].scale; });
+    tile.for_each([&](Ints& sum, int r, int c) {
       float* const to = out + r * kSumsStride + c * kLanes;
-      store(to, fma(to_floats(sum), splat(blocks[r].scale), load(to)));
+      store(to, fma(to_floats(sum), splat(scales[r]), load(to)));
     });
   }
 }

@@ -12,15 +12,24 @@ namespace samewise::SAMEWISE_SET {
 
 extern const KernelSet kernels;
 const KernelSet kernels = {SAMEWISE_NAME(SAMEWISE_SET),
-                           sizeof(CodeBlock), kPairsStrips, multiply, multiply_panel, quantize,
+                           sizeof(CodeBlock),
+                           kPairsStrips,
+                           multiply,
+                           multiply_panel,
+                           quantize,
                            normalize,
                            rotate,
+                           round_to_half,
                            attend,
-                           all_finite,
+                           copy_finite,
+                           subtract,
                            maximum,
                            log_sum_exp,
                            find_above,
                            exponentiate,
-                           add_gumbel_noise, add_slack, read_memory, multiply_in_registers};
+                           add_gumbel_noise,
+                           add_slack,
+                           read_memory,
+                           multiply_in_registers};
 
 }  // namespace samewise::SAMEWISE_SET

@@ -64,6 +64,7 @@ struct HeadPages {
   float* data;
   size_t page_stride;
   int head_dim, value_stride;
+  bool is_half;  // Whether they are float16. `data` and `page_stride` count floats even so.
 };
 
 // Consecutive query tokens against the keys of one sequence, for the query heads that share one key-value head.
@@ -84,17 +85,20 @@ struct Attention {
 struct KernelSet {
   const char* name;
   int code_block_bytes;
-  bool pairs_strips;  // Whether many rows go faster through two strips at once.
+  bool pairs_strips;  // Whether a product goes faster through two strips at once.
   // One strip, or two if the set pairs them. `next` is as many weights again, to be fetched meanwhile.
   void (*multiply)(const Product&, int first_row, int rows, int strip, int strips, const char* next);
   void (*multiply_panel)(const Product&, int row, int panel, float* y);  // Not for int8, and only with the bias.
-  void (*quantize)(const float* x, const float* balance, int depth, Codes, int row, float* errors);  // `errors` may be null.
+  void (*quantize)(const float* x, const float* balance, int depth, Codes, int row,
+                   float* errors);  // `errors` may be null.
   void (*normalize)(const Norm&, const float* x, float* y);
   void (*rotate)(const float* x, const float* cos_sin, int heads, int head_dim, float* y);
+  void (*round_to_half)(const float* x, int count, uint16_t* y);  // In whole Vecs.
   void (*attend)(const Attention&);
 
   // On a row of scores, padded with minus infinity to whole Vecs.
-  bool (*all_finite)(const float* x, int count);
+  float (*copy_finite)(const float* x, int count, float* y);  // The maximum, or NaN unless all are finite. It pads y.
+  void (*subtract)(float* x, int count, float first, float second);
   float (*maximum)(const float* x, int count);
   float (*log_sum_exp)(const float* x, int count, float maximum);           // Of x - maximum.
   int (*find_above)(const float* x, int from, int count, float threshold);  // `count` if there is none.

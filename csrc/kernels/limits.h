@@ -16,7 +16,7 @@ inline float read_memory(const float* from, size_t count) {
 }
 
 // `sink` holds a Vec, which seeds the chains and takes their results, so that none is optimised away.
-inline double multiply_in_registers(bool integer, int steps, float* sink) {
+SAMEWISE_FLAT inline double multiply_in_registers(bool integer, int steps, float* sink) {
   constexpr int kWidth = kIntegerAccumulators / kIntegerTileRows;
   const Vec seed = load(sink);
   Vec result = seed;

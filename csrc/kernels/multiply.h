@@ -17,24 +17,23 @@ SAMEWISE_INLINE Vec weights_of(const char* pair) {
 }
 
 template <Storage S, int Height, int Width>
-void multiply_float_tile(const Product& p, const TileJob& job) {
+SAMEWISE_FLAT void multiply_float_tile(const Product& p, const TileJob& job) {
   constexpr int kPairBytes = S == Storage::float32 ? 128 : 64;
-  constexpr int kPairs = Height * Width <= 8 ? STEPS : 1;  // In one turn of the loop.
+  constexpr int kPairs = steps_per_turn(Height, Width);
   const size_t stride = p.x.stride, panel_bytes = p.panel_bytes;
   const float *x = p.x.data + job.row * stride, *const end = x + p.depth;
   const char* panel = job.panels;
   Lookahead<Width, kPairs * kPairBytes / 64> ahead(job.next, panel_bytes, job.tile, job.tiles);
   Tile<Height, Width> tile;
   tile.clear();
-  const auto add_pair = [&]() SAMEWISE_INLINE_LAMBDA {
+  const auto add_pair = [&]() {
     tile.add(x, stride, [&](int c) { return weights_of<S, 0>(panel + c * panel_bytes); });
     tile.add(x + 1, stride, [&](int c) { return weights_of<S, 1>(panel + c * panel_bytes); });
     x += 2, panel += kPairBytes;
   };
   for (const float* const stop = end - p.depth % (2 * kPairs); x != stop;) {
     ahead.advance();
-    SAMEWISE_UNROLL
-    for (int pair = 0; pair < kPairs; ++pair) add_pair();
+    repeat<kPairs>([&](int) { add_pair(); });
   }
   if constexpr (kPairs > 1) {
     while (end - x > 1) add_pair();
@@ -82,6 +81,17 @@ inline void finish_rows(const Product& p, const float* sums, int first_row, int 
   }
 }
 
+// Outputs lie a row apart, where no processor looks ahead, so they are fetched while their sums are made.
+SAMEWISE_INLINE void fetch_outputs(const Product& p, int first_row, int rows, int strip, int strips) {
+  const int width = p.gated ? kLanes : kStripColumns;
+  for (size_t row = first_row; row < size_t{1} * first_row + rows; ++row) {
+    for (int column = strip * width; column < (strip + strips) * width; column += kLanes) {
+      prefetch(reinterpret_cast<uintptr_t>(p.y.data + row * p.y.stride + column));
+      if (p.residual.data) prefetch(reinterpret_cast<uintptr_t>(p.residual.data + row * p.residual.stride + column));
+    }
+  }
+}
+
 // With registers for four panels, a tile needs fewer loads for each multiply-add.
 constexpr bool kPairsStrips = kAccumulators >= 24;
 
@@ -94,10 +104,12 @@ void multiply_strips(const Product& p, int first_row, int rows, int strip, const
   for (int t = 0, row = first_row; t < tiles; ++t) {
     const int height = (first_row + rows - row) / (tiles - t);
     alignas(64) float sums[kMostRows * kSumsStride];
+    fetch_outputs(p, row, height, strip, Strips);
     with_constant<kMostRows>(height, [&](auto fixed) {
       constexpr int kHeight = decltype(fixed)::value, kWidth = tile_width(kHeight, kPanels, kSums);
       for (int c = 0; c < kPanels; c += kWidth) {
-        const TileJob job{row, p.panels + (2 * strip + c) * p.panel_bytes, next + c * p.panel_bytes, t, tiles, sums + c * kLanes};
+        const TileJob job{
+            row, p.panels + (2 * strip + c) * p.panel_bytes, next + c * p.panel_bytes, t, tiles, sums + c * kLanes};
         if constexpr (kInteger) {
           multiply_integer_tile<kHeight, kWidth>(p, job);
         } else {

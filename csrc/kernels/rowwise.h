@@ -29,6 +29,10 @@ inline void normalize(const Norm& norm, const float* x, float* y) {
   }
 }
 
+inline void round_to_half(const float* x, int count, uint16_t* y) {
+  for (int i = 0; i < count; i += kLanes) store_half(y + i, load(x + i));
+}
+
 // Element i of a head turns with element i + head_dim / 2.
 inline void rotate(const float* x, const float* cos_sin, int heads, int head_dim, float* y) {
   const int half = head_dim / 2;

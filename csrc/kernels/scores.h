@@ -8,10 +8,26 @@
 
 namespace samewise::SAMEWISE_SET {
 
-inline bool all_finite(const float* x, int count) {
-  Vec poison = splat(0);  // x * 0 is NaN unless x is finite.
-  for (int i = 0; i < count; i += kLanes) poison = bit_or(poison, load_up_to(x + i, count - i, 0) * splat(0));
-  return sum_lanes(poison) == 0;
+inline float copy_finite(const float* x, int count, float* y) {
+  Vec poison = splat(0), highest = splat(-INFINITY);  // x * 0 is NaN unless x is finite.
+  const auto take = [&](Vec values, Vec checked, float* to) {
+    poison = bit_or(poison, checked * splat(0)), highest = max(highest, values), store(to, values);
+  };
+  const int whole = count / kLanes * kLanes;
+  for (int i = 0; i < whole; i += kLanes) {
+    prefetch(reinterpret_cast<uintptr_t>(x + i) + 2048);
+    take(load(x + i), load(x + i), y + i);
+  }
+  if (const int rest = count - whole) {
+    float last[kLanes] = {};
+    std::memcpy(last, x + whole, rest * sizeof(float));
+    take(first_lanes(load(last), rest, -INFINITY), load(last), y + whole);
+  }
+  return sum_lanes(poison) == 0 ? max_lanes(highest) : NAN;
+}
+
+inline void subtract(float* x, int count, float first, float second) {
+  for (int i = 0; i < count; i += kLanes) store(x + i, load(x + i) - splat(first) - splat(second));
 }
 
 inline float maximum(const float* x, int count) {

@@ -2,6 +2,8 @@
 // depend on neither the tile's shape nor its neighbours.
 #pragma once
 
+#include <utility>
+
 #include "kernels/kernels.h"
 #include "simd/vec.h"
 
@@ -11,6 +13,18 @@ template <int N>
 struct Int {
   static constexpr int value = N;
 };
+
+template <class F, int... I>
+SAMEWISE_INLINE void repeat(F f, std::integer_sequence<int, I...>) {
+  (f(I), ...);
+}
+
+// Calls f(0) to f(N - 1), in straight-line code. An unrolling pragma on a loop of one turn would go to the loop around
+// it.
+template <int N, class F>
+SAMEWISE_INLINE void repeat(F f) {
+  repeat(f, std::make_integer_sequence<int, N>{});
+}
 
 // Calls f(Int<count>) for a count from 1 to Most.
 template <int Most, class F>
@@ -38,8 +52,7 @@ class Lookahead {
 
   // Once for every StreamsPerPanel cache lines that the tile reads of each panel.
   SAMEWISE_INLINE void advance() {
-    SAMEWISE_UNROLL
-    for (int stream = 0; stream < Width * StreamsPerPanel; ++stream) prefetch(at_ + stream * spacing_);
+    repeat<Width * StreamsPerPanel>([&](int stream) { prefetch(at_ + stream * spacing_); });
     at_ += step_;
   }
 
@@ -57,9 +70,10 @@ struct TileJob {
 };
 
 constexpr int kSumsStride = 2 * kStripColumns;
-#ifndef STEPS
-#define STEPS 2
-#endif
+
+// How many cache lines of each panel a tile reads in one turn of its loop. A low one waits for memory, and wants
+// streams.
+constexpr int steps_per_turn(int height, int width) { return 3 * height * width <= kAccumulators + 6 ? 2 : 1; }
 
 template <class Sum, int Height, int Width>
 struct Grid {
@@ -67,11 +81,7 @@ struct Grid {
 
   template <class F>
   SAMEWISE_INLINE void for_each(F f) {
-    SAMEWISE_UNROLL
-    for (int r = 0; r < Height; ++r) {
-      SAMEWISE_UNROLL
-      for (int c = 0; c < Width; ++c) f(sums[r][c], r, c);
-    }
+    repeat<Height * Width>([&](int i) { f(sums[i / Width][i % Width], i / Width, i % Width); });
   }
 };
 
@@ -93,9 +103,8 @@ struct Tile : Grid<Vec, Height, Width> {
   template <class Weights>
   SAMEWISE_INLINE void add(const float* x, size_t stride, Weights weights) {
     Vec w[Width];
-    SAMEWISE_UNROLL
-    for (int c = 0; c < Width; ++c) w[c] = weights(c);
-    for_each([&](Vec& sum, int r, int c) { sum = fma(splat(x[r * stride]), w[c], sum); });
+    repeat<Width>([&](int c) { w[c] = weights(c); });
+    for_each([&](Vec& sum, int r, int c) { sum = accumulate(sum, splat(x[r * stride]), w[c]); });
   }
 };
 

@@ -12,7 +12,8 @@ namespace {
 class Contest {
  public:
   // `scores` is scratch from here on. The rules may change any of it, but only the entrants' part is read.
-  Contest(const Pick& pick, const BoundedLogits& logits, Scores scores) : pick_(pick), logits_(logits), scores_(scores) {}
+  Contest(const Pick& pick, const BoundedLogits& logits, Scores scores)
+      : pick_(pick), logits_(logits), scores_(scores) {}
 
   void enter(const std::vector<int>& panels) {
     if (panels.empty()) return;
@@ -35,7 +36,8 @@ class Contest {
     }
     for (int i = 0; i < count; ++i) {
       const float key = rules.do_sample ? noisy[i] : scores[i];
-      if (key > leader_.key || (key == leader_.key && first + i < leader_.token)) leader_ = {first + i, 0, 0, scores[i], key};
+      if (key > leader_.key || (key == leader_.key && first + i < leader_.token))
+        leader_ = {first + i, 0, 0, scores[i], key};
     }
   }
 

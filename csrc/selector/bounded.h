@@ -20,6 +20,7 @@ struct BoundedLogits {
 };
 
 // The choice that all the exact logits would give. Nothing if that takes too many panels, or if the pick might fail.
-std::optional<Choice> choose_within_bounds(const Pick& pick, const BoundedLogits& logits, Scores scores, Scores scratch);
+std::optional<Choice> choose_within_bounds(const Pick& pick, const BoundedLogits& logits, Scores scores,
+                                           Scores scratch);
 
 }  // namespace samewise

@@ -25,7 +25,8 @@ class Scores {
   float* panel(int index) { return data_ + index * kLanes; }
   const KernelSet& kernels() const { return kernels_; }
 
-  void assign(const float* values) { std::copy_n(values, size_, data_), ban_padding(); }
+  // Returns the maximum, or NaN if a value is not finite.
+  float assign(const float* values) { return kernels_.copy_finite(values, size_, data_); }
 
   void assign_bounds(const float* estimates, const Slack& slack) {
     kernels_.add_slack(slack, estimates, size_, data_), ban_padding();
@@ -56,16 +57,16 @@ class Scores {
     if (divisor != 1) transform([=](float score, int) { return score / divisor; });
   }
 
-  void normalize(Normalizer normalizer) {
-    transform([=](float score, int) { return normalizer.logprob(score); });
-  }
+  void normalize(Normalizer normalizer) { kernels_.subtract(data_, size_, normalizer.maximum, normalizer.log_sum); }
 
   // These scores become the probabilities of `from`.
   void assign_softmax(const Scores& from, Normalizer normalizer) {
     kernels_.exponentiate(from.data_, size_, normalizer.maximum, normalizer.log_sum, data_);
   }
 
-  void assign_with_noise(const Scores& from, uint64_t key) { kernels_.add_gumbel_noise(from.data_, 0, size_, key, data_); }
+  void assign_with_noise(const Scores& from, uint64_t key) {
+    kernels_.add_gumbel_noise(from.data_, 0, size_, key, data_);
+  }
 
   float exp(float x) const {
     float lanes[kLanes] = {x};
@@ -75,12 +76,8 @@ class Scores {
 
   float maximum() const { return kernels_.maximum(data_, size_); }
 
-  bool all_finite() const { return kernels_.all_finite(data_, size_); }
-
-  Normalizer normalizer() const {
-    const float highest = maximum();
-    return {highest, kernels_.log_sum_exp(data_, size_, highest)};
-  }
+  Normalizer normalizer() const { return normalizer(maximum()); }
+  Normalizer normalizer(float highest) const { return {highest, kernels_.log_sum_exp(data_, size_, highest)}; }
 
   // The order of tokens everywhere: by score, and ties to the lowest id.
   bool precedes(int a, int b) const { return data_[a] > data_[b] || (data_[a] == data_[b] && a < b); }

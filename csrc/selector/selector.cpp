@@ -60,12 +60,12 @@ uint64_t noise_key(const Pick& pick) { return mix(mix(mix(pick.rules->seed) ^ pi
 
 Choice choose(const Pick& pick, const float* logits, Scores scores, Scores scratch) {
   const Rules& rules = *pick.rules;
-  scores.assign(logits);
-  if (!scores.all_finite()) return {Failure::not_finite, {}, {}};
+  const float highest = scores.assign(logits);
+  if (std::isnan(highest)) return {Failure::not_finite, {}, {}};
   if (pick.target >= 0) return score_target(pick, scores);
 
   const bool measures_raw = rules.measures && rules.logprobs_mode == LogprobsMode::raw_logprobs;
-  const Normalizer raw = rules.beams || measures_raw ? scores.normalizer() : Normalizer{};
+  const Normalizer raw = rules.beams || measures_raw ? scores.normalizer(highest) : Normalizer{};
   if (rules.beams) scores.normalize(raw);
   if (const Failure failure = process(pick, scores, scratch); failure != Failure::none) return {failure, {}, {}};
 
@@ -74,7 +74,8 @@ Choice choose(const Pick& pick, const float* logits, Scores scores, Scores scrat
   Choice choice;
   for (int token : keys.best(rules.candidates)) {
     if (!std::isfinite(scores[token])) return {Failure::not_finite, {}, {}};
-    choice.chosen.push_back({token, measures_raw ? raw.logprob(logits[token]) : 0, 0, pick.sum + scores[token], pick.sum + keys[token]});
+    choice.chosen.push_back(
+        {token, measures_raw ? raw.logprob(logits[token]) : 0, 0, pick.sum + scores[token], pick.sum + keys[token]});
   }
   if (choice.chosen.empty()) return {Failure::all_masked, {}, {}};
 

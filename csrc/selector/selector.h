@@ -16,7 +16,9 @@ void for_each_pick(Device& device, size_t picks, int vocabulary, F f) {
   const size_t stride = round_up(vocabulary, kLanes);
   float* const memory = device.scratch.hold_floats(2 * stride * device.pool.threads());
   device.pool.run(static_cast<int>(picks), [&](int index, int thread) {
-    const auto row = [&](int which) { return Scores(device.kernels, memory + (2 * thread + which) * stride, vocabulary); };
+    const auto row = [&](int which) {
+      return Scores(device.kernels, memory + (2 * thread + which) * stride, vocabulary);
+    };
     f(index, row(0), row(1));
   });
 }

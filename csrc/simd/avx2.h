@@ -22,6 +22,11 @@ SAMEWISE_INLINE Vec load_half(const uint16_t* p) {
   return {_mm256_cvtph_ps(_mm_loadu_si128(halves)), _mm256_cvtph_ps(_mm_loadu_si128(halves + 1))};
 }
 SAMEWISE_INLINE void store(float* p, Vec a) { _mm256_storeu_ps(p, a.lo), _mm256_storeu_ps(p + 8, a.hi); }
+SAMEWISE_INLINE void store_half(uint16_t* p, Vec a) {
+  auto* halves = reinterpret_cast<__m128i*>(p);
+  _mm_storeu_si128(halves, _mm256_cvtps_ph(a.lo, _MM_FROUND_TO_NEAREST_INT));
+  _mm_storeu_si128(halves + 1, _mm256_cvtps_ph(a.hi, _MM_FROUND_TO_NEAREST_INT));
+}
 SAMEWISE_INLINE Vec splat(float x) { return {_mm256_set1_ps(x), _mm256_set1_ps(x)}; }
 SAMEWISE_INLINE Vec operator+(Vec a, Vec b) { return {_mm256_add_ps(a.lo, b.lo), _mm256_add_ps(a.hi, b.hi)}; }
 SAMEWISE_INLINE Vec operator-(Vec a, Vec b) { return {_mm256_sub_ps(a.lo, b.lo), _mm256_sub_ps(a.hi, b.hi)}; }
@@ -102,7 +107,8 @@ SAMEWISE_INLINE void store_codes(Code* p, Vec a) {
 }
 SAMEWISE_INLINE Quads load_quads(const char* p) { return load_words(p); }
 SAMEWISE_INLINE Ints dot(Ints sums, Quads w, const Code* x) {
-  return {Words(_mm256_dpbusd_avx_epi32(__m256i(sums.lo), w.lo, splat_word(x))), Words(_mm256_dpbusd_avx_epi32(__m256i(sums.hi), w.hi, splat_word(x)))};
+  return {Words(_mm256_dpbusd_avx_epi32(__m256i(sums.lo), w.lo, splat_word(x))),
+          Words(_mm256_dpbusd_avx_epi32(__m256i(sums.hi), w.hi, splat_word(x)))};
 }
 
 #else
@@ -127,8 +133,12 @@ SAMEWISE_INLINE Quads load_quads(const char* p) {
 }
 SAMEWISE_INLINE Ints dot(Ints sums, Quads w, const Code* x) {
   const auto add = [](Ints to, Bytes weights, __m256i pair) {
-    return Ints{Words(_mm256_add_epi32(__m256i(to.lo), _mm256_madd_epi16(weights.lo, pair))),
-                Words(_mm256_add_epi32(__m256i(to.hi), _mm256_madd_epi16(weights.hi, pair)))};
+    Words lo = Words(_mm256_add_epi32(__m256i(to.lo), _mm256_madd_epi16(weights.lo, pair)));
+    Words hi = Words(_mm256_add_epi32(__m256i(to.hi), _mm256_madd_epi16(weights.hi, pair)));
+#if defined(__GNUC__)
+    __asm__("" : "+x"(lo), "+x"(hi));  // Reordering the additions would take more registers than there are.
+#endif
+    return Ints{lo, hi};
   };
   return add(add(sums, w.even, splat_word(x)), w.odd, splat_word(x + 2));
 }

@@ -24,6 +24,9 @@ SAMEWISE_INLINE Vec load_half(const uint16_t* p) {
   return {_mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(p)))};
 }
 SAMEWISE_INLINE void store(float* p, Vec a) { _mm512_storeu_ps(p, a.v); }
+SAMEWISE_INLINE void store_half(uint16_t* p, Vec a) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtps_ph(a.v, _MM_FROUND_TO_NEAREST_INT));
+}
 SAMEWISE_INLINE Vec splat(float x) { return {_mm512_set1_ps(x)}; }
 SAMEWISE_INLINE Vec operator+(Vec a, Vec b) { return {_mm512_add_ps(a.v, b.v)}; }
 SAMEWISE_INLINE Vec operator-(Vec a, Vec b) { return {_mm512_sub_ps(a.v, b.v)}; }

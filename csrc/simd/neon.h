@@ -28,6 +28,9 @@ SAMEWISE_INLINE Vec load_half(const uint16_t* p) { return {{widen(p), widen(p + 
 SAMEWISE_INLINE void store(float* p, Vec a) {
   vst1q_f32(p, a.q[0]), vst1q_f32(p + 4, a.q[1]), vst1q_f32(p + 8, a.q[2]), vst1q_f32(p + 12, a.q[3]);
 }
+SAMEWISE_INLINE void store_half(uint16_t* p, Vec a) {
+  for (int i = 0; i < 4; ++i) vst1_u16(p + 4 * i, vreinterpret_u16_f16(vcvt_f16_f32(a.q[i])));
+}
 SAMEWISE_INLINE Vec splat(float x) { return {{vdupq_n_f32(x), vdupq_n_f32(x), vdupq_n_f32(x), vdupq_n_f32(x)}}; }
 SAMEWISE_INLINE Vec operator+(Vec a, Vec b) {
   return each([](auto x, auto y) { return vaddq_f32(x, y); }, a, b);

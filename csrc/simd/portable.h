@@ -32,6 +32,9 @@ inline Vec load_half(const uint16_t* p) {
   return result;
 }
 inline void store(float* p, const Vec& a) { std::memcpy(p, a.lane, sizeof a.lane); }
+inline void store_half(uint16_t* p, const Vec& a) {
+  for (int i = 0; i < 16; ++i) p[i] = to_half(a.lane[i]);
+}
 inline Vec splat(float x) {
   return each([x] { return x; });
 }

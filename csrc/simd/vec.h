@@ -2,7 +2,7 @@
 //
 // Each header defines, in the namespace of its set:
 //   kAccumulators, kTileRows   how many Vecs a tile may keep in registers, and the most rows it spans
-//   load, load_half, store, splat, + - * /, fma
+//   load, load_half, store, store_half, splat, + - * /, fma
 //   max(a, b), min(a, b)       `a > b ? a : b` and `a < b ? a : b`, so a NaN in b comes through
 //   if_less(a, b, x, y)        `a < b ? x : y`
 //   any_greater(a, b)
@@ -25,12 +25,12 @@
 #define SAMEWISE_INLINE __forceinline
 #define SAMEWISE_UNROLL
 #define SAMEWISE_ROLLED
-#define SAMEWISE_INLINE_LAMBDA
+#define SAMEWISE_FLAT
 #else
 #define SAMEWISE_INLINE inline __attribute__((always_inline))
 #define SAMEWISE_UNROLL _Pragma("GCC unroll 16")
 #define SAMEWISE_ROLLED _Pragma("GCC unroll 1")
-#define SAMEWISE_INLINE_LAMBDA __attribute__((always_inline))
+#define SAMEWISE_FLAT __attribute__((flatten, noinline))
 #endif
 
 #if defined(SAMEWISE_BUILD_avx512) || defined(SAMEWISE_BUILD_avx512vnni)
@@ -49,8 +49,33 @@ namespace samewise::SAMEWISE_SET {
 SAMEWISE_INLINE void prefetch(uintptr_t address) {
 #if !defined(_MSC_VER)
   __builtin_prefetch(reinterpret_cast<const void*>(address));
+  __asm__ volatile("");  // Or GCC drops any function that only prefetches.
 #elif !defined(SAMEWISE_BUILD_portable)
   _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T0);
+#endif
+}
+
+// fma(a, b, sum), in the sum's own register. Left to choose, GCC moves a full tile's sums about, and spills some.
+SAMEWISE_INLINE Vec accumulate(Vec sum, Vec a, Vec b) {
+#if defined(__GNUC__) && !defined(SAMEWISE_BUILD_portable) && !defined(SAMEWISE_BUILD_neon)
+  const auto in_place = [](auto total, auto x, auto y) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(x), "v"(y));
+    return total;
+  };
+#if defined(SAMEWISE_BUILD_avx512) || defined(SAMEWISE_BUILD_avx512vnni)
+  return {in_place(sum.v, a.v, b.v)};
+#else
+  return {in_place(sum.lo, a.lo, b.lo), in_place(sum.hi, a.hi, b.hi)};
+#endif
+#else
+  return fma(a, b, sum);
+#endif
+}
+
+// The compiler then keeps no second copy of what it has stored.
+SAMEWISE_INLINE void forget_memory() {
+#if defined(__GNUC__)
+  __asm__ volatile("" ::: "memory");
 #endif
 }
 

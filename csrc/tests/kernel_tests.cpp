@@ -26,13 +26,17 @@ class Suite {
     }
     for (int rows = 1; rows <= 27; ++rows) integer_product(rows, rows % 3 == 0);
     for (Storage storage : {Storage::float32, Storage::bfloat16, Storage::float16}) {
-      for (int depth : {1, 63, 200}) bounds(storage, depth, 1), bounds(storage, depth, 1e-36f), bounds(storage, depth, 3e9f);
+      for (int depth : {1, 63, 200})
+        bounds(storage, depth, 1), bounds(storage, depth, 1e-36f), bounds(storage, depth, 3e9f);
     }
     for (int width : {1, 15, 16, 77}) norm(width, false), norm(width, true);
     for (int head_dim : {2, 16, 38, 64}) rotation(head_dim);
     for (int head_dim : {5, 16, 64, 80}) {
-      for (int tokens : {1, 2, 7, 53}) attention(head_dim, tokens, false), attention(head_dim, tokens, true);
+      for (int tokens : {1, 2, 7, 53}) {
+        for (int kind = 0; kind < 4; ++kind) attention(head_dim, tokens, kind & 1, kind & 2);
+      }
     }
+    halves();
     for (int count : {1, 16, 1001}) scores(count);
     return digest_;
   }
@@ -172,13 +176,26 @@ class Suite {
     }
   }
 
+  // Between each float16 and the next: a little below the middle, at it, and a little above.
+  void halves() {
+    for (uint16_t low = 0; low < 0x7c00; ++low) {
+      const uint16_t high = low + 1;
+      const float middle = (from_half(low) + (high == 0x7c00 ? 65536 : from_half(high))) / 2;
+      const float x[kLanes] = {std::nextafter(middle, 0.0f), middle, -std::nextafter(middle, INFINITY), 1e30f, NAN};
+      uint16_t y[kLanes];
+      kernels_.round_to_half(x, kLanes, y);
+      expect("round_to_half", y[0] == low && y[1] == (low % 2 ? high : low) && y[2] == (high | 0x8000), 1);
+      expect("round_to_half", y[3] == 0x7c00 && std::isnan(from_half(y[4])), 1);
+    }
+  }
+
   // Two query heads share one key head. Every slot that is not written holds NaN.
-  void attention(int head_dim, int tokens, bool causal) {
+  void attention(int head_dim, int tokens, bool causal, bool is_half) {
     const int keys = tokens + 19, reach = 4, span = 2 * (reach + kLanes);
     const size_t stride = 192;
-    const PageLayout layout(1, 1, head_dim);
+    const PageLayout layout(1, 1, head_dim, is_half);
     const std::vector<int32_t> numbers{4, 0, 3, 5, 1};
-    Floats pages(6 * layout.page_floats, NAN), out(tokens * stride);
+    Floats pages(6 * layout.page_floats, from_bits(0x7fff7fff)), out(tokens * stride);
     Floats q = random(tokens * stride, 0.7f), k = random(keys * stride), v = random(keys * stride),
            bias = random(2 * span);
     for (int head = 0; head < 2; ++head) {
@@ -222,9 +239,12 @@ class Suite {
     kernels_.add_gumbel_noise(x.data(), 0, count, state_, noisy.data());
     for (int i = 0; i < count; ++i) expect("noise", noisy[i], std::clamp(noisy[i], x[i] - 3.2f, x[i] + 22.3f));
 
-    expect("all_finite", kernels_.all_finite(x.data(), count), 1);
+    expect("copy_finite", kernels_.copy_finite(x.data(), count, y.data()), highest);
+    expect("copy_finite", y == x, 1);
+    kernels_.subtract(y.data(), count, highest, 0.3f);
+    for (int i = 0; i < count; ++i) expect("subtract", y[i], x[i] - highest - 0.3);
     for (float bad : {NAN, INFINITY, -INFINITY})
-      x[count - 1] = bad, expect("all_finite", kernels_.all_finite(x.data(), count), 0);
+      x[count - 1] = bad, expect("copy_finite", std::isnan(kernels_.copy_finite(x.data(), count, y.data())), 1);
   }
 
   const KernelSet& kernels_;

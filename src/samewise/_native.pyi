@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ class Matrix:
     def unpack(self, first: int, out: _Floats) -> None: ...
 
 class PageLayout:
-    def __init__(self, layers: int, heads: int, head_dim: int) -> None: ...
+    def __init__(self, layers: int, heads: int, head_dim: int, is_half: bool = False) -> None: ...
     @property
     def page_bytes(self) -> int: ...
 
@@ -101,6 +101,9 @@ class Choice:
     failure: Failure
     chosen: list[Candidate]
     likeliest: list[Candidate]
+
+def best_offers(choices: Sequence[Choice], count: int) -> list[tuple[int, Candidate]]:
+    """Over all the choices, by key, each with its choice's index. Ties go to the earlier."""
 
 def select(device: Device, logits: _Floats, picks: list[Any]) -> list[Choice]: ...
 

@@ -6,7 +6,7 @@ The bindings read these tuples by position.
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from samewise._native import PAGE_TOKENS, Candidate, Choice, Failure, LogprobsMode, Rules
+from samewise._native import PAGE_TOKENS, Candidate, Choice, Failure, LogprobsMode, Rules, best_offers
 
 __all__ = [
     "PAGE_TOKENS",
@@ -20,6 +20,7 @@ __all__ = [
     "Source",
     "Span",
     "StepPlan",
+    "best_offers",
 ]
 
 

@@ -77,7 +77,10 @@ def measure(llm: LLM, calls: Sequence[Sequence[str]], settings: Mapping[str, Any
         peaks.bytes,
         2 * peaks.multiply_adds,
         2 * peaks.integer_multiply_adds,
-        sorted([*parts, Part("Python in steps", python), Part("Python around them", seconds - stepping)], key=lambda part: -part.seconds),
+        sorted(
+            [*parts, Part("Python in steps", python), Part("Python around them", seconds - stepping)],
+            key=lambda part: -part.seconds,
+        ),
     )
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from samewise import LLM, InputError, _native
+from samewise import LLM, GenerationError, InputError, _native
 from samewise.backends import machine
 from samewise.plan import Pick, Rules, Source, Span, StepPlan
 from tests.support.engines import inspect
-from tests.support.models import edit_tensors
+from tests.support.models import FAMILIES, edit_tensors
 
 
 def runner_of(llm):
@@ -106,3 +106,51 @@ def test_the_bindings_refuse_weights_that_do_not_fit():
     for first, array in [(3, fits), (-1, fits), (0, np.zeros((2, 4), "f"))]:
         with pytest.raises(ValueError, match="weights"):
             matrix.unpack(first, array)
+
+
+@pytest.mark.parametrize("spread", [0, 1e-6, 1e-3, 1e20])
+def test_screening_keeps_ties_and_overflows_and_stops_where_it_does_not_pay(tiny, tmp_path, spread):
+    model = tiny("llama", vocab_size=3000).copy(tmp_path)
+
+    def nearly_tie(tensors):
+        head = tensors["lm_head.weight"]
+        head.copy_(head[0] + spread * head)
+
+    edit_tensors(model.name, nearly_tie)
+    settings = {"max_tokens": 100, "ignore_eos": True, "no_repeat_ngram_size": 1}
+    expected = LLM(model.name, enable_vocabulary_screening=False).generate("one", **settings)[0].outputs
+    assert model.llm.generate("one", **settings)[0].outputs == expected
+    assert runner_of(model.llm).screened == 0
+
+
+def test_screening_gives_a_tie_to_the_lowest_id(tiny, tmp_path):
+    model = tiny("llama", vocab_size=3000).copy(tmp_path)
+    edit_tensors(model.name, lambda tensors: tensors["lm_head.weight"][1500:].copy_(tensors["lm_head.weight"][:1500]))
+    [output] = model.llm.generate("one", max_tokens=50, ignore_eos=True)[0].outputs
+    assert max(output.token_ids) < 1500
+    assert runner_of(model.llm).screened >= 50 or not runner_of(model.llm).free_tokens
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_int8_stays_near_float32(tiny, family):
+    model, ids = tiny(family), list(range(5, 45))
+    with LLM(model.name, quantization="int8") as llm:
+        assert "int8" in runner_of(llm).storage
+        rounded, exact = (each.score([ids], [ids[::-1]])[0].outputs[0] for each in (llm, model.llm))
+    errors = [
+        abs(a[t].logprob - b[t].logprob) for t, a, b in zip(ids[::-1], rounded.logprobs, exact.logprobs, strict=True)
+    ]
+    assert 0 < np.mean(errors) < 0.1
+
+
+@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
+def test_int8_does_not_hide_a_weight_that_is_not_finite(tiny, tmp_path, bad):
+    model = tiny("llama").copy(tmp_path)
+    edit_tensors(model.name, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"][3, 3].fill_(bad))
+    with pytest.raises(GenerationError, match="not finite"):
+        LLM(model.name, quantization="int8").generate("one")
+
+
+def test_int8_is_refused_on_the_other_backends(tiny):
+    with pytest.raises(InputError, match="Only the cpu backend has int8"):
+        LLM(tiny("gpt2").name, quantization="int8", backend="torch")

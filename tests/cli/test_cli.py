@@ -163,3 +163,15 @@ def test_a_plain_run_says_how_to_repeat_it_and_what_only_json_shows(run, tiny):
     _, out, err = run(*arguments)
     assert "only with --json" in err
     assert run(*arguments, "--seed", err.split("--seed ")[1].split()[0])[1] == out
+
+
+def test_profile_accounts_for_all_the_time_and_work(run, tiny):
+    status, out, _ = run("profile", tiny("t5").name, "one two", "red fish", "--ignore-eos", "--json")
+    report = json.loads(out)
+    parts = {part["name"]: part for part in report["parts"]}
+    assert (status, report["tokens"]) == (0, 60)
+    assert sum(part["seconds"] for part in parts.values()) == pytest.approx(report["seconds"])
+    assert {"encoder: attention", "decoder: cross-attention", "head: selector", "Python in steps"} <= parts.keys()
+    assert parts["decoder: linear 40 to 51"]["of_arithmetic"] > 0
+    assert "Of bandwidth" in run("profile", tiny("gpt2").name, "--one-by-one", stdin=b"one\ntwo\n")[1]
+    assert run("profile", tiny("gpt2").name, "one", "--backend", "torch")[0] == 2

@@ -4,11 +4,12 @@ import random
 
 import pytest
 
-from samewise import LLM, SamplingParams, _native
+from samewise import LLM, GenerationError, SamplingParams, _native
 from tests.support.engines import cache_bytes, inspect, is_empty
 from tests.support.models import FAMILIES
 from tests.support.requests import bits, random_ids, random_rules, random_search
 
+NO_SHORTCUTS = {"enable_vocabulary_screening": False, "enable_speculation": False}
 SAMPLERS = [
     {"top_k": 20},
     {"top_p": 0.9},
@@ -36,17 +37,19 @@ def random_requests(rng, config, count):
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype"), [*((f, "float32") for f in FAMILIES), ("t5", "bfloat16"), ("llama", "float16")]
+    ("family", "dtype"),
+    [*((f, d) for f in FAMILIES for d in ("float32", "int8")), ("t5", "bfloat16"), ("llama", "float16")],
 )
 def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
     model, rng = tiny(family), random.Random(family + dtype)
     requests = list(random_requests(rng, model.theirs.config, 40))
+    precision = {"quantization" if dtype == "int8" else "dtype": dtype}
     # These start small and grow, so they are all admitted and then cannot all stay.
     growing = {"do_sample": True, "temperature": 3.0, "max_tokens": 100, "ignore_eos": True, "logprobs": 0}
     requests += [
         ([7, seed], SamplingParams(seed=seed, n=4, num_beams=[1, 4][seed % 2], **growing)) for seed in range(6)
     ]
-    with LLM(model.name, dtype=dtype, threads=1, enable_prefix_caching=False) as plain:
+    with LLM(model.name, threads=1, enable_prefix_caching=False, **precision, **NO_SHORTCUTS) as plain:
         alone = [bits(plain.generate([prompt], params)[0]) for prompt, params in requests]
 
     preemptions = hits = 0
@@ -57,10 +60,10 @@ def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
             "max_num_batched_tokens": rng.choice([1, 7, 16, 50, 512]),
             "max_num_seqs": 256 if trial < 4 else rng.choice([3, 16, 256]),
             "enable_prefix_caching": trial % 4 != 3,
-            "kv_cache_memory_bytes": cache_bytes(model, 36 if trial < 6 else 2000),
+            "kv_cache_memory_bytes": cache_bytes(model, 36 if trial < 6 else 2000) // (2 if dtype == "int8" else 1),
         }
         order = rng.sample(range(40), 40) + rng.sample(range(40, 46), 6)
-        with LLM(model.name, dtype=dtype, **options) as llm:
+        with LLM(model.name, **precision, **options) as llm:
             # Streams that are under way make the batch arrive among rows of every age.
             early = [llm.stream(*requests[index]) for index in order[:4]]
             pieces = [[next(stream)] for stream in early]
@@ -75,3 +78,47 @@ def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
             hits += sum(result.num_cached_tokens for result in results)
     assert preemptions > 0
     assert hits > 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_shortcuts_change_no_bit(tiny, monkeypatch, family):
+    model, rng = tiny(family), random.Random(family)
+    config, requests = model.theirs.config, []
+    for _ in range(150):
+        settings = random_rules(rng, config.vocab_size, range(4, 90)) | {"max_tokens": rng.randint(1, 60)}
+        settings |= rng.choice(
+            [
+                {},
+                {},
+                {"logprobs": 1},
+                {
+                    "seed": rng.randrange(100),
+                    "temperature": rng.choice([1e-9, 0.3, 1.0, 5.0]),
+                    "n": rng.choice([1, 1, 3]),
+                },
+                {"seed": rng.randrange(100), "top_k": 3},
+                {"logit_bias": {rng.randrange(4, 90): rng.choice([-5.0, 4.0, 1e6]) for _ in range(9)}},
+                {"presence_penalty": -1.5, "frequency_penalty": 0.1},
+                {"allowed_token_ids": rng.sample(range(4, 90), 12)},
+            ]
+        )
+        requests.append((random_ids(rng, config.vocab_size, rng.randint(1, 40)), SamplingParams(**settings)))
+
+    def run(llm, some):
+        try:
+            results = llm.generate(*map(list, zip(*some, strict=True)))
+        except GenerationError as error:
+            results = error.results
+        return [result and bits(result) for result in results]
+
+    with LLM(model.name, **NO_SHORTCUTS) as plain:
+        expected = run(plain, requests)
+        assert inspect(plain, lambda scheduler: (scheduler.runner.screened, scheduler.right_guesses)) == (0, 0)
+    timed_sets = [name for name in _native.instruction_sets() if name.startswith("avx")]
+    for name, size in zip(timed_sets * 4, (1, 2, 4, 150), strict=False):
+        monkeypatch.setenv("SAMEWISE_ISA", name)
+        with LLM(model.name) as llm:
+            assert [each for i in range(0, 150, size) for each in run(llm, requests[i : i + size])] == expected
+            screened, guessed = inspect(llm, lambda scheduler: (scheduler.runner.screened, scheduler.right_guesses))
+            assert screened > 100
+            assert guessed > 20 or size > 1

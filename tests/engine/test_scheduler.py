@@ -23,6 +23,7 @@ def choose(contexts, picks):
 
 class PagedRunner:
     paged = True
+    free_tokens = 8
 
     def __init__(self, pages, idle_pages=5):
         self.pages, self.idle_pages, self.slots, self.steps = pages, idle_pages, np.full((pages, PAGE_TOKENS), -1), []
@@ -50,6 +51,7 @@ class PagedRunner:
 
 class RowRunner:
     paged = False
+    free_tokens = 0
 
     def __init__(self, pages):
         self.pages, self.idle_pages, self.held = pages, 0, {}
@@ -101,7 +103,7 @@ REQUESTS = st.tuples(
     ),
     paged=st.booleans(),
     pages=st.integers(20, 30),
-    limits=st.builds(Limits, st.integers(1, 30), st.sampled_from([1, 5, 16, 100]), st.booleans()),
+    limits=st.builds(Limits, st.integers(1, 30), st.sampled_from([1, 5, 16, 100]), st.booleans(), st.booleans()),
 )
 def test_any_schedule_gives_each_request_its_answer_alone(tiny, family, arrivals, paged, pages, limits):
     requests = [request for request, _, _ in arrivals]
@@ -134,7 +136,7 @@ def test_any_schedule_gives_each_request_its_answer_alone(tiny, family, arrivals
 
 def test_a_long_prompt_is_chunked_beside_a_running_row(tiny):
     runner = PagedRunner(100)
-    scheduler = Scheduler(runner, Limits(8, 20))
+    scheduler = Scheduler(runner, Limits(8, 20, speculates=False))
     groups, _ = make_groups(tiny("gpt2"), [([4], {"max_tokens": 9, "ignore_eos": True}), ([5] * 100, {})])
     scheduler.add(groups)
     for _ in range(5):
@@ -158,7 +160,7 @@ def test_idle_pages_are_capped_so_memory_follows_the_work(tiny):
     for token in range(4, 30):
         scheduler.add(make_groups(tiny("gpt2"), [([token] * 60, {"max_tokens": 2})])[0])
         finish(scheduler)
-    assert (runner.slots >= 0).any(axis=1).sum() <= 5 + 4
+    assert (runner.slots >= 0).any(axis=1).sum() == 5
 
 
 def test_a_failed_step_fails_its_groups_and_leaves_no_stale_page(tiny, monkeypatch):
@@ -174,3 +176,36 @@ def test_a_failed_step_fails_its_groups_and_leaves_no_stale_page(tiny, monkeypat
         raise heard[0][0].error
     assert heard[1][0].error is None
     assert groups[1].cached_tokens == 0
+
+
+def test_right_guesses_save_steps_and_their_pages_are_found_again(tiny):
+    runner, forced = PagedRunner(100), {"allowed_token_ids": [5], "max_tokens": 70}
+    scheduler = Scheduler(runner, Limits(8, 512))
+    groups, heard = make_groups(tiny("gpt2"), [([5] * 3, forced), ([5] * 70, forced)])
+    groups[0].streams = True
+    scheduler.add(groups[:1])
+    finish(scheduler)
+    assert [piece.token_ids for progress in heard[0] for piece in progress.pieces] == [[5]] * 70
+    assert len(runner.steps) < 15
+    assert max(runner.steps) == runner.free_tokens
+    scheduler.add(groups[1:])
+    finish(scheduler)
+    assert groups[1].cached_tokens == 64
+
+
+def test_text_that_does_not_repeat_soon_stops_guessing(tiny):
+    runner = PagedRunner(100)
+    scheduler = Scheduler(runner, Limits(8, 512))
+    settings = {"temperature": 100.0, "seed": 0, "max_tokens": 250, "ignore_eos": True}
+    scheduler.add(make_groups(tiny("gpt2"), [([5], settings)])[0])
+    finish(scheduler)
+    assert sum(runner.steps) - 250 <= 16 + 0.1 * 250 + 12 * scheduler.right_guesses < 250
+
+
+def test_a_fault_before_any_group_runs_fails_the_waiting_ones(tiny):
+    scheduler = Scheduler(PagedRunner(100), Limits(8, 512))
+    groups, heard = make_groups(tiny("gpt2"), [([5], {})])
+    scheduler.add(groups)
+    scheduler._fits = lambda *_: 1 / 0
+    finish(scheduler)
+    assert "ZeroDivisionError" in str(heard[0][0].error)

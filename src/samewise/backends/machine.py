@@ -1,6 +1,8 @@
 """What this process may use of the machine."""
 
+import ctypes
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -47,6 +49,12 @@ def count_pages(cache_bytes: int | None, page_bytes: int, memory: int, share: fl
             f"(a page of {_native.PAGE_TOKENS} tokens for this model) to {memory} (the device's memory)."
         )
     return max(1, min((cache_bytes or int(memory * share)) // page_bytes, _MAX_PAGES))
+
+
+def return_free_memory() -> None:
+    """glibc keeps what has been freed, unless it is asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -23,6 +23,8 @@ class Selection:
         while block := list(islice(runs, _BLOCK_ROWS)):
             logits = logits_at([position for position, _ in block]).float().contiguous().cpu().numpy()
             choices += _native.select(
-                self._device, logits, [pick._replace(position=row) for row, (_, run) in enumerate(block) for pick in run]
+                self._device,
+                logits,
+                [pick._replace(position=row) for row, (_, run) in enumerate(block) for pick in run],
             )
         return choices

@@ -36,7 +36,8 @@ def profile(
         f"{report.tokens} tokens in {report.steps} steps and {report.seconds:.2f} s ({report.engine}).",
         f"{report.screened} choices were screened, and {report.right_guesses} guesses were right.",
         f"This machine reads {report.bytes_per_second / 1e9:.1f} GB/s, and computes "
-        f"{report.operations_per_second / 1e9:.0f} GFLOP/s or {report.integer_operations_per_second / 1e9:.0f} GOP/s in int8.",
+        f"{report.operations_per_second / 1e9:.0f} GFLOP/s or "
+        f"{report.integer_operations_per_second / 1e9:.0f} GOP/s in int8.",
         "",
         f"{'':{width}}  ms/step   Share  Waiting  Of bandwidth  Of arithmetic",
     ]

@@ -10,7 +10,7 @@ from samewise.decoding.request import Request
 from samewise.decoding.search import Search
 from samewise.exact import power
 from samewise.outputs import CompletionOutput
-from samewise.plan import Candidate, Choice, Failure, Pick
+from samewise.plan import Candidate, Choice, Failure, Pick, best_offers
 
 
 class _Finished(NamedTuple):
@@ -52,7 +52,7 @@ class BeamSearch(Search):
                     break
             elif rank < self._width:
                 self._finished.append(_Finished(self._score(candidate.sum, len(beam.tokens)), beam))
-        self._finished = sorted(self._finished, key=lambda finished: -finished.score)[: self._width]
+                self._finished = sorted(self._finished, key=lambda finished: -finished.score)[: self._width]
         if not beams and not self._finished:
             raise self.failure(choices[0], self.live[0])
         self.live, self._sums = beams, sums
@@ -74,12 +74,10 @@ class BeamSearch(Search):
 
     def _rank(self, choices: Sequence[Choice]) -> list[tuple[int, Candidate]]:
         """The best continuations over all beams. A beam whose every token is masked just has none."""
+        offers = best_offers(choices, self._candidates)
         for choice, beam in zip(choices, self.live, strict=True):
             if choice.failure is Failure.not_finite:
                 raise self.failure(choice, beam)
-        offers = [(row, candidate) for row, choice in enumerate(choices) for candidate in choice.chosen]
-        # The sorts are stable, so ties go to the better beam, then to the lowest id.
-        offers = sorted(offers, key=lambda offer: -offer[1].key)[: self._candidates]
         return sorted(offers, key=lambda offer: -offer[1].sum) if self.request["do_sample"] else offers
 
     def _score(self, total: float, length: int) -> float:

@@ -23,13 +23,14 @@ class Drafter:
         """The longer the match, the longer the guess."""
         self._append(output[self._taken :])
         self._taken = len(output)
-        self._credit = min(self._credit + _EARNED_BY_STEP, _MOST_CREDIT)
+        self._credit += _EARNED_BY_STEP
         earlier = self._places[self._text[-1]][-_PLACES_TRIED - 1 : -1]
         if not earlier or self._credit < 1:
             return []
-        length, place = max((self._match(place), place) for place in earlier)
-        draft = self._text[place : place + min(most, 2 * length, int(self._credit))]
-        self._credit -= len(draft)
+        length, place = max(zip(map(self._match, earlier), earlier, strict=True))
+        count = min(most, 2 * length, int(self._credit))
+        draft = (self._text[place : place + count] * count)[:count]  # A loop goes on.
+        self._credit = min(self._credit, _MOST_CREDIT) - len(draft)
         return draft
 
     def reward(self) -> None:

@@ -1,4 +1,3 @@
-from copy import copy
 from typing import Self
 
 from samewise.decoding.request import Request
@@ -34,8 +33,10 @@ class Hypothesis:
 
     def fork(self) -> Self:
         other = object.__new__(type(self))
-        vars(other).update(vars(self))
-        other.tokens, other.logprobs = self.tokens.copy(), copy(self.logprobs)
+        other.__dict__ = self.__dict__.copy()
+        other.tokens = self.tokens.copy()
+        if self.logprobs is not None:
+            other.logprobs = self.logprobs.copy()
         other._watcher = self._watcher and self._watcher.fork()
         other._grammar = self._grammar and self._grammar.fork()
         return other

@@ -6,7 +6,7 @@ from samewise.decoding.hypothesis import Delivery
 from samewise.decoding.request import Request
 from samewise.decoding.search import Search
 from samewise.outputs import CompletionOutput, mean_logprob
-from samewise.plan import Choice, Failure, Pick
+from samewise.plan import Choice, Pick
 
 
 class SampleSearch(Search):
@@ -19,6 +19,8 @@ class SampleSearch(Search):
         self._deliveries = [Delivery(request, index) for index in range(request["n"])]
         # The samples that each live row stands for.
         self._streams = [range(request.rows if request["max_tokens"] else 0)]
+        # A guess needs a row of its own, no mask, and room for the token after it.
+        self._draft_limit = 0 if request.rows > 1 or request.grammar else request["max_tokens"] - 1
 
     def picks(self, row: int, position: int) -> list[Pick]:
         hypothesis = self.live[row]
@@ -30,11 +32,11 @@ class SampleSearch(Search):
         return Drafter(self.request)
 
     def draft(self, most: int, position: int) -> tuple[list[int], list[Pick]]:
-        request, output = self.request, self.live[0].tokens
-        most = min(most, request["max_tokens"] - len(output) - 1)
-        if request.rows > 1 or request.grammar or most <= 0:
+        output = self.live[0].tokens
+        if (room := self._draft_limit - len(output)) <= 0 or not (
+            draft := self._drafter.propose(output, min(most, room))
+        ):
             return [], []
-        draft = self._drafter.propose(output, most)
         return draft, [Pick(position + i, self._rules, output + draft[: i + 1]) for i in range(len(draft))]
 
     def has_chosen(self, guess: int) -> bool:
@@ -48,9 +50,9 @@ class SampleSearch(Search):
         for row, streams in enumerate(self._streams):
             for stream in streams:
                 sample, choice = self._samples[stream], next(remaining)
-                if choice.failure is not Failure.none:
+                if not (chosen := choice.chosen):
                     raise self.failure(choice, sample)
-                sample.extend(choice.chosen[0], choice)
+                sample.extend(chosen[0], choice)
                 if sample.finish_reason:
                     self.note_ending(sample)
                 else:

@@ -31,8 +31,7 @@ class Search(ABC):
 
     def prompt_picks(self, start: int, end: int, offset: int) -> list[Pick]:
         """To score the prompt from the positions `start` to `end`, which begin at `offset` in the step."""
-        if self.prompt_logprobs is None:
-            return []
+        assert self.prompt_logprobs is not None
         prompt = self.request.prompt
         positions = range(max(start, len(self.prompt_logprobs) - 1), min(end, len(prompt) - 1))
         return [Pick(offset + i - start, self._prompt_rules, [], target=prompt[i + 1]) for i in positions]

@@ -67,12 +67,14 @@ class Cache:
             self._release(row.id, row.pages)
         group.rows = rows
 
-    def pages_needed(self, group: Group) -> int:
-        """At most, to bring every row to the group's length."""
-        rows = group.rows
-        growth = pages_for(group.length) * len(rows) - sum(len(row.pages) for row in rows)
+    def has_room(self, group: Group, length: int) -> bool:
+        """To bring every row to that length."""
+        rows, available = group.rows, self.pool.available
+        if length * len(rows) <= available:
+            return True
+        growth = pages_for(length) * len(rows) - sum(len(row.pages) for row in rows)
         part_filled = [row.pages[-1] for row in rows if row.computed % PAGE_TOKENS]
-        return growth + len(part_filled) - len(set(part_filled))
+        return growth + len(part_filled) - len(set(part_filled)) <= available
 
     def take_prefix(self, group: Group, index: int) -> None:
         row, wanted = group.rows[index], group.search.first_wanted
@@ -92,8 +94,10 @@ class Cache:
             shared, pages[-1] = pages[-1], pool.allocate()
             self.plan.copies.append((shared, pages[-1]))
             pool.release([shared])
-        self._hold(row, end)
-        self._settle(group, index, end)
+        if len(pages) * PAGE_TOKENS <= end:
+            self._hold(row, end)
+            self._settle(group, index, end)
+        row.computed = end
         self.plan.spans.append(Span(group.tokens(index, start, end), start, pages, group.source, row.id))
 
     def try_out(self, group: Group, draft: list[int]) -> None:

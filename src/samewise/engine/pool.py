@@ -12,8 +12,8 @@ def chain(before: bytes, tokens: Sequence[int]) -> bytes:
 class PagePool:
     """Counts references to pages, and remembers what full ones hold.
 
-    Freed pages are reused before untouched ones, and at most `idle_limit` stay filled for nobody, so memory follows the
-    work and not the pool's size.
+    At most `idle_limit` pages stay filled for nobody, and beyond that number the pool touches a new page only if all
+    the others are in use. So memory follows the work and not the pool's size.
     """
 
     def __init__(self, size: int, idle_limit: int) -> None:
@@ -29,9 +29,10 @@ class PagePool:
         return self.size - len(self._references) + len(self._free) + len(self._idle)
 
     def allocate(self) -> int:
-        if not self._free and len(self._references) < self.size:
+        touched = len(self._references)
+        if not self._free and touched < self.size and (touched < self._idle_limit or not self._idle):
             self._references.append(1)
-            return len(self._references) - 1
+            return touched
         if not self._free:
             self._evict()
         page = self._free.pop()

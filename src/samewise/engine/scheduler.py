@@ -3,7 +3,6 @@ import time
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from samewise.engine.cache import Cache, pages_for
 from samewise.engine.group import Group, Progress
@@ -22,7 +21,8 @@ class Limits:
     speculates: bool = True
 
 
-class _Turn(NamedTuple):
+@dataclass(slots=True)
+class _Turn:
     """A group's part in a step: its picks start with those on the prompt, and end with one for each guess."""
 
     group: Group
@@ -89,8 +89,8 @@ class Scheduler:
         preemptions = self.preemptions
         while len(turns) < len(self.running) and self._budget > 0:
             group = self.running[len(turns)]
-            if self.cache.pages_needed(group) <= self.cache.pool.available:
-                turns.append(self._schedule(group))
+            if self.cache.has_room(group, length := group.length):
+                turns.append(self._schedule(group, length))
             else:
                 self._preempt_youngest()
         rows = sum(group.search.request.rows for group in self.running) if self.waiting else 0
@@ -105,10 +105,11 @@ class Scheduler:
 
     def _count_spare_tokens(self) -> int:
         """How many guesses the step can carry for next to nothing."""
-        free = min(self.runner.free_tokens, PAGE_TOKENS, self._budget) if self._limits.speculates else 0
-        if self.waiting or len(self.running) >= free:
+        if self.waiting or len(self.running) >= (spare := self.runner.free_tokens) or not self._limits.speculates:
             return 0
-        return free - sum(len(group.rows) for group in self.running)
+        for group in self.running:
+            spare -= len(group.rows)
+        return min(spare, PAGE_TOKENS, self._budget - 1)
 
     def _fits(self, group: Group, rows: int) -> bool:
         """With a page to spare for each row, so that it is not preempted at once. Any group fits alone."""
@@ -124,13 +125,14 @@ class Scheduler:
         if group.cached_tokens is None:
             group.metrics.first_scheduled_time = time.monotonic()
             group.cached_tokens = len(group.source.tokens) - encoded if group.source else group.rows[0].computed
-        return self._schedule(group)
+        return self._schedule(group, group.length)
 
-    def _schedule(self, group: Group) -> _Turn:
+    def _schedule(self, group: Group, length: int) -> _Turn:
         """Rows catch up in chunks, and take their last tokens in one step, since the search needs all their choices."""
-        search, rows, length, cache = group.search, group.rows, group.length, self.cache
-        behind = length * len(rows) - sum(row.computed for row in rows)
-        advances = behind <= max(self._budget, len(rows)) or not self.runner.paged
+        search, rows, cache, behind = group.search, group.rows, self.cache, 0
+        for row in rows:
+            behind += length - row.computed
+        advances = behind <= self._budget or behind <= len(rows) or not self.runner.paged
         picks: list[Pick] = []
         prompt_picks = 0
         for index, row in enumerate(rows):
@@ -141,9 +143,10 @@ class Scheduler:
             if end == start:
                 continue
             cache.extend(group, index, end)
-            scoring = search.prompt_picks(start, end, self._position)
-            picks += scoring
-            prompt_picks += len(scoring)
+            if search.prompt_logprobs is not None:
+                scoring = search.prompt_picks(start, end, self._position)
+                picks += scoring
+                prompt_picks += len(scoring)
             self._position += end - start
             self._budget -= end - start
             if advances:

@@ -25,4 +25,6 @@ def open_runner(
         return TorchRunner(model, tensors, device=options["device"], **shared)
     from samewise.backends.cpu import CpuRunner
 
-    return CpuRunner(model, tensors, quantization=options["quantization"], screens=options["enable_vocabulary_screening"], **shared)
+    return CpuRunner(
+        model, tensors, quantization=options["quantization"], screens=options["enable_vocabulary_screening"], **shared
+    )

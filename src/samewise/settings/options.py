@@ -33,7 +33,7 @@ RUN_OPTIONS = [
     Field("dtype", OneOf("auto", "float32", "bfloat16", "float16", spellings=_DTYPES), "auto",
           "auto loses nothing. Any other type rounds the weights to it, and on torch the products' inputs too."),
     Field("quantization", OneOf("int8"), None,
-          "Round the weights and the products' inputs to 8 bits. Faster, and no longer transformers' answer."),
+          "Round weights and activations to 8 bits, and the cache to 16. Faster, but not transformers' answer."),
     Field("threads", Integer(1, 1024), None, "Compute threads. Unset: the cores that this process may use."),
     Field("max_num_seqs", Integer(1), 256, "The most sequences that run at once."),
     Field("max_num_batched_tokens", Integer(1, 1 << 16), 512, "The tokens in one step."),

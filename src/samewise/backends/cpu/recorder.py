@@ -21,7 +21,9 @@ class Recorder:
         )
 
     def add_positions(self, x: int, table: Dense, *, offset: int = 0) -> int:
-        return self.program.embed(self._weights.matrix([table], exact=True), by_position=True, offset=offset, scale=1.0, residual=x)
+        return self.program.embed(
+            self._weights.matrix([table], exact=True), by_position=True, offset=offset, scale=1.0, residual=x
+        )
 
     def rms_norm(self, x: int, name: str, epsilon: float, *, scale: float = 1.0) -> int:
         weight = self._layers.floats(f"{name}.weight", self.program.width(x))

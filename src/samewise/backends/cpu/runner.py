@@ -18,18 +18,27 @@ class CpuRunner:
     paged = True
 
     def __init__(
-        self, model: Model, tensors: Tensors, *, dtype: str, threads: int | None, cache_bytes: int | None,
-        quantization: str | None, screens: bool,
+        self,
+        model: Model,
+        tensors: Tensors,
+        *,
+        dtype: str,
+        threads: int | None,
+        cache_bytes: int | None,
+        quantization: str | None,
+        screens: bool,
     ) -> None:
         self.instruction_set, self.threads = machine.instruction_set(), threads or machine.usable_cores()
         shape = model.shape
-        layout = _native.PageLayout(shape.layers, shape.key_heads, shape.head_dim)
+        layout = _native.PageLayout(shape.layers, shape.key_heads, shape.head_dim, is_half=quantization == "int8")
         self.pages = machine.count_pages(cache_bytes, layout.page_bytes, machine.usable_memory())
-        self.idle_pages = machine.IDLE_BYTES // layout.page_bytes
+        self.idle_pages = machine.IDLE_BYTES // layout.page_bytes // (2 if quantization else 1)
 
         self.device = device = _native.Device(self.instruction_set, self.threads)
         weights = Weights(device, Layers(tensors, dtype), quantizes=quantization == "int8")
-        encoder, decoder, head = (Recorder(_native.Program(device, layout, name), weights) for name in ("encoder", "decoder", "head"))
+        encoder, decoder, head = (
+            Recorder(_native.Program(device, layout, name), weights) for name in ("encoder", "decoder", "head")
+        )
         if shape.has_encoder:
             model.encode(encoder)
             encoder.program.finish(None)
@@ -38,10 +47,14 @@ class CpuRunner:
         head.program.finish(model.logits(head, head.program.input(decoder.program.width(hidden))))
         self.storage = sorted({matrix.storage.name for matrix in weights.matrices.values()})
         self._model = _native.Model(
-            encoder.program if shape.has_encoder else None, decoder.program, head.program, self.pages,
+            encoder.program if shape.has_encoder else None,
+            decoder.program,
+            head.program,
+            self.pages,
             screens=screens and self.instruction_set in _FREE_TOKENS,
         )
         self.free_tokens = _FREE_TOKENS.get(self.instruction_set, 0) * (2 if self.storage == ["float32"] else 1)
+        machine.return_free_memory()
 
     @property
     def screened(self) -> int:
