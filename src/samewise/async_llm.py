@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from typing import Any, Self
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self, TypeVar
 
+from samewise.checkpoint.given import Given
 from samewise.frontend.async_calls import Call, Mailboxes
 from samewise.frontend.planner import Params
 from samewise.frontend.service import Service
@@ -13,6 +15,17 @@ from samewise.prompts import Conversation, Prompt, SingletonPrompt
 from samewise.settings import BeamSearchParams, SamplingParams
 
 __all__ = ["AsyncLLM"]
+
+T = TypeVar("T")
+
+
+async def _in_own_thread(wait: Callable[[], T]) -> T:
+    """A change may wait long for requests, which need the loop's shared threads. Cancelling does not stop it."""
+    threads = ThreadPoolExecutor(1)
+    try:
+        return await asyncio.wrap_future(threads.submit(wait))
+    finally:
+        threads.shutdown(wait=False)
 
 
 class AsyncLLM(Service):
@@ -59,6 +72,15 @@ class AsyncLLM(Service):
         """
         plan = self._chats if chat else self._completions
         return await self._start(lambda: plan(prompts, sampling_params, settings), streams=stream)
+
+    async def update_weights(self, weights: Given, *, version: int | None = None, abort: bool = False) -> int:
+        return await _in_own_thread(lambda: self._update_weights(weights, version, abort))
+
+    async def sleep(self, level: int = 1, *, abort: bool = False) -> None:
+        await _in_own_thread(lambda: self._sleep(level, abort))
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        await _in_own_thread(lambda: self._wake_up(tags))
 
     async def __aenter__(self) -> Self:
         return self

@@ -20,6 +20,10 @@ class InputError(SamewiseError, ValueError):
     reason = ""
 
 
+class AsleepError(InputError):
+    """The engine is asleep, or has no weights."""
+
+
 class LoadError(SamewiseError, OSError):
     """A model cannot be found, read or run."""
 

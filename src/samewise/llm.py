@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from samewise.checkpoint.given import Given
 from samewise.frontend import calls
 from samewise.frontend.calls import Bar
 from samewise.frontend.planner import Params
@@ -72,6 +73,22 @@ class LLM(Service):
         A target's text is tokenized by itself, and only for an encoder-decoder with special tokens, as its labels are.
         """
         return calls.complete(self._engine, self._scorings(prompts, targets, settings), use_tqdm)
+
+    def update_weights(self, weights: Given, *, version: int | None = None, abort: bool = False) -> int:
+        """Takes all of these weights or none, and returns their version: by default one more than the last.
+
+        They are (name, tensor) pairs under transformers' names, a state dict, or a folder with safetensors.
+        Requests in flight finish on the old weights first, or with `abort` fail.
+        """
+        return self._update_weights(weights, version, abort)
+
+    def sleep(self, level: int = 1, *, abort: bool = False) -> None:
+        """Level 1 frees the cache, and moves the weights off a GPU. Level 2 discards the weights too."""
+        self._sleep(level, abort)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Requests run again once both "weights" and "kv_cache" are awake, and after level 2 once there are weights."""
+        self._wake_up(tags)
 
     def _stream(self, work: Work) -> Iterator[RequestOutput]:
         # As a method, it keeps this LLM alive while the stream is.

@@ -74,6 +74,8 @@ class RequestOutput:
     """What an encoder-decoder's output continues, from its start token on."""
     metrics: RequestMetrics | None = field(default=None, repr=False, compare=False)
     """Once it has finished."""
+    weights_version: int = 0
+    """Of the weights that made all of it: 0 for the checkpoint's, and then as `update_weights` counts."""
 
     @property
     def encoder_prompt(self) -> str | None:
@@ -103,3 +105,4 @@ class BeamSearchOutput:
     """Every beam, best first."""
     settings: Mapping[str, Setting] = field(repr=False)
     notices: list[str]
+    weights_version: int = 0

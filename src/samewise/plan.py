@@ -3,8 +3,9 @@
 The bindings read these tuples by position.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from samewise._native import PAGE_TOKENS, Candidate, Choice, Failure, LogprobsMode, Rules, best_offers
 
@@ -93,4 +94,20 @@ class Runner(Protocol):
 
     def step(self, plan: StepPlan) -> list[Choice]:
         """One choice for each pick."""
+        ...
+
+    def check(self, weights: Mapping[str, Any]) -> None:
+        """Raises what `update` would, on account of the names and shapes. It changes nothing."""
+        ...
+
+    def update(self, weights: Mapping[str, Any]) -> None:
+        """Takes all of these arrays, or none, asleep or awake. After a sleep that discards, they must be all there are."""
+        ...
+
+    def sleep(self, *, discards: bool) -> None:
+        """Gives back the cache's memory, and either moves the weights off a GPU or discards them."""
+        ...
+
+    def wake(self) -> None:
+        """Only with weights."""
         ...

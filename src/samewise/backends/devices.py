@@ -25,3 +25,9 @@ def count_pages(device: torch.device, cache_bytes: int | None, page_bytes: int) 
         free, _ = torch.cuda.mem_get_info(device)
         return machine.count_pages(cache_bytes, page_bytes, free, share=0.5)
     return machine.count_pages(cache_bytes, page_bytes, machine.usable_memory())
+
+
+def return_free_memory() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    machine.return_free_memory()

@@ -1,14 +1,19 @@
 """Reads the layers that a model names from its checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from samewise.backends.catalog import Arrays, Catalog
 from samewise.checkpoint.tensors import Tensors, numpy_type
 from samewise.errors import LoadError
 from samewise.ops import Dense, RelativeBias
+
+Held = Callable[[Sequence[Dense], int], NDArray[Any]]
+"""Gives back one part of a matrix that a runner holds, as it was stored."""
 
 
 def too_large(name: str, dtype: str) -> LoadError:
@@ -20,16 +25,36 @@ class Layers:
 
     def __init__(self, tensors: Tensors, dtype: str) -> None:
         self._tensors, self.dtype = tensors, dtype
+        self.catalog = Catalog(tensors.prefix, unused=set(tensors))
+        self._names: dict[Dense, str] = {}
+        self._small: dict[str, NDArray[np.float32]] = {}
+        self._changes: Arrays = {}
+        self._held: Held | None = None
+
+    @contextmanager
+    def updating(self, changes: Arrays, held: Held) -> Iterator[None]:
+        """Within it, reads get the changes, or else what the runner holds. The checkpoint is never read again."""
+        before = self._small.copy()
+        self._changes, self._held = changes, held
+        try:
+            self._small |= {name: self._read(name).astype(np.float32) for name in changes.keys() & before.keys()}
+            yield
+        except BaseException:
+            self._small = before
+            raise
+        finally:
+            self._changes, self._held = {}, None
 
     def names(self, layers: Sequence[Dense]) -> tuple[str, ...]:
         """Of the tensors that hold their weights. Tied layers get the same name."""
-        return tuple(self._tensors.find([f"{name}.weight" for name in (layer.name, *layer.tied)]) for layer in layers)
+        return tuple(self._names.get(layer) or self._register(layer) for layer in layers)
 
     def matrices(self, layers: Sequence[Dense]) -> list[NDArray[Any]]:
         """As stored, so transposed where the layer says so."""
+        names = self.names(layers)
         return [
-            self._read(name, (layer.inputs, layer.outputs) if layer.transposed else (layer.outputs, layer.inputs))
-            for name, layer in zip(self.names(layers), layers, strict=True)
+            self._held(layers, index) if self._held and name not in self._changes else self._read(name)
+            for index, name in enumerate(names)
         ]
 
     def bias(self, layers: Sequence[Dense]) -> NDArray[np.float32] | None:
@@ -37,20 +62,38 @@ class Layers:
         return biases if biases.any() else None
 
     def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
-        return self._read(name, shape).astype(np.float32)
+        if name not in self._small:
+            self.catalog.shapes[name] = shape
+            self._small[name] = self._read(name).astype(np.float32)
+        return self._small[name]
 
     def by_distance(self, bias: RelativeBias) -> NDArray[np.float32]:
         """For each head, a value for each (key - query) from -reach to reach."""
         table = self.floats(f"{bias.name}.weight", bias.buckets, bias.heads)
         return np.ascontiguousarray(table[list(bias.bucket_by_distance)].T)
 
+    def _register(self, layer: Dense) -> str:
+        own, *tied = (f"{name}.weight" for name in (layer.name, *layer.tied))
+        self._names[layer] = name = self._tensors.find([own, *tied])
+        catalog = self.catalog
+        catalog.shapes[name] = (layer.inputs, layer.outputs) if layer.transposed else (layer.outputs, layer.inputs)
+        catalog.aliases[own] = name
+        for other in tied:
+            if other not in self._tensors or self._tensors.find([other, name]) == name:
+                catalog.aliases.setdefault(other, name)
+        return name
+
     def _bias(self, layer: Dense) -> NDArray[np.float32]:
-        if layer.optional_bias and layer.optional_bias in self._tensors:
-            return self.floats(layer.optional_bias, 1, layer.outputs).ravel()
+        if name := layer.optional_bias:
+            self.catalog.buffers.add(name)
+            if name not in self._tensors:
+                self.catalog.shapes[name] = (1, layer.outputs)
+                self._small.setdefault(name, np.zeros((1, layer.outputs), np.float32))
+            return self.floats(name, 1, layer.outputs).ravel()
         return self.floats(f"{layer.name}.bias", layer.outputs) if layer.bias else np.zeros(layer.outputs, np.float32)
 
-    def _read(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        array = self._tensors.read(name, shape)
+    def _read(self, name: str) -> NDArray[Any]:
+        array = self._changes[name] if self._held else self._tensors.read(name, self.catalog.shapes[name])
         if self.dtype in ("auto", array.dtype.name):
             return array
         try:

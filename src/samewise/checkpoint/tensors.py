@@ -1,6 +1,6 @@
 """A checkpoint's tensors, read one at a time so that no file stays mapped."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,7 +32,7 @@ class Tensors:
     """Names lose `prefix`, which a checkpoint has or lacks depending on the class that saved it."""
 
     def __init__(self, files: Files, prefix: str = "") -> None:
-        self._files = files
+        self._files, self.prefix = files, prefix
         self._paths: dict[str, Path] = {file: files.path(file) for file in _weight_files(files)}
         self._entries: dict[str, _Entry] = {}
         self._same: dict[frozenset[str], bool] = {}
@@ -46,6 +46,16 @@ class Tensors:
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def read_all(self) -> dict[str, NDArray[Any]]:
+        """A tensor that does not hold floats gets only its shape."""
+        return {
+            name: self.read(name, entry.shape) if entry.dtype in _TYPES else np.broadcast_to(np.int8(0), entry.shape)
+            for name, entry in self._entries.items()
+        }
 
     def find(self, names: Sequence[str]) -> str:
         """The first of these tied names that is stored. Stored copies of one tensor all give the same name."""

@@ -2,7 +2,8 @@
 
 from samewise.engine.cache import pages_for
 from samewise.engine.group import Group, Progress
+from samewise.engine.lifecycle import TAGS
 from samewise.engine.loop import Engine, Stats
 from samewise.engine.scheduler import Limits, Scheduler
 
-__all__ = ["Engine", "Group", "Limits", "Progress", "Scheduler", "Stats", "pages_for"]
+__all__ = ["TAGS", "Engine", "Group", "Limits", "Progress", "Scheduler", "Stats", "pages_for"]

@@ -36,6 +36,7 @@ class Group:
     streams: bool = False
     """Whether the listener wants more than the end."""
     cached_tokens: int | None = None
+    weights_version: int = 0
     metrics: RequestMetrics = field(default_factory=lambda: RequestMetrics(time.monotonic()))
     rows: list[Row] = field(default_factory=list)
     source: Source | None = None

@@ -4,12 +4,14 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
 
 from samewise.engine.group import Group, Progress
+from samewise.engine.lifecycle import Lifecycle
 from samewise.engine.scheduler import Scheduler
-from samewise.errors import GenerationError, InputError, first_line
+from samewise.errors import AsleepError, GenerationError, InputError, first_line
 
 _log = logging.getLogger("samewise")
 
@@ -40,8 +42,8 @@ class Engine:
 
     def submit(self, groups: Sequence[Group]) -> None:
         with self._posting:
-            if self._scheduler is None:
-                raise InputError(self._end)
+            if refusal := self.lifecycle.refusal:
+                raise AsleepError(refusal)
             self._submitted.update(groups)
             self.post(lambda scheduler: scheduler.add(groups))
 
@@ -54,7 +56,7 @@ class Engine:
             raise GenerationError(self._end)
         pool = scheduler.cache.pool
         return Stats(
-            len(scheduler.running), len(scheduler.waiting), 1 - pool.available / pool.size, scheduler.preemptions
+            len(scheduler.running), len(scheduler.waiting) + len(scheduler.held), 1 - pool.available / pool.size, scheduler.preemptions
         )
 
     def post(self, command: Command) -> None:
@@ -67,21 +69,48 @@ class Engine:
                 self._thread = threading.Thread(target=self._run, args=[self._scheduler], name="samewise", daemon=True)
                 self._thread.start()
 
-    def call(self, function: Callable[[Scheduler], T]) -> T:
-        """Like `post`, but waits, and passes on the result or the error."""
+    def call(
+        self, function: Callable[[Scheduler], T], *, check: Command | None = None, abort: str | None = None
+    ) -> T:
+        """Runs it once the requests so far have ended and before any later one starts, and waits for the result.
+
+        `check` may refuse before that wait. With `abort`, those requests then fail at once, with that message.
+        """
         future: Future[T] = Future()
 
-        def command(scheduler: Scheduler) -> None:
-            try:
-                future.set_result(function(scheduler))
-            except Exception as error:
-                future.set_exception(error)
+        def run(scheduler: Scheduler) -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(scheduler))
+                except Exception as error:
+                    future.set_exception(error)
 
-        self.post(command)
-        while not wait([future], timeout=0.1).done:
-            if self._scheduler is None:
-                raise InputError(self._end)
+        def queue(scheduler: Scheduler) -> None:
+            try:
+                if check and (scheduler.running or scheduler.waiting):
+                    check(scheduler)
+            except Exception as error:
+                if future.set_running_or_notify_cancel():
+                    future.set_exception(error)
+                return
+            if abort and not future.cancelled():
+                scheduler.fail_all(GenerationError(abort))
+            scheduler.when_idle(partial(run, scheduler))
+
+        try:
+            self.post(queue)
+            while not wait([future], timeout=0.1).done:
+                if self._scheduler is None:
+                    raise InputError(self._end)
+        finally:
+            future.cancel()  # After Ctrl-C, what has not begun never does.
         return future.result()
+
+    @property
+    def lifecycle(self) -> Lifecycle:
+        if (scheduler := self._scheduler) is None:
+            raise InputError(self._end)
+        return scheduler.lifecycle
 
     def close(self) -> None:
         with self._posting:
@@ -135,6 +164,7 @@ class Engine:
         self._posting, self._commands, self._thread = threading.RLock(), SimpleQueue(), None
         groups = list(self._submitted)
         if self._scheduler:
+            self._scheduler.held.clear()
             self._scheduler.abort(groups)
         _fail(groups, "The process forked during this request. Ask again.")
 

@@ -1,11 +1,12 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from samewise.engine.cache import Cache, pages_for
 from samewise.engine.group import Group, Progress
+from samewise.engine.lifecycle import Lifecycle
 from samewise.errors import GenerationError, first_line
 from samewise.plan import PAGE_TOKENS, Choice, Pick, Runner, StepPlan
 
@@ -38,6 +39,9 @@ class Scheduler:
     def __init__(self, runner: Runner, limits: Limits) -> None:
         self.runner, self._limits = runner, limits
         self.cache = Cache(runner, limits.reuses_prefixes)
+        self.lifecycle = Lifecycle(runner, self.cache)
+        self.held: deque[Group | Callable[[], None]] = deque()
+        """A change that waits for the groups before it to finish, and everything that came after it."""
         self.waiting: deque[Group] = deque()
         self.running: list[Group] = []
         self.steps = self.preemptions = self.right_guesses = 0
@@ -46,22 +50,34 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.running or self.waiting or self.cache.plan.released or self._news)
+        return bool(self.running or self.waiting or self.held or self.cache.plan.released or self._news)
 
     def add(self, groups: Sequence[Group]) -> None:
-        self.waiting += groups
+        if self.held:
+            self.held += groups
+        elif refusal := self.lifecycle.refusal:
+            self._fail(list(groups), GenerationError(refusal))
+        else:
+            self.waiting += groups
+
+    def when_idle(self, change: Callable[[], None]) -> None:
+        """It runs after every group added so far, and before any added later."""
+        self.held.append(change)
 
     def abort(self, groups: Collection[Group]) -> None:
         """Groups that have finished are passed over."""
         aborted = set(groups)
         self.waiting = deque(group for group in self.waiting if group not in aborted)
+        self.held = deque(entry for entry in self.held if entry not in aborted)
         for group in aborted.intersection(self.running):
             self._remove(group)
 
     def fail_all(self, error: GenerationError) -> None:
-        self._fail([*self.running, *self.waiting], error)
+        self._fail([*self.running, *self.waiting, *(entry for entry in self.held if isinstance(entry, Group))], error)
 
     def step(self) -> None:
+        if self.held and not (self.running or self.waiting or self.cache.plan.released):
+            self._make_change()
         try:
             turns = self._plan()
             plan, self.cache.plan = self.cache.plan, StepPlan()
@@ -76,6 +92,16 @@ class Scheduler:
         for turn in turns:
             self._advance(turn, choices[first : first + turn.picks])
             first += turn.picks
+
+    def _make_change(self) -> None:
+        self._tell()
+        entries, self.held = self.held, deque()
+        while entries and not (self.waiting and callable(entries[0])):
+            if isinstance(entry := entries.popleft(), Group):
+                self.add([entry])
+            else:
+                entry()
+        self.held = entries
 
     def _tell(self) -> None:
         while self._news:
@@ -123,6 +149,7 @@ class Scheduler:
         self._budget = max(self._budget - encoded, 1)
         self.cache.take_prefix(group, 0)
         if group.cached_tokens is None:
+            group.weights_version = self.lifecycle.version
             group.metrics.first_scheduled_time = time.monotonic()
             group.cached_tokens = len(group.source.tokens) - encoded if group.source else group.rows[0].computed
         return self._schedule(group, group.length)

@@ -27,6 +27,7 @@ class Job:
             notices=[*self.notices, *(search.notices if progress.finished else ())],
             prompt_logprobs=search.prompt_logprobs,
             metrics=group.metrics if progress.finished else None,
+            weights_version=group.weights_version,
             num_cached_tokens=group.cached_tokens or 0,
             decoder_prompt_token_ids=None if request.source is None else list(request.prompt),
         )

@@ -151,6 +151,12 @@ class Planner:
 
     def _job(self, given: Input, plan: Plan, target: list[int] | None = None) -> Job:
         profile, resolution = self._profile, plan.resolution
+        rollout, length = profile.defaults.rollout, resolution.layer_of("max_tokens", "max_length")
+        if rollout and not rollout.has_length and length.source == "default":
+            raise InputError(
+                "In rollout mode a length must be given. Pass max_tokens, "
+                "or set up the engine with rollout_max_tokens or max_model_len."
+            )
         ids = self._truncate(given, resolution, len(target or ()))
         if not ids:
             raise InputError("The prompt is empty, and this model has nothing to start from. Give it some text.")

@@ -11,8 +11,9 @@ from samewise.checkpoint import Files, locate, read_config
 from samewise.checkpoint.files import read_json, read_text
 from samewise.errors import InputError, LoadError, brief, suggestion
 from samewise.settings import Defaults, Layer
-from samewise.settings.fields import in_words, read_values
+from samewise.settings.fields import FIELDS, in_words, read_values
 from samewise.settings.generation_file import check_token_ids, generation_keys, read_layer
+from samewise.settings.layers import Rollout
 from samewise.settings.notices import changes
 from samewise.settings.resolve import resolve
 from samewise.text import NativeTokenizer, Tokenizer
@@ -20,6 +21,7 @@ from samewise.text import NativeTokenizer, Tokenizer
 _log = logging.getLogger("samewise")
 
 _FILE = "generation_config.json"
+_FRAMING = ("eos_token_id", "bos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
 class Profile:
@@ -124,7 +126,7 @@ class Profile:
         notices: list[str] = []
 
         def layer(origin: str, content: Mapping[str, Any], *, in_use: bool = True) -> Layer:
-            result, warnings = read_layer(origin, content, vocabulary, in_use=in_use)
+            result, warnings = read_layer(origin, content, vocabulary, in_use=in_use and not self._options["rollout"])
             notices.extend(warnings)
             return result
 
@@ -144,6 +146,8 @@ class Profile:
             inherited.append(fallback := layer(origin, {"eos_token_id": eos})._replace(is_own=True))
             if fallback.values:
                 notices.append(f"The model's {name} names no EOS, so {in_words(fallback.values)} comes from {origin}.")
+        if self._options["rollout"]:
+            return self._for_rollouts([*inherited, *switched_off], notices)
         return Defaults(
             vocabulary,
             self.shape.has_encoder,
@@ -152,6 +156,26 @@ class Profile:
             self._options["defaults"],
             self._options["logprobs_mode"],
             notices,
+        )
+
+    def _for_rollouts(self, layers: list[Layer], notices: list[str]) -> Defaults:
+        """Only the ids that start and end a sequence remain. A forced token would not be the policy's."""
+        options, kept = self._options, []
+        for layer in layers:
+            ids = {name: value for name, value in layer.values.items() if name in _FRAMING and layer.source == "model"}
+            kept.append(layer._replace(values=ids, unimplemented=(), is_own=True))
+            if dropped := {name: value for name, value in layer.values.items() if name not in ids and FIELDS[name].is_on(value)}:
+                notices.append(f"Not applied in rollout mode: {in_words(dropped)} in {layer.origin}.")
+        if options["defaults"] != "samewise":
+            notices.append(f"Not applied in rollout mode: the defaults of {options['defaults']}.")
+        length = options["rollout_max_tokens"]
+        return Defaults(
+            self.shape.vocabulary,
+            self.shape.has_encoder,
+            kept,
+            logprobs_mode=options["logprobs_mode"],
+            notices=notices,
+            rollout=Rollout(bool(length or options["max_model_len"]), length),
         )
 
 

@@ -22,7 +22,7 @@ def as_beams(job: Job, result: RequestOutput, length_penalty: float) -> BeamSear
                 tokens, text + beam.text, total, beam.logprobs or [], beam.finish_reason, beam.stop_reason, score
             )
         )
-    return BeamSearchOutput(sequences, result.settings, result.notices)
+    return BeamSearchOutput(sequences, result.settings, result.notices, result.weights_version)
 
 
 def as_scoring(job: Job, result: RequestOutput) -> RequestOutput:

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 
 from samewise.async_llm import AsyncLLM
 from samewise.errors import InputError, SamewiseError, brief
-from samewise.server import lookups
+from samewise.server import lookups, weights
 from samewise.server.admission import Admission
 from samewise.server.bodies import as_http_error, error_response
 from samewise.server.config import Config
@@ -54,6 +54,8 @@ def build_app(llm: AsyncLLM, config: Config) -> ASGIApp:
         app.router.routes.append(Route(path, Generation(site, admission, metrics, Lmi, _by_key), methods=["POST"]))
     app.include_router(lookups.operations(site, metrics))
     app.include_router(lookups.tokenizing(site))
+    if config.enable_weight_routes:
+        app.include_router(weights.routes(site))
 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):

@@ -3,12 +3,13 @@
 import asyncio
 import json
 import logging
+from collections.abc import AsyncIterator
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from samewise.errors import GenerationError, InputError, brief, first_line
+from samewise.errors import AsleepError, GenerationError, InputError, brief, first_line
 from samewise.server.config import MAX_NESTING
 from samewise.server.dialect import Dialect, HttpError, Json, Site, encode
 from samewise.settings.kinds import depth_of
@@ -16,21 +17,29 @@ from samewise.settings.kinds import depth_of
 _log = logging.getLogger("samewise.server")
 
 _BODY_SECONDS = 60
+_SLOWEST_BYTES_PER_SECOND = 1 << 20  # What has arrived buys more time.
+
+
+async def read_parts(request: Request, limit: int, *, fix: str = "Split it.") -> AsyncIterator[bytes]:
+    too_large = HttpError(413, f"The request is larger than the limit of {limit} bytes. {fix}")
+    if int(request.headers.get("content-length") or 0) > limit:
+        raise too_large
+    parts, size, start = request.stream(), 0, asyncio.get_running_loop().time()
+    while True:
+        try:
+            async with asyncio.timeout_at(start + _BODY_SECONDS + size / _SLOWEST_BYTES_PER_SECOND):
+                part = await anext(parts, None)
+        except (TimeoutError, ClientDisconnect) as error:
+            raise HttpError(408, f"The request did not arrive whole within {_BODY_SECONDS} seconds.") from error
+        if part is None:
+            return
+        if (size := size + len(part)) > limit:
+            raise too_large
+        yield part
 
 
 async def read_body(request: Request, limit: int) -> Json:
-    too_large = HttpError(413, f"The request is larger than the limit of {limit} bytes. Split it.")
-    if int(request.headers.get("content-length") or 0) > limit:
-        raise too_large
-    data = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for part in request.stream():
-                data += part
-                if len(data) > limit:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect) as error:
-        raise HttpError(408, f"The request did not arrive whole within {_BODY_SECONDS} seconds.") from error
+    data = b"".join([part async for part in read_parts(request, limit)])
     too_deep = InputError(f"The request nests deeper than the limit of {MAX_NESTING} levels.")
     try:
         body = json.loads(data)
@@ -55,7 +64,7 @@ def as_http_error(site: Site, error: Exception) -> HttpError:
     if reason := site.fault():
         return HttpError(503, reason)
     if isinstance(error, InputError):
-        return HttpError(400, str(error))
+        return HttpError(503 if isinstance(error, AsleepError) else 400, str(error))
     if isinstance(error, GenerationError) and error.__cause__ is None:
         return HttpError(422, str(error))
     _log.error("A request failed.", exc_info=error)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from samewise.errors import InputError
 from samewise.settings.fields import Field
 from samewise.settings.kinds import Flag, Integer, Many, OneOf, Text
 
@@ -43,6 +44,8 @@ SERVER_OPTIONS = [
     Field("max_logprobs", Integer(0), 20, "The most logprobs for a token."),
     Field("max_total_logprobs", Integer(1), 2048, "The most logprobs for a position, over all a request's sequences."),
     Field("max_queue", Integer(1), 1024, "The most sequences (prompts times n or beams) running or waiting."),
+    Field("enable_weight_routes", Flag(), False, "Let clients update the weights, sleep and wake. Needs an API key."),
+    Field("max_update_bytes", Integer(1, 1 << 50), 32 << 30, "The largest update of the weights."),
     Field("drain_seconds", Integer(0), 25, "How long requests may go on after SIGTERM."),
     Field("log_prompts", Flag(), False, "Log the start of each prompt."),
 ]
@@ -65,8 +68,16 @@ class Config:
     max_logprobs: int
     max_total_logprobs: int
     max_queue: int
+    enable_weight_routes: bool
+    max_update_bytes: int
     drain_seconds: int
     log_prompts: bool
+
+    def __post_init__(self) -> None:
+        if self.enable_weight_routes and not self.api_key:
+            raise InputError(
+                "--enable-weight-routes would let anyone replace the model. Give --api-key, or set SAMEWISE_API_KEY."
+            )
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Config":

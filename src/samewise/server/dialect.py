@@ -150,7 +150,8 @@ class Dialect(ABC):
     def remarks(self, results: Sequence[RequestOutput]) -> Json:
         """What makes a reply say how it came about. With several prompts, the settings are the first one's."""
         notices = dict.fromkeys([*self.notices, *(notice for result in results for notice in result.notices)])
-        return {"notices": list(notices), **({"settings": jsonable(results[0].settings)} if self.explains else {})}
+        remarks: Json = {"notices": list(notices), "weights_version": results[0].weights_version}
+        return remarks | ({"settings": jsonable(results[0].settings)} if self.explains else {})
 
 
 _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))

@@ -38,6 +38,13 @@ class Layer(NamedTuple):
         return self._replace(values={name: value for name, value in self.values.items() if name in TOKEN_FIELDS})
 
 
+class Rollout(NamedTuple):
+    """Rollout mode, and the length that the engine's set-up gives. None is the rest of the context."""
+
+    has_length: bool
+    max_tokens: int | None
+
+
 @dataclass(frozen=True)
 class Defaults:
     """All that an engine knows of a request before it arrives."""
@@ -52,6 +59,7 @@ class Defaults:
     logprobs_mode: str = "raw_logprobs"
     notices: Sequence[str] = ()
     """For every output."""
+    rollout: Rollout | None = None
 
     def below(self, *, inherits: bool, use: Use) -> list[Layer]:
         if inherits:
@@ -60,5 +68,9 @@ class Defaults:
             layers = [layer.only_token_ids() for layer in self.inherited if layer.source == "model"]
         layers += [layer.only_token_ids() for layer in self.switched_off]
         built_in = {name: field.default for name, field in FIELDS.items()}
-        built_in |= {"logprobs_mode": self.logprobs_mode, **SYSTEMS[self.system][use]}
+        built_in["logprobs_mode"] = self.logprobs_mode
+        if self.rollout:
+            built_in |= {"do_sample": True, "max_tokens": self.rollout.max_tokens}
+            return [*layers, Layer("default", "rollout mode", built_in)]
+        built_in |= SYSTEMS[self.system][use]
         return [*layers, Layer("default", f"{self.system}'s defaults", built_in)]

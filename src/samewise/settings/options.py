@@ -25,6 +25,10 @@ MEANING_OPTIONS = [
     Field("task", Text(), None, "An entry of config.json's task_specific_params, with its prefix."),
     Field("max_model_len", Integer(1), None, "The most tokens in a sequence. Unset: the model's limit; 4096 for T5."),
     Field("logprobs_mode", FIELDS["logprobs_mode"].kind, "raw_logprobs", "The default for requests."),
+    Field("rollout", Flag(), False,
+          "Sample from the model's own distribution: no model or override layer, temperature 1, temperature_logprobs, "
+          "and no built-in length."),
+    Field("rollout_max_tokens", Integer(1), None, "In rollout mode, the length of a request that gives none."),
 ]
 RUN_OPTIONS = [
     Field("backend", OneOf("auto", "cpu", "torch", "transformers"), "auto",
@@ -87,4 +91,8 @@ def read_options(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
             raise InputError(f"{shown} is not supported: {_LACKING[name][1]}")
         else:
             idle.append(name)
+    if values["rollout_max_tokens"] and not values["rollout"]:
+        raise InputError("rollout_max_tokens needs rollout. Otherwise put max_tokens in override_generation_config.")
+    if values["rollout"] and given.get("logprobs_mode") is None:
+        values["logprobs_mode"] = "temperature_logprobs"
     return values, [f"These options of vLLM have no effect in samewise: {', '.join(idle)}."] if idle else []

@@ -1,6 +1,6 @@
 """Turns the layers that a model names into packed matrices."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from samewise._native import Device, Matrix, Storage
 from samewise.backends.layers import Layers
+from samewise.errors import InputError
 from samewise.ops import Dense
 
 
@@ -23,6 +24,22 @@ class Weights:
         if key not in self.matrices:
             self.matrices[key] = self._pack(layers, gated, exact)
         return self.matrices[key]
+
+    def without(self, changed: Collection[str]) -> "Weights":
+        """A set that shares the matrices which hold none of these tensors."""
+        for (names, _), matrix in self.matrices.items():
+            if matrix.storage == Storage.int8 and len({name in changed for name in names}) > 1:
+                raise InputError(f"In int8, {', '.join(names)} are rounded together. Update all of them, or none.")
+        rest = Weights(self._device, self.layers, quantizes=self._quantizes)
+        rest.matrices = {key: matrix for key, matrix in self.matrices.items() if set(key[0]).isdisjoint(changed)}
+        return rest
+
+    def unpack(self, layers: Sequence[Dense], index: int) -> NDArray[np.float32]:
+        names, layer = self.layers.names(layers), layers[index]
+        matrix = self.matrices.get((names, False)) or self.matrices[names, True]
+        array = np.empty((layer.outputs, layer.inputs), np.float32)
+        matrix.unpack(sum(before.outputs for before in layers[:index]), array)
+        return np.ascontiguousarray(array.T) if layer.transposed else array
 
     def _pack(self, layers: Sequence[Dense], gated: bool, exact: bool) -> Matrix:
         arrays = self.layers.matrices(layers)

@@ -1,54 +1,62 @@
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from samewise.backends.layers import Layers
 from samewise.ops import Dense, RelativeBias, Rotary
 
 
 class Weights:
-    """The tensors that a model names, on the device. Each is read on first use: in the runner's first step."""
+    """The tensors that a model names, on the device. Each is read on first use: in the runner's trial step."""
 
     def __init__(
         self, layers: Layers, dtype: torch.dtype, device: torch.device, stored: Callable[[torch.Tensor], torch.Tensor]
     ) -> None:
-        matrices: dict[tuple[str, ...], torch.Tensor] = {}
+        self.layers, self._dtype, self._device, self._stored = layers, dtype, device, stored
+        self.matrices: dict[tuple[str, ...], torch.Tensor] = {}
+        self._small: dict[Hashable, Any] = {}
 
-        def tensor(array: np.ndarray) -> torch.Tensor:
-            return torch.tensor(array.astype(np.float32, copy=False), device=device)
+    def matrix(self, parts: Sequence[Dense]) -> torch.Tensor:
+        """[outputs, inputs]. A tied head gets the embedding's tensor."""
+        if (names := self.layers.names(parts)) not in self.matrices:
+            arrays = zip(self.layers.matrices(parts), parts, strict=True)
+            tensors = [self._tensor(array.T if part.transposed else array).to(self._dtype) for array, part in arrays]
+            self.matrices[names] = self._stored(torch.cat(tensors))
+        return self.matrices[names]
 
-        @cache
-        def matrix(parts: Sequence[Dense]) -> torch.Tensor:
-            """[outputs, inputs]. A tied head gets the embedding's tensor."""
-            if (names := layers.names(parts)) not in matrices:
-                arrays = zip(layers.matrices(parts), parts, strict=True)
-                matrices[names] = stored(
-                    torch.cat([tensor(array.T if part.transposed else array).to(dtype) for array, part in arrays])
-                )
-            return matrices[names]
+    def bias(self, parts: tuple[Dense, ...]) -> torch.Tensor | None:
+        return self._once(parts, lambda: self.layers.bias(parts))
 
-        @cache
-        def bias(parts: Sequence[Dense]) -> torch.Tensor | None:
-            return None if (array := layers.bias(parts)) is None else tensor(array)
+    def vector(self, name: str, width: int) -> torch.Tensor:
+        return self._once(name, lambda: self.layers.floats(name, width))
 
-        @cache
-        def vector(name: str, width: int) -> torch.Tensor:
-            return tensor(layers.floats(name, width))
+    def by_distance(self, relative: RelativeBias) -> torch.Tensor:
+        return self._once(relative, lambda: self.layers.by_distance(relative))
 
-        @cache
-        def by_distance(relative: RelativeBias) -> torch.Tensor:
-            return tensor(layers.by_distance(relative))
+    def frequencies(self, rotary: Rotary) -> torch.Tensor:
+        return self._once(rotary, lambda: np.array(rotary.frequencies))
 
-        @cache
-        def frequencies(rotary: Rotary) -> torch.Tensor:
-            return tensor(np.array(rotary.frequencies))
+    def without(self, changed: Collection[str]) -> "Weights":
+        """A set that shares the matrices which hold none of these tensors."""
+        rest = Weights(self.layers, self._dtype, self._device, self._stored)
+        rest.matrices = {names: matrix for names, matrix in self.matrices.items() if set(names).isdisjoint(changed)}
+        return rest
 
-        self.matrix, self.bias, self.vector, self.by_distance, self.frequencies = (
-            matrix,
-            bias,
-            vector,
-            by_distance,
-            frequencies,
-        )
+    def unpack(self, parts: Sequence[Dense], index: int) -> NDArray[np.float32]:
+        tensor = self.matrices[self.layers.names(parts)].split([part.outputs for part in parts])[index]
+        array: NDArray[np.float32] = tensor.float().cpu().numpy()
+        return array.T if parts[index].transposed else array
+
+    def move(self, device: torch.device | str) -> None:
+        self.matrices = {names: matrix.to(device) for names, matrix in self.matrices.items()}
+
+    def _once(self, key: Hashable, read: Callable[[], NDArray[Any] | None]) -> Any:
+        if key not in self._small:
+            self._small[key] = None if (array := read()) is None else self._tensor(array)
+        return self._small[key]
+
+    def _tensor(self, array: NDArray[Any]) -> torch.Tensor:
+        return torch.tensor(array.astype(np.float32, copy=False), device=self._device)

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from samewise.backends import devices
-from samewise.backends.layers import too_large
+from samewise.backends.catalog import Arrays
 from samewise.backends.selection import Selection
 from samewise.backends.transformers.loading import load_model
+from samewise.backends.transformers.weights import Weights
 from samewise.errors import LoadError, first_line
 from samewise.ops import Shape
 from samewise.plan import PAGE_TOKENS, Choice, Source, Span, StepPlan
@@ -42,8 +43,7 @@ class TransformersRunner:
     ) -> None:
         self._device, self._selection = devices.open_device(device or "cpu", threads), Selection()
         self.model = load_model(name, revision, "float32", self._device)
-        if dtype not in ("auto", "float32"):
-            _round_weights(self.model, dtype)
+        self._weights, self._is_asleep = Weights(self.model, dtype), False
         self._arguments = inspect.signature(self.model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), None)
         self._rows: dict[int, _Row] = {}
@@ -74,6 +74,23 @@ class TransformersRunner:
                 logits = self._forward(span, keep=-picks[0].position if picks else 1)
                 choices += self._selection.choose(picks, logits.__getitem__)
             return choices
+
+    def check(self, weights: Arrays) -> None:
+        self._weights.catalog.admit(weights, whole=False)
+
+    def update(self, weights: Arrays) -> None:
+        self._weights.update(weights, "cpu" if self._is_asleep else self._device)
+
+    def sleep(self, *, discards: bool) -> None:
+        self._is_asleep = True
+        if discards:
+            self._weights.discard()
+        self.model.to("cpu")
+        devices.return_free_memory()
+
+    def wake(self) -> None:
+        self.model.to(self._device)
+        self._is_asleep = False
 
     def _encode(self, source: Source) -> None:
         self._sources[source.id] = self.model.get_encoder()(input_ids=self._tensor(source.tokens))
@@ -115,12 +132,3 @@ class TransformersRunner:
                 "Use a model with one vocabulary."
             )
         self.step(StepPlan(released=[-1, -2]))
-
-
-def _round_weights(model: Any, dtype: str) -> None:
-    for name, tensor in model.state_dict().items():
-        if tensor.is_floating_point():
-            rounded = tensor.to(getattr(torch, dtype))
-            if (rounded.isinf() & tensor.isfinite()).any():
-                raise too_large(name, dtype)
-            tensor.copy_(rounded)

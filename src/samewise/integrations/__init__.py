@@ -1,0 +1,1 @@
+"""samewise inside other libraries. Each module imports the library that it is named after."""

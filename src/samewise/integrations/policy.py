@@ -1,0 +1,88 @@
+"""A model under training, as the plain weights that an engine takes."""
+
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from samewise.errors import InputError
+
+# Where torch.compile and activation checkpointing keep what they wrap.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def unwrapped(module: Any) -> Any:
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        return unwrapped(module.module)
+    if inner := [child for name, child in module.named_children() if name in _WRAPPED]:
+        return unwrapped(inner[0])
+    if hasattr(type(module), "get_base_model"):
+        if module.active_peft_config.is_prompt_learning:
+            raise InputError("Prompt tuning cannot be merged into the weights. Use LoRA, or train them all.")
+        return unwrapped(module.get_base_model())
+    if "original_module" in dict(module.named_children()):
+        return _saved_copy(module)
+    return module
+
+
+def _saved_copy(wrapper: Any) -> Any:
+    """PEFT trains a copy of each of its `modules_to_save`."""
+    if (copies := getattr(wrapper, "modules_to_save", None)) is None:
+        raise InputError(f"PEFT's {type(wrapper).__name__} is not supported. Use modules_to_save.")
+    active = [] if wrapper.disable_adapters else [name for name in wrapper.active_adapters if name in copies]
+    return unwrapped(copies[active[0]] if active else wrapper.original_module)
+
+
+def plain_weights(model: Any) -> dict[str, torch.Tensor]:
+    """Under transformers' names, with adapters merged, and each tied tensor once. The model is left as it was."""
+    first_names: dict[int, tuple[str, torch.Tensor]] = {}
+    with torch.no_grad():
+        for name, tensor in _walk(model, ""):
+            first_names.setdefault(id(tensor), (name, tensor))
+    return {name: tensor.detach() for name, tensor in first_names.values()}
+
+
+def _walk(module: Any, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
+    module = unwrapped(module)
+    if hasattr(type(module), "get_base_layer"):
+        yield from ((prefix + name, tensor) for name, tensor in _merged(module).items())
+        return
+    yield from ((prefix + name, tensor) for name, tensor in module.state_dict(keep_vars=True).items() if "." not in name)
+    for name, child in module.named_children():
+        yield from _walk(child, f"{prefix}{name}.")
+
+
+def _merged(layer: Any) -> dict[str, torch.Tensor]:
+    """PEFT merges into float32 copies. Merging and unmerging the weights themselves would let rounding creep in."""
+    parameters = dict(layer.get_base_layer().named_parameters())
+    if layer.merged or layer.disable_adapters:
+        return parameters
+    if not all(parameter.is_floating_point() for parameter in parameters.values()):
+        raise InputError("An adapter on quantized weights cannot be merged. Load the base model unquantized.")
+    originals = {name: parameter.data for name, parameter in parameters.items()}
+    try:
+        for parameter in parameters.values():
+            parameter.data = parameter.data.to(torch.float32, copy=True)
+        layer.merge()
+        merged = {name: parameter.data.clone() for name, parameter in parameters.items()}
+        if layer.merged:
+            layer.unmerge()
+        return merged
+    finally:
+        for name, parameter in parameters.items():
+            parameter.data = originals[name]
+
+
+def save_plain(model: Any, tokenizer: Any, folder: Path) -> None:
+    """A checkpoint of the model as it is now, without a generation file."""
+    base, weights = unwrapped(model), plain_weights(model)
+    config, head = copy.deepcopy(base.config), base.get_output_embeddings()
+    # An adapter may have parted the head from the embedding.
+    if any(module is head and f"{name}.weight" in weights for name, module in base.named_children()):
+        config.tie_word_embeddings = False
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    save_file({name: tensor.cpu().contiguous() for name, tensor in weights.items()}, folder / "model.safetensors")
