@@ -1,4 +1,6 @@
+import hashlib
 import json
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -6,6 +8,11 @@ from typing import Any
 from samewise.errors import LoadError, first_line
 
 MAX_SETTINGS_BYTES = 32 << 20
+
+_MODEL_FILE = re.compile(
+    r"(model|pytorch_model|adapter_model).*\.(safetensors|bin|json)|.*\.(model|spm|jinja)|merges\.txt"
+    r"|(|adapter_|generation_|tokenizer_)config\.json|(tokenizer|special_tokens_map|added_tokens|(target_)?vocab)\.json"
+)
 
 
 class Files:
@@ -28,6 +35,14 @@ class Files:
         if file not in self.names:
             raise self.missing(file)
         return self._folder / file
+
+    def fingerprint(self) -> str:
+        """Changes with any file that decides the model's answers."""
+        total = hashlib.sha256()
+        for name in sorted(filter(_MODEL_FILE.fullmatch, self.names)):
+            with self.path(name).open("rb") as file:
+                total.update(name.encode(errors="replace") + hashlib.file_digest(file, "sha256").digest())
+        return f"sha256:{total.hexdigest()[:40]}"
 
     def missing(self, what: str) -> LoadError:
         return LoadError(f"{self.name} has no {what}. Copy or download the whole model again.")

@@ -35,11 +35,18 @@ class _HubFiles(Files):
         self._folder = Path(path).parent
         return Path(path)
 
+    def fingerprint(self) -> str:
+        return self._commit
+
     def missing(self, what: str) -> LoadError:
         return LoadError(f"{self.name} has no {what} on the hub. Choose another model or revision.")
 
 
 class _CachedFiles(Files):
+    def fingerprint(self) -> str:
+        """A snapshot's folder is named after its commit."""
+        return self._folder.name
+
     def missing(self, what: str) -> LoadError:
         return LoadError(f"The cache has no {what} for {self.name}, and the hub is out of reach. Load it once online.")
 

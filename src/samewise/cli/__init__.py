@@ -8,6 +8,8 @@ from typing import Annotated
 import typer
 
 import samewise
+from samewise.batch.config import BATCH_OPTIONS
+from samewise.cli.batch import batch, with_ray_address
 from samewise.cli.compare import compare
 from samewise.cli.explain import explain
 from samewise.cli.flags import SETTING_PANELS, refuse_valued_switches, with_declared_flags
@@ -30,6 +32,7 @@ _app = typer.Typer(
 )
 for _command in (generate, explain, compare, profile):
     _app.command(no_args_is_help=True)(with_declared_flags(_command, SETTING_PANELS, {}))
+_app.command(no_args_is_help=True)(with_declared_flags(batch, SETTING_PANELS, {"Rows": BATCH_OPTIONS}))
 _app.command()(with_declared_flags(serve, {}, {"Server": SERVER_OPTIONS}))
 
 
@@ -59,9 +62,8 @@ def main(arguments: list[str] | None = None) -> int:
     log.addHandler(handler)
     say.cache_clear()
     try:
-        refuse_valued_switches(
-            sys.argv[1:] if arguments is None else arguments, [*FIELDS.values(), *OPTIONS.values(), *SERVER_OPTIONS]
-        )
+        arguments = with_ray_address(sys.argv[1:] if arguments is None else arguments)
+        refuse_valued_switches(arguments, [*FIELDS.values(), *OPTIONS.values(), *SERVER_OPTIONS])
         status = _app(arguments, prog_name="samewise", standalone_mode=False)
         sys.stdout.flush()
         return int(status or 0)

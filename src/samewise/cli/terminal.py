@@ -1,6 +1,5 @@
 """Standard input and output."""
 
-import codecs
 import json
 import re
 import sys
@@ -10,17 +9,11 @@ from typing import Any
 
 from samewise.errors import InputError
 from samewise.jsonable import jsonable
+from samewise.marks import encoding_by_mark
 
 MAX_INPUT_BYTES = 64 << 20
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-# UTF-32's first mark starts with UTF-16's.
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 
 
 def escaped(text: str) -> str:
@@ -60,7 +53,7 @@ def _decode(data: bytes, origin: str) -> str:
     """With Unix line ends, and without the last one."""
     if len(data) > MAX_INPUT_BYTES:
         raise InputError(f"The limit for {origin} is {MAX_INPUT_BYTES >> 20} MB. Split it.")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    encoding = encoding_by_mark(data) or "utf-8"
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

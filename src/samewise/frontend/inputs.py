@@ -1,13 +1,15 @@
 """Reads the forms of a prompt into token ids."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any
 
 from samewise.errors import InputError, brief
 from samewise.frontend.profile import Profile, read_template
 from samewise.settings.kinds import is_text
+
+UNKNOWN_NOTICE = "The tokenizer cannot spell"
 
 _MIN_CHARACTER_LIMIT, _CHARACTERS_PER_TOKEN = 1 << 20, 64
 _FORMS = 'a text, a list of token ids, {"prompt": text} or {"prompt_token_ids": ids}'
@@ -42,6 +44,11 @@ class ChatStyle:
             )
         if not isinstance(self.chat_template_kwargs, Mapping | None):
             raise InputError(f"chat_template_kwargs is {brief(self.chat_template_kwargs)}, but must be a mapping.")
+
+    @classmethod
+    def take(cls, keywords: dict[str, Any]) -> "ChatStyle":
+        """Removes its keywords from the settings."""
+        return cls(**{each.name: keywords.pop(each.name) for each in fields(cls) if each.name in keywords})
 
 
 def as_prompts(prompts: Any) -> list[Any]:
@@ -136,7 +143,7 @@ def _read_text(profile: Profile, text: str, *, special_tokens: bool) -> Input:
     notices = []
     if tokenizer.unk_token_id in ids and (unknown := tokenizer.unknown_in(text)):
         shown = ", ".join(map(brief, unknown[:8])) + (" and more" if len(unknown) > 8 else "")
-        notices.append(f"The tokenizer cannot spell {shown}: the model sees its unknown token there.")
+        notices.append(f"{UNKNOWN_NOTICE} {shown}: the model sees its unknown token there.")
     return Input(text, ids, continues_text=not profile.shape.has_encoder, notices=notices)
 
 

@@ -1,7 +1,7 @@
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from samewise.decoding.grammar import Grammar, Vocabulary
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None
+
+TRUNCATION_NOTICE = "The prompt was cut"
 
 _SEED_BITS = 53  # What a JSON reader keeps of a number.
 _CHECKED_STOPS = 16
@@ -45,21 +47,15 @@ class Planner:
         self._ids = count()
         self._vocabulary = lru_cache(maxsize=4)(self._build_vocabulary)
 
-    def completions(self, prompts: Sequence[Any], params: Params, keywords: Mapping[str, Any]) -> list[Job]:
-        return self._jobs(
-            prompts, params, keywords, "text", lambda prompt, plan: self._job(read_prompt(self._profile, prompt), plan)
-        )
+    def completions(
+        self, prompts: Sequence[Any], params: Params, keywords: Mapping[str, Any], use: Use = "text"
+    ) -> list[Job]:
+        return self._jobs(prompts, params, keywords, use, partial(self.job, style=None))
 
     def chats(
         self, conversations: Sequence[Any], params: Params, keywords: Mapping[str, Any], style: ChatStyle
     ) -> list[Job]:
-        return self._jobs(
-            conversations,
-            params,
-            keywords,
-            "chat",
-            lambda conversation, plan: self._job(read_chat(self._profile, conversation, style), plan),
-        )
+        return self._jobs(conversations, params, keywords, "chat", partial(self.job, style=style))
 
     def scorings(self, prompts: Sequence[Any], targets: Sequence[Any], keywords: Mapping[str, Any]) -> list[Job]:
         """Each target goes on the end of the history, and `scores_from` marks where it starts."""
@@ -74,14 +70,12 @@ class Planner:
         return self._jobs(list(zip(prompts, targets, strict=True)), None, keywords, "text", job)
 
     def explain(self, prompt: Any, params: SamplingParams | None, keywords: Mapping[str, Any], use: Use) -> Explanation:
-        plan, profile = self._plan(params, keywords, use), self._profile
+        plan, profile = self.plan(params, keywords, use), self._profile
         settings: Mapping[str, Setting] = plan.resolution.settings
         remarks = plan.notices
         if prompt is not None:
             conversation = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            job = self._job(
-                read_chat(profile, conversation, ChatStyle()) if use == "chat" else read_prompt(profile, prompt), plan
-            )
+            job = self.job(conversation, plan, ChatStyle()) if use == "chat" else self.job(prompt, plan, None)
             settings, remarks = job.request.settings, job.notices
         words = plan.resolution["bad_words"]
         model = Surroundings(
@@ -92,6 +86,10 @@ class Planner:
         )
         return explain(plan.resolution, settings, remarks, model)
 
+    def job(self, prompt: Any, plan: Plan, style: ChatStyle | None) -> Job:
+        """For a conversation if there is a style. A sampled one still needs `with_seed`."""
+        return self._job(read_chat(self._profile, prompt, style) if style else read_prompt(self._profile, prompt), plan)
+
     def _jobs(
         self,
         items: Sequence[Any],
@@ -101,9 +99,9 @@ class Planner:
         job: Callable[[Any, Plan], Job],
     ) -> list[Job]:
         if not isinstance(params, list | tuple):
-            plans = [self._plan(params, keywords, use)] * len(items)
+            plans = [self.plan(params, keywords, use)] * len(items)
         elif len(params) == len(items):
-            plans = [self._plan(each, keywords, use) for each in params]
+            plans = [self.plan(each, keywords, use) for each in params]
         else:
             raise InputError(
                 f"There are {len(params)} SamplingParams for {len(items)} prompts. Give one for all, or one for each."
@@ -117,9 +115,9 @@ class Planner:
                 numbered.prompt_index, numbered.reason = index, str(error)
                 raise numbered from error.__cause__
         # Last, so that a refused call uses up no seeds.
-        return list(map(self._with_seed, jobs))
+        return [with_seed(job, lambda: self._seeds.getrandbits(_SEED_BITS)) for job in jobs]
 
-    def _plan(self, params: Any, keywords: Mapping[str, Any], use: Use) -> Plan:
+    def plan(self, params: Any, keywords: Mapping[str, Any], use: Use) -> Plan:
         if not isinstance(params, SamplingParams | None):
             raise InputError(
                 f"sampling_params must be a samewise.SamplingParams, not {brief(params)}. Keywords work too."
@@ -193,7 +191,7 @@ class Planner:
         side = resolution["truncation_side"] or profile.tokenizer.truncation_side
         ids = profile.tokenizer.truncate(given.token_ids, length, side)
         if len(ids) < len(given.token_ids):
-            given.notices.append(f"The prompt was cut on the {side}, from {len(given.token_ids)} tokens to {len(ids)}.")
+            given.notices.append(f"{TRUNCATION_NOTICE} on the {side}, from {len(given.token_ids)} tokens to {len(ids)}.")
         return ids
 
     def _decoder_prompt(self, given: Input, resolution: Resolution) -> list[int]:
@@ -223,12 +221,12 @@ class Planner:
                 )
         return room
 
-    def _with_seed(self, job: Job) -> Job:
-        request = job.request
-        if not request["do_sample"] or request["seed"] not in (None, -1):
-            return job
-        seed = Setting(self._seeds.getrandbits(_SEED_BITS), "default")
-        return replace(job, request=replace(request, settings={**request.settings, "seed": seed}))
+
+def with_seed(job: Job, draw: Callable[[], int]) -> Job:
+    request = job.request
+    if not request["do_sample"] or request["seed"] not in (None, -1):
+        return job
+    return replace(job, request=replace(request, settings={**request.settings, "seed": Setting(draw(), "default")}))
 
 
 def _prompt_room(resolution: Resolution, context: int) -> int:

@@ -83,6 +83,10 @@ class Profile:
         given = self._options["chat_template"]
         return self.tokenizer.chat_template if given is None else read_template(given)
 
+    def fingerprint(self) -> str:
+        """The revisions of all that it loads from."""
+        return "+".join(files.fingerprint() for files in dict.fromkeys([self.files, self._tokenizer_files]))
+
     def log_defaults(self) -> None:
         for layer in self.defaults.inherited:
             if layer.source == "model" and layer.origin != self._task_origin and (values := changes(layer)):

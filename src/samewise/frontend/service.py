@@ -4,7 +4,6 @@ import logging
 import os
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -52,12 +51,7 @@ class Service:
         self._profile = profile = Profile(model, values)
         _ = profile.tokenizer, profile.chat_template  # A fault in these should show before the weights download.
         runner = open_runner(profile, values)
-        limits = Limits(
-            values["max_num_seqs"],
-            values["max_num_batched_tokens"],
-            values["enable_prefix_caching"],
-            values["enable_speculation"],
-        )
+        self._limits = limits = Limits(values["max_num_seqs"], values["max_num_batched_tokens"], values["enable_prefix_caching"], values["enable_speculation"])
         self._engine = Engine(Scheduler(runner, limits))
         self._planner = Planner(profile, runner.pages, values["seed"])
         self._finalize = weakref.finalize(self, self._engine.close)
@@ -164,9 +158,7 @@ class Service:
 
     def _chats(self, messages: Any, params: Params, keywords: Mapping[str, Any]) -> Work:
         settings = dict(keywords)
-        style = ChatStyle(
-            **{field.name: settings.pop(field.name) for field in fields(ChatStyle) if field.name in settings}
-        )
+        style = ChatStyle.take(settings)
         is_many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         return Work(self._planner.chats(messages if is_many else [messages], params, settings, style))
 

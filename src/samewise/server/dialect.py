@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from samewise.async_llm import AsyncLLM
 from samewise.errors import GenerationError, InputError, SamewiseError, brief, suggestion
+from samewise.frontend.service import Service
 from samewise.jsonable import jsonable
 from samewise.outputs import RequestOutput
 from samewise.server.config import Config
@@ -43,13 +44,24 @@ class HttpError(SamewiseError):
 
 
 @dataclass(frozen=True)
-class Site:
-    llm: AsyncLLM
+class Host:
+    """What a dialect needs to know."""
+
+    llm: Service
     config: Config
 
     @property
     def names(self) -> list[str]:
         return self.config.served_model_name or [self.llm.model_info.name]
+
+    def check_name(self, name: str | None) -> None:
+        if name and name not in self.names:
+            raise HttpError(404, f"There is no model {brief(name)} here. Use {brief(self.names[0])}.")
+
+
+@dataclass(frozen=True)
+class Site(Host):
+    llm: AsyncLLM
 
     def fault(self) -> str | None:
         """Why the engine takes no more requests."""
@@ -58,10 +70,6 @@ class Site:
         except GenerationError as error:
             return str(error)
         return None
-
-    def check_name(self, name: str | None) -> None:
-        if name and name not in self.names:
-            raise HttpError(404, f"There is no model {brief(name)} here. Use {brief(self.names[0])}.")
 
 
 class Fields:
@@ -117,7 +125,7 @@ class Dialect(ABC):
     uses_events = True
     """Server-sent events, or else JSON lines."""
 
-    def __init__(self, site: Site, body: Fields, request_id: str) -> None:
+    def __init__(self, site: Host, body: Fields, request_id: str) -> None:
         self.site, self.request_id, self.tokenizer = site, request_id, site.llm.get_tokenizer()
         self.notices: list[str] = []
         self.explains = body.flag("explain")

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from samewise.errors import InputError, brief
 from samewise.jsonable import finite, jsonable
 from samewise.outputs import CompletionOutput, Logprob, RequestOutput, ranked
-from samewise.server.dialect import Ask, Dialect, Fields, Json, Site, agree
+from samewise.server.dialect import Ask, Dialect, Fields, Host, Json, agree
 
 _ERROR_TYPES = {
     400: "BadRequestError",
@@ -25,7 +25,7 @@ class OpenAI(Dialect):
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, site: Site, body: Fields, request_id: str) -> None:
+    def __init__(self, site: Host, body: Fields, request_id: str) -> None:
         name = body.take("model", str)
         site.check_name(name)
         self._head = {

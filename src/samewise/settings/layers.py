@@ -7,11 +7,12 @@ from typing import Any, Literal, NamedTuple
 from samewise.settings.fields import FIELDS, TOKEN_FIELDS
 
 Source = Literal["request", "override", "model", "default"]
-Use = Literal["text", "chat"]
+Use = Literal["text", "chat", "file"]
+"""A batch file or a pipeline is for whole texts, which the usual default would cut."""
 
 # What each system does differently from samewise. A max_tokens of None is the rest of the context.
 SYSTEMS: dict[str, dict[Use, dict[str, Any]]] = {
-    "samewise": {"text": {}, "chat": {"max_tokens": None}},
+    "samewise": {"text": {}, "chat": {"max_tokens": None}, "file": {"max_tokens": 512}},
     "vllm": {"text": {"do_sample": True, "max_tokens": 16}, "chat": {"do_sample": True, "max_tokens": None}},
     "tgi": {"text": {"max_tokens": None}, "chat": {"max_tokens": None}},
     "transformers": {"text": {"max_tokens": 20, "top_k": 50}, "chat": {"max_tokens": 20, "top_k": 50}},
@@ -72,5 +73,5 @@ class Defaults:
         if self.rollout:
             built_in |= {"do_sample": True, "max_tokens": self.rollout.max_tokens}
             return [*layers, Layer("default", "rollout mode", built_in)]
-        built_in |= SYSTEMS[self.system][use]
+        built_in |= SYSTEMS[self.system].get(use, SYSTEMS[self.system]["text"])
         return [*layers, Layer("default", f"{self.system}'s defaults", built_in)]

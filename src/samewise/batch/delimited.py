@@ -1,0 +1,126 @@
+"""CSV and TSV."""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from samewise.batch.table import (
+    HEADER_ROWS,
+    MAX_ROW_CHARACTERS,
+    Record,
+    Table,
+    find_column,
+    find_header,
+    is_blank,
+    lacking,
+    name_columns,
+)
+from samewise.batch.text_files import Lines, mended, undecodable
+from samewise.errors import InputError, brief
+
+_DELIMITERS = ",;\t|"
+_MAX_CELL_LINES = 10_000  # An open quote is given up after this many.
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+    error: str | None
+
+
+class _Dialect(NamedTuple):
+    delimiter: str
+    quotes: bool = True
+    pads: bool = False
+    """Whether a space follows each delimiter."""
+
+
+def _rows(lines: Lines, dialect: _Dialect) -> Iterator[_Row]:
+    """After a broken quote, the lines that it swallowed are read again."""
+    source, again, taken = iter(lines), deque[str](), list[str]()
+
+    def feed() -> Iterator[str]:
+        while len(taken) < _MAX_CELL_LINES and (line := again.popleft() if again else next(source, "")):
+            taken.append(line)
+            yield line.removesuffix("\r\n") + "\n" if line.endswith("\r\n") else line
+
+    quoting = csv.QUOTE_MINIMAL if dialect.quotes else csv.QUOTE_NONE
+    number = 1
+    while True:
+        taken.clear()
+        reader = csv.reader(feed(), delimiter=dialect.delimiter, quoting=quoting, skipinitialspace=dialect.pads, strict=True)
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+            yield _Row(number, list(map(mended, cells)), undecodable("".join(cells)))
+        except csv.Error:
+            again.extendleft(reversed(taken[1:]))
+            del taken[1:]
+            error = 'Its quotes or line breaks are broken. Put the cell in quotes, and write a quote inside it as "".'
+            yield _Row(number, mended(taken[0].rstrip("\r\n")).split(dialect.delimiter), error)
+        number += len(taken)
+
+
+def _misfits(lines: Lines, dialect: _Dialect, header: int) -> int:
+    rows = islice(_rows(lines, dialect), header, None)
+    width = len(next(rows).cells)
+    return sum(bool(row.error) or not all(map(is_blank, row.cells[width:])) for row in rows)
+
+
+def _find_dialect(path: Path, lines: Lines, wanted: Sequence[str], delimiters: str) -> tuple[_Dialect, int]:
+    """The one under which the header has the most columns, and then the fewest rows fail to fit it."""
+    found, widest = [], list[str]()
+    for delimiter in delimiters:
+        plain, padded = (
+            [row.cells for row in islice(_rows(lines, _Dialect(delimiter, pads=pads)), HEADER_ROWS)] for pads in (False, True)
+        )
+        widest = max(widest, next((row for row in plain if any(row)), []), key=len)
+        if (header := find_header(padded, wanted)) is None:
+            continue
+        others = plain[header][1:] if header < len(plain) else []
+        dialect = _Dialect(delimiter, pads=bool(others) and all(cell.startswith(" ") for cell in others))
+        found.append((len(padded[header]), dialect, header))
+        if delimiter == "\t":  # Some write TSV with CSV's quotes, and some take a quote for a letter.
+            found.append((len(padded[header]), dialect._replace(quotes=False), header))
+    if not found:
+        raise lacking(path, wanted, widest)
+    best = [(dialect, header) for width, dialect, header in found if width == max(found)[0]]
+    return best[0] if len(best) == 1 else min(best, key=lambda choice: _misfits(lines, *choice))
+
+
+def open_delimited(path: Path, lines: Lines, wanted: Sequence[str], kind: str, given: str | None) -> Table:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    given = "\t" if given in ("tab", "\\t") else given
+    if given and (len(given) > 1 or given in '"\r\n '):
+        raise InputError(f"--delimiter is {brief(given)}, but must be one character, or tab.")
+    declared = re.fullmatch(r'"?sep=([,;|\t])"?\s*', next(iter(lines), ""))
+    delimiters = given or (declared and declared[1]) or ("\t" if kind == "tsv" else _DELIMITERS)
+    dialect, index = _find_dialect(path, lines, wanted, delimiters)
+    start, header, _ = next(islice(_rows(lines, dialect), index, None))
+    columns = name_columns(path, header, wanted)
+    needed = 1 + max(columns.index(find_column(name, columns) or "") for name in wanted)
+
+    def records() -> Iterator[Record]:
+        blanks: list[Record] = []  # In a single column, a blank line is an empty cell, unless only blank lines follow.
+        for line, cells, error in islice(_rows(lines, dialect), index + 1, None):
+            if all(map(is_blank, cells)):
+                blanks += [Record(line, {columns[0]: ""})] if len(columns) == 1 else []
+                continue
+            while len(cells) > len(columns) and is_blank(cells[-1]):
+                cells.pop()
+            if not needed <= len(cells) <= len(columns):
+                error = error or (
+                    f"It has {len(cells)} cells, and the header has {len(columns)}. "
+                    f"Put a text that holds {brief(dialect.delimiter)} or a line break in quotes."
+                )
+                cells[len(columns) - 1 :] = [dialect.delimiter.join(cells[len(columns) - 1 :])] * (len(cells) >= len(columns))
+            yield from blanks
+            blanks.clear()
+            yield Record(line, dict(zip(columns, cells + [""] * len(columns), strict=False)), error)
+
+    notes = [f"The header is on line {start}; what stands above it is left out."] if index > bool(declared) else []
+    return Table(path, kind, records, columns, header, dialect.delimiter, lines.has_mark, notes=notes)

@@ -1,0 +1,111 @@
+"""A job as the user asked for it, checked whole before anything is written."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from samewise.batch.binary_files import open_parquet, open_xlsx
+from samewise.batch.config import Config, format_of
+from samewise.batch.delimited import open_delimited
+from samewise.batch.state import digest
+from samewise.batch.table import Record, Table, find_column, library
+from samewise.batch.tasks import Prompter, Task
+from samewise.batch.text_files import Lines, open_json_lines, open_text
+from samewise.batch.worker import check_single
+from samewise.batch.writers import XLSX_ROWS, new_columns
+from samewise.errors import InputError, brief
+from samewise.frontend import Planner, Profile
+from samewise.settings.fields import BY_ANY_NAME, read_values
+from samewise.settings.options import MEANING_OPTIONS, OPTIONS, read_options
+
+# The others change no output, so a job may go on with other values.
+_DECISIVE = [option.name for option in MEANING_OPTIONS if "revision" not in option.name]
+_DECISIVE += ["backend", "device", "dtype", "quantization"]
+# A retry may change all else, but not which rows there are and where their answers go.
+FIXED = ("input", "model", "input_format", "output_format", "output_column", "encoding", "delimiter", "sheet")
+
+
+class Job:
+    def __init__(
+        self, model: str, source: Path, target: Path, options: Mapping[str, Any], settings: Mapping[str, Any]
+    ) -> None:
+        self.model, self.source, self.target, self.options = model, source, target, dict(options)
+        self.config = config = Config.take(self.options)
+        self.settings, (values, _) = read_values(settings), read_options(self.options)
+        self.seed: int | None = None if (seed := self.settings.pop("seed", None)) == -1 else seed
+        self._prompter = Prompter(config)
+        _check_paths(source, target)
+        self._stamp = _stamp(source)
+        kind = format_of(source, config.input_format, "txt")
+        self.format = format_of(target, config.output_format, kind)
+        self.table = self._open(kind)
+        self.rows = sum(1 for _ in self.table.records())
+        self._check_output()
+
+        profile = Profile(model, values)
+        plan = Planner(profile).plan(None, self.settings, "chat" if config.chat else "file")
+        if not self.table.is_openai:
+            check_single(plan)
+            self.table.notes += ["Logprobs have no column. Use an OpenAI batch file."] * ("logprobs" in self.settings)
+        if config.chat and profile.chat_template is None:
+            raise InputError(f"{model} has no chat template. Give --chat-template, or leave out --chat.")
+        self.revision = profile.fingerprint()
+        identity = {name: values[name] for name in _DECISIVE if values[name] != OPTIONS[name].default}
+        identity |= {"input": digest(source), "model": self.revision, "seed": self.seed, **self.settings, **asdict(config)}
+        identity |= {"input_format": kind, "output_format": self.format}
+        self.identity: dict[str, Any] = json.loads(json.dumps({k: v for k, v in identity.items() if v is not None}))
+
+    def task(self, position: int, record: Record) -> Task:
+        if record.error:
+            return Task(position, error=record.error)
+        if self.table.is_openai:
+            return Task(position, request=record.cells or {"body": {}})
+        return self._prompter.task(position, record.cells)
+
+    def check_unchanged(self) -> None:
+        if _stamp(self.source) != self._stamp:
+            raise InputError(f"{self.source} changed while the job ran. Start again with --overwrite.")
+
+    def _open(self, kind: str) -> Table:
+        config, path, wanted = self.config, self.source, self._prompter.columns
+        if kind == "parquet":
+            return open_parquet(path, wanted, [config.options_column] if self.format in ("parquet", "txt") else None)
+        if kind == "xlsx":
+            return open_xlsx(path, wanted, config.sheet)
+        lines = Lines(path, config.encoding)
+        if kind in ("csv", "tsv"):
+            return open_delimited(path, lines, wanted, kind, config.delimiter)
+        return (open_text if kind == "txt" else open_json_lines)(path, lines, wanted)
+
+    def _check_output(self) -> None:
+        table, config = self.table, self.config
+        if table.is_openai and self.format != "jsonl":
+            raise InputError("The answers to an OpenAI batch file are JSON Lines. Give the output the ending .jsonl.")
+        if table.is_openai and (config.column or config.template or config.split or config.chat):
+            raise InputError("An OpenAI batch file has whole requests. Leave out --column, --template, --split and --chat.")
+        if self.format != "txt" and not table.is_openai:
+            new_columns(table.columns, config.output_column)
+        if self.format == "xlsx" and self.rows > XLSX_ROWS:
+            raise InputError(f"There are {self.rows} rows, and xlsx holds {XLSX_ROWS}. Write CSV or Parquet.")
+        if needed := {"xlsx": "openpyxl", "parquet": "pyarrow.parquet"}.get(self.format):
+            library(needed)
+        if config.options_column not in ("options", "none") and not find_column(config.options_column, table.columns):
+            raise InputError(f"{self.source} has no column {brief(config.options_column)}. Mend --options-column.")
+        if idle := [name for name in table.columns if name in BY_ANY_NAME and name not in self._prompter.columns]:
+            table.notes.append(f"The column {idle[0]} is only copied. A row's settings go in the column options.")
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _check_paths(source: Path, target: Path) -> None:
+    if not source.is_file():
+        raise InputError(f"There is no file {brief(str(source))}. A job reads its input twice, so it cannot be a pipe.")
+    if not target.parent.is_dir():
+        raise InputError(f"There is no folder {brief(str(target.parent))} for the output. Make it first.")
+    if target.name in ("", "-") or (target.exists() and (not target.is_file() or target.samefile(source))):
+        raise InputError(f"The output {brief(str(target))} must be an ordinary file, and not the input. Choose another.")

@@ -1,0 +1,48 @@
+"""One line of an OpenAI batch file, read and answered by the server's own dialects."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from samewise.batch.tasks import Answer, Task
+from samewise.errors import InputError, brief
+from samewise.frontend.inputs import ChatStyle
+from samewise.frontend.service import Service
+from samewise.outputs import RequestOutput
+from samewise.server.config import Config
+from samewise.server.dialect import Fields, Host, HttpError, encode
+from samewise.server.openai import Chat, Completions, OpenAI
+
+_DIALECTS: dict[str, type[OpenAI]] = {"/v1/completions": Completions, "/v1/chat/completions": Chat}
+
+
+class Exchange:
+    def __init__(self, service: Service, name: str, task: Task) -> None:
+        line = Fields(task.request or {})
+        if line.take("custom_id", str) is None:
+            raise InputError("It has no custom_id.")
+        method, url, body = line.take("method", str) or "POST", line.take("url", str), line.take("body", dict)
+        if method != "POST" or url not in _DIALECTS:
+            raise HttpError(404, f"There is no route {brief(method)} {brief(url)}. Use POST to {' or '.join(_DIALECTS)}.")
+        host = Host(service, Config.read({"served_model_name": name}))
+        self._dialect = _DIALECTS[url](host, Fields(body or {}), str(task.position))
+        self.prompts, settings, streams, is_chat = self._dialect.ask
+        if streams:
+            raise InputError("A batch file cannot stream. Leave out stream.")
+        self.settings = dict(settings)
+        self.style = ChatStyle.take(self.settings) if is_chat else None
+
+    def answer(self, results: list[RequestOutput]) -> Answer:
+        """Without the time and the cache's hits, which would differ between two runs."""
+        reply = self._dialect.reply([replace(result, num_cached_tokens=0) for result in results])
+        return Answer(status=200, response=json.loads(encode(reply | {"created": 0})))
+
+
+def output_line(position: int, custom_id: Any, answer: Answer, error: str | None) -> dict[str, Any]:
+    status = answer.status or 400
+    return {
+        "id": f"batch_req_{position}",
+        "custom_id": custom_id if isinstance(custom_id, str) else None,
+        "response": {"status_code": status, "request_id": f"req_{position}", "body": answer.response},
+        "error": error and {"code": OpenAI.error(status, error)[1]["error"]["type"], "message": error},
+    }

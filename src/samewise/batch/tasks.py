@@ -1,0 +1,139 @@
+"""From a row to what the model is asked, and what comes back."""
+
+import json
+import string
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from samewise.batch.config import Config
+from samewise.batch.table import find_column, is_blank
+from samewise.batch.text_files import parse_object
+from samewise.errors import InputError, brief
+
+
+@dataclass
+class Task:
+    position: int
+    prompts: list[Any] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)
+    """What stands before, between and after the answers, if the cell was split."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    is_chat: bool = False
+    request: dict[str, Any] | None = None
+    """A line of an OpenAI batch file, in place of all that."""
+    error: str | None = None
+
+
+@dataclass
+class Answer:
+    """The journal stores these fields, so they are part of its format."""
+
+    text: str | None = None
+    finish_reason: str | None = None
+    error: str | None = None
+    tokens: int = 0
+    has_unknown: bool = False
+    was_truncated: bool = False
+    status: int | None = None
+    response: dict[str, Any] | None = None
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))  # A spreadsheet shows no fraction.
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None else str(value)
+
+
+class Prompter:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        try:
+            parts = list(string.Formatter().parse(config.template or "{}"))
+        except ValueError as error:
+            raise InputError(f"--template cannot be read ({error}). Write a brace of its own as {{{{ or }}}}.") from None
+        default = config.column or "prompt"
+        # Whatever stands between the braces is a name, with its colons and dots.
+        self._parts = [
+            (text, None if name is None else name + f"!{conversion}" * bool(conversion) + f":{spec}" * bool(spec) or default)
+            for text, name, spec, conversion in parts
+        ]
+        self.columns = list(dict.fromkeys(name for _, name in self._parts if name))
+        if not self.columns:
+            raise InputError('--template names no column. Put one in braces: "summarize: {article}".')
+        if config.column and config.column not in self.columns:
+            raise InputError(f"--template does not use the --column {brief(config.column)}. Leave one of them out.")
+        if config.split and len(self.columns) > 1 and not config.column:
+            raise InputError("--template has several columns. Say with --column which of them to split.")
+        self._main = config.column or self.columns[0]
+
+    def task(self, position: int, cells: Mapping[str, Any]) -> Task:
+        try:
+            task = self._ask(position, {name: self._cell(name, cells) for name in self.columns})
+            task.settings = self._settings(cells)
+        except InputError as error:
+            return Task(position, error=str(error))
+        return task
+
+    def _cell(self, name: str, cells: Mapping[str, Any]) -> Any:
+        if (key := name if name in cells else find_column(name, cells)) is None:
+            raise InputError(f"It has no {brief(name)}.")
+        value = cells[key]
+        if isinstance(value, bytes):
+            try:
+                return value.decode()
+            except UnicodeError:
+                raise InputError(f"Its {brief(name)} holds bytes that are not UTF-8 text.") from None
+        return None if isinstance(value, float) and value != value else value  # pandas writes NaN for an empty cell.
+
+    def _ask(self, position: int, values: dict[str, Any]) -> Task:
+        config, main = self._config, values[self._main]
+        if all(map(is_blank, values.values())):
+            return Task(position)
+        if isinstance(main, list | dict) and not (config.template or config.split):
+            return Task(position, [main], is_chat=isinstance(main, list) and any(isinstance(m, dict) for m in main))
+        texts = {name: as_text(value) for name, value in values.items()}
+        pieces, gaps = split_sentences(texts[self._main], config.language) if config.split else ([texts[self._main]], [])
+        prompts: list[Any] = [
+            "".join(text + (piece if name == self._main else texts[name] if name else "") for text, name in self._parts)
+            for piece in pieces
+        ]
+        if config.chat:
+            system = [{"role": "system", "content": config.system}] if config.system else []
+            prompts = [[*system, {"role": "user", "content": prompt}] for prompt in prompts]
+        return Task(position, prompts, gaps, is_chat=config.chat)
+
+    def _settings(self, cells: Mapping[str, Any]) -> dict[str, Any]:
+        """A column of that name may be data too, such as a question's options. Only an object is settings."""
+        name = self._config.options_column
+        value = None if name == "none" or find_column(name, self.columns) else cells.get(find_column(name, cells) or name)
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            return parse_object(value)
+        return value if isinstance(value, dict) else {}
+
+
+def split_sentences(text: str, language: str) -> tuple[list[str], list[str]]:
+    """The sentences, and the white space around them. A line break always ends one."""
+    from sentencex import segment
+
+    sentences, gaps, end = [], [], 0
+    for line in text.splitlines():
+        pieces = [piece.strip() for piece in segment(language, line.encode(errors="replace").decode())]
+        if "".join("".join(pieces).split()) != "".join(line.split()):
+            pieces = [line.strip()]  # Nothing may be lost.
+        for sentence in filter(None, pieces):
+            start = text.index(sentence, end)
+            sentences.append(sentence)
+            gaps.append(text[end:start])
+            end = start + len(sentence)
+    return sentences, [*gaps, text[end:]]
+
+
+def join_sentences(answers: list[str], gaps: list[str]) -> str:
+    """Chinese and Japanese put no space after a sentence, which a translation may need."""
+    text = gaps[0]
+    for index, answer in enumerate(map(str.strip, answers), 1):
+        text += answer + (gaps[index] or " " * (index < len(answers) and answer[-1:].isascii()))
+    return text

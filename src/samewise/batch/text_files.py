@@ -1,0 +1,135 @@
+"""A text file's lines, and the two formats that have a row on each: plain text and JSON Lines."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from samewise.batch.table import MAX_COLUMNS, MAX_ROW_CHARACTERS, Record, Table, find_column, lacking
+from samewise.errors import InputError, brief, first_line
+from samewise.marks import encoding_by_mark
+from samewise.settings.kinds import MAX_JSON_DEPTH, depth_of, is_text
+
+_BINARY = {b"PK\x03\x04": "an xlsx or zip file", b"PAR1": "a Parquet file", b"\x1f\x8b": "compressed with gzip"}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def mended(text: str) -> str:
+    """With a replacement character for each byte that could not be decoded."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+class Lines:
+    """Iterates over a file's lines, with their ends. A byte that cannot be decoded stays as half a surrogate pair."""
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        with path.open("rb") as file:
+            head = file.read(1 << 16)
+        marked = encoding_by_mark(head)
+        self._path, self.has_mark, self._encoding = path, marked is not None, marked or encoding or "utf-8"
+        if kind := next((kind for start, kind in _BINARY.items() if head.startswith(start)), None):
+            raise InputError(f"{path} is {kind}, not text. Give it its usual ending, or unpack it.")
+        try:
+            b"".decode(self._encoding), "".encode(self._encoding)
+            start = codecs.getincrementaldecoder(self._encoding)("replace").decode(head)
+        except (LookupError, ValueError) as error:
+            raise InputError(f"Cannot read {path} as {brief(encoding)}. Try --encoding cp1252 or utf-16-le.") from error
+        if start.count("\0") * 8 > len(start):
+            raise InputError(f"{path} is binary, or UTF-16 without a mark. Save it as UTF-8, or give --encoding.")
+        # A lone CR ends a line only in a file that has no LF, so that a stray one does not shift the rows.
+        self._end = "\r" if "\r" in start and "\n" not in start[:-1] else "\n"
+        self._check_encoding()
+
+    def __iter__(self) -> Iterator[str]:
+        try:
+            with self._path.open(encoding=self._encoding, errors="surrogateescape", newline=self._end) as file:
+                for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+                    if len(line) > MAX_ROW_CHARACTERS:
+                        raise InputError(
+                            f"Line {number} of {self._path} passes the limit of {MAX_ROW_CHARACTERS} characters. Split it."
+                        )
+                    # Joining files leaves marks inside, and DOS ends a file with Ctrl-Z.
+                    if line := line.removeprefix("\ufeff").removesuffix("\x1a"):
+                        yield line
+        except UnicodeError as error:
+            raise InputError(f"{self._path} is not whole {self._encoding} text. Save it as UTF-8.") from error
+
+    def _check_encoding(self) -> None:
+        """A few bad lines among good ones fail alone. More than that, and the encoding is another."""
+        good = bad = first = 0
+        for number, line in enumerate(self, 1):
+            if not is_text(line):
+                bad, first = bad + 1, first or number
+            elif not line.isascii():
+                good += 1
+        if bad > good:
+            raise InputError(
+                f"Line {first} of {self._path} is not {self._encoding} text; it may be in a Windows code page. "
+                "Save it as UTF-8, or name its encoding, such as --encoding cp1252."
+            )
+
+
+def undecodable(text: str) -> str | None:
+    return None if is_text(text) else "It has bytes that are not valid in the file's encoding. Save it as UTF-8."
+
+
+def open_text(path: Path, lines: Lines, wanted: Sequence[str]) -> Table:
+    """A line goes by whatever one name is asked for."""
+    if len(wanted) > 1:
+        raise InputError(f"Lines of text have no columns, but {len(wanted)} are named. Use one, or --input-format.")
+
+    def records() -> Iterator[Record]:
+        for number, line in enumerate(lines, 1):
+            yield Record(number, {wanted[0]: mended(line.rstrip("\r\n"))}, undecodable(line))
+
+    return Table(path, "txt", records, list(wanted), list(wanted), has_mark=lines.has_mark)
+
+
+def open_json_lines(path: Path, lines: Lines, wanted: Sequence[str]) -> Table:
+    def records() -> Iterator[Record]:
+        return (_parse(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip())
+
+    columns: dict[str, None] = {}
+    first_error, objects, requests = None, 0, 0
+    for record in records():
+        columns |= dict.fromkeys(record.cells)
+        objects, requests = objects + (not record.error), requests + ({"custom_id", "body"} <= record.cells.keys())
+        first_error = first_error or (record.error and f"Line {record.line}: {record.error}")
+        if len(columns) > MAX_COLUMNS:
+            raise InputError(f"The rows of {path} have more than {MAX_COLUMNS} different keys. Nest them under one.")
+    is_document = next((line.strip() for line in lines if line.strip()), "") in ("[", "{")
+    if is_document or (first_error and not objects):
+        raise InputError(
+            f"{path} is not JSON Lines, with one whole object on each line ({first_error}). For an array: jq -c '.[]'"
+        )
+    is_openai = 2 * requests > objects
+    if objects and not is_openai and not all(find_column(name, columns) for name in wanted):
+        raise lacking(path, wanted, list(columns))
+    return Table(path, "jsonl", records, list(columns), list(columns), is_openai=is_openai)
+
+
+def _parse(number: int, line: str) -> Record:
+    if error := undecodable(line):
+        return Record(number, {}, error)
+    try:
+        value = parse_object(line)
+    except InputError as failure:
+        return Record(number, {}, str(failure))
+    return Record(number, value, raw=line)
+
+
+def parse_object(text: str) -> dict[str, Any]:
+    too_deep = InputError(f"It nests deeper than the limit of {MAX_JSON_DEPTH} levels.")
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise InputError(f"{brief(text)} is not valid JSON: {first_line(getattr(error, 'msg', error))}.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{brief(text)} is not a JSON object.")
+    if text.count("[") + text.count("{") > MAX_JSON_DEPTH and depth_of(value, MAX_JSON_DEPTH + 1) > MAX_JSON_DEPTH:
+        raise too_deep
+    return value

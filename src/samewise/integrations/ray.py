@@ -1,0 +1,160 @@
+"""Ray Data: a stage for `map_batches`, and `samewise batch --ray`, which is built on the same."""
+
+import logging
+import os
+import pickle
+import secrets
+from collections.abc import Generator, Iterable, Mapping
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from samewise.batch.config import Config
+from samewise.batch.table import find_column
+from samewise.batch.tasks import Answer, Prompter, Task
+from samewise.batch.worker import Worker
+from samewise.batch.writers import new_columns
+from samewise.errors import InputError, LoadError, SamewiseError, brief, first_line
+from samewise.settings.fields import read_values
+
+if TYPE_CHECKING:
+    from samewise.batch.job import Job
+    from samewise.batch.run import Answering
+
+__all__ = ["Generate"]
+
+_DATASET_ROWS = 1 << 16  # Bounds the driver's memory. The engines load again for each so many rows.
+_MOST_BATCH_ROWS = 512
+_MOST_CPUS = 8
+
+
+def _sized(options: Mapping[str, Any]) -> dict[str, Any]:
+    """To what Ray has given this actor."""
+    import ray
+
+    given = ray.get_runtime_context().get_assigned_resources()
+    sized = {"threads": max(1, int(given.get("CPU", 1))), **({"device": "cuda"} if given.get("GPU") else {})}
+    return {**sized, **options}
+
+
+class Generate:
+    """A class for `Dataset.map_batches`. Each actor holds one engine, and adds the columns of `samewise batch`.
+
+    `options` are those of `LLM`, and `column`, `template`, `split`, `chat`, `output_column` and the like.
+    With a `seed` among the `settings`, a sampled row's draws follow from it and the integer in `position_column`.
+    """
+
+    def __init__(
+        self, model: str, settings: Mapping[str, Any] | None = None, position_column: str | None = None, **options: Any
+    ) -> None:
+        self._config, self._position_column = Config.take(options), position_column
+        self._prompter, values = Prompter(self._config), read_values(settings or {})
+        if (seed := values.pop("seed", -1)) != -1 and position_column is None:
+            raise InputError("A seed needs position_column, since Ray's batches do not say which rows they hold.")
+        self._worker = Worker(model, _sized(options), values, secrets.randbits(48) if seed == -1 else seed)
+        self._rows = 0
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        columns = {name: batch[name] for name in batch}
+        for name in (*self._prompter.columns, *filter(None, [self._position_column])):
+            if not find_column(name, columns):
+                raise InputError(f"The dataset has no column {brief(name)}. Its columns: {', '.join(columns)}.")
+        added = new_columns(list(columns), self._config.output_column)
+        rows = [dict(zip(columns, map(_plain, cells), strict=True)) for cells in zip(*columns.values(), strict=True)]
+        name, first, self._rows = self._position_column, self._rows, self._rows + len(rows)
+        tasks = (self._prompter.task(int(row[name]) if name else i, row) for i, row in enumerate(rows, first))
+        # Empty texts in place of nulls, so that every block has the same types.
+        answers = [(each.text or "", each.finish_reason or "", each.error or "") for each in self._worker.answers(tasks)]
+        return columns | {name: np.array([each[i] for each in answers], object) for i, name in enumerate(added)}
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+class _Answer:
+    """The stage of `samewise batch`. Its rows are whole tasks, and its errors come back as values."""
+
+    def __init__(self, revision: str, model: str, options: Mapping[str, Any], *others: Any) -> None:
+        self._worker: Worker | SamewiseError
+        try:
+            self._worker = Worker(model, _sized(options), *others)
+            if self._worker.revision != revision:
+                raise LoadError(f"{model} is not the same on every node. Copy it again, or pin it with --revision.")
+        except SamewiseError as error:
+            self._worker = error
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        tasks = [pickle.loads(task) for task in batch["task"]]
+        answers = [self._worker] if isinstance(self._worker, SamewiseError) else self._worker.answers(tasks)
+        return {"answer": np.array([pickle.dumps(answer) for answer in answers], object)}
+
+
+def on_cluster(address: str, cpus: int | None) -> "Answering":
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address == "local":
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any system, this keeps Ray on 127.0.0.1.
+    try:
+        import ray.data  # noqa: F401
+    except ImportError as error:
+        raise InputError('--ray needs Ray. Install the ray extra: pip install "samewise[ray]"') from error
+    return partial(_answers, address, cpus)
+
+
+def _connect(address: str) -> None:
+    import ray
+
+    local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if address == "local" else {}
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise InputError(f"Cannot reach Ray at {brief(address)} ({first_line(error)}). Check the address.") from error
+    context = ray.data.DataContext.get_current()
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+
+
+def _share_out(cpus: int | None, *, uses_gpus: bool) -> tuple[int, dict[str, int]]:
+    """How many actors the cluster has room for, and what each takes."""
+    import ray
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    rooms = [(int(node.get("CPU", 0)), int(node.get("GPU", 0)) if uses_gpus else 1) for node in nodes]
+    cpus = cpus or min([_MOST_CPUS, *(max(cores // cards, 1) for cores, cards in rooms if cores and cards)])
+    actors = sum(min(cores // cpus, cards if uses_gpus else cores) for cores, cards in rooms)
+    if not actors:
+        raise InputError(f"No node of the cluster has {cpus} CPUs{' and a GPU' * uses_gpus}. Lower --ray-cpus, or add one.")
+    return actors, {"num_cpus": cpus, "num_gpus": int(uses_gpus)}
+
+
+def _answers(address: str, cpus: int | None, job: "Job", seed: int, tasks: Iterable[Task]) -> Generator[Answer, None, None]:
+    import ray
+
+    _connect(address)
+    try:
+        actors, resources = _share_out(cpus, uses_gpus=job.options.get("device", "").startswith("cuda"))
+        model = os.path.abspath(job.model) if os.path.isdir(job.model) else job.model  # noqa: PTH100, PTH112
+        arguments = (job.revision, model, job.options, job.settings, seed, job.config.served_model_name or job.model)
+        remaining = iter(tasks)
+        while rows := [{"task": pickle.dumps(task)} for task in islice(remaining, _DATASET_ROWS)]:
+            blocks = min(len(rows), max(4 * actors, -(-len(rows) // _MOST_BATCH_ROWS)))
+            dataset = ray.data.from_items(rows, override_num_blocks=blocks).map_batches(
+                _Answer,
+                fn_constructor_args=arguments,
+                batch_size=None,
+                compute=ray.data.ActorPoolStrategy(size=min(actors, blocks)),
+                **resources,
+            )
+            for batch in dataset.iter_batches(batch_size=None):
+                for answer in map(pickle.loads, batch["answer"]):
+                    if isinstance(answer, SamewiseError):
+                        raise answer
+                    yield answer
+    except ray.exceptions.RayError as error:
+        cause = str(error).strip().rpartition("\n")[2]
+        raise SamewiseError(f"Ray failed ({first_line(cause)}). Is samewise on every node? The same command goes on.") from error
+    finally:
+        ray.shutdown()
