@@ -210,7 +210,9 @@ void bind_programs(nb::module_& m) {
       .def(nb::init<std::shared_ptr<Device>, PageLayout, std::string>(), "device"_a, "layout"_a, "name"_a)
       .def("width", &Program::width)
       .def("input", &Program::input)
-      .def("embed", &Program::embed, "table"_a, "by_position"_a, "offset"_a, "scale"_a, "residual"_a.none())
+      .def("embed", &Program::embed)
+      .def("add_positions", &Program::add_positions)
+      .def("add", &Program::add)
       .def(
           "norm",
           [](Program& p, int x, const Floats& weight, Optional bias, float epsilon, bool centred, float scale) {
@@ -231,10 +233,10 @@ void bind_programs(nb::module_& m) {
       .def("write_cache", &Program::write_cache)
       .def(
           "attend_cache",
-          [](Program& p, int queries, int layer, Keys keys, float scale, Optional bias) {
-            return p.attend_cache(queries, layer, keys, scale, to_vector(bias));
+          [](Program& p, int queries, int layer, Keys keys, float scale, Optional bias, int window) {
+            return p.attend_cache(queries, layer, keys, scale, to_vector(bias), window);
           },
-          "queries"_a, "layer"_a, "keys"_a, "scale"_a, "bias"_a.none())
+          "queries"_a, "layer"_a, "keys"_a, "scale"_a, "bias"_a.none(), "window"_a)
       .def(
           "attend_within",
           [](Program& p, int queries, int keys, int values, int heads, float scale, Optional bias) {

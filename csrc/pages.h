@@ -39,6 +39,7 @@ struct AttentionSpec {
   bool causal;
   std::vector<float> bias;  // As in Attention, or empty.
   int reach;
+  int window = 0;
 };
 
 void write_pages(Device& device, const PagedLayer& to, Rows keys, Rows values);

@@ -17,6 +17,11 @@ Program::Floats padded(Program::Floats values) {
 
 const float* data_or_null(const Program::Floats& values) { return values.empty() ? nullptr : values.data(); }
 
+void check_ids(const std::vector<int32_t>& ids, size_t rows, const Matrix& table) {
+  require(ids.size() == rows, "these rows have no tokens");
+  for (int id : ids) require(id >= 0 && id < table.outputs, "a token or position is outside its table");
+}
+
 // Extends each head's bias by a Vec on both sides, so that the kernel clamps once per load.
 AttentionSpec make_spec(int heads, float scale, bool causal, const Program::Floats& bias) {
   AttentionSpec spec{heads, scale, causal, {}, 0};
@@ -83,34 +88,64 @@ int Program::input(int width) {
   return y;
 }
 
-int Program::embed(std::shared_ptr<Matrix> table, bool by_position, int offset, float scale,
-                   std::optional<int> residual) {
-  require(table && table->device == device && offset >= 0 && offset < table->outputs,
-          "no table on this device, or a bad offset");
-  require(!residual || width(*residual) == table->depth, "the residual has another width than the table");
+int Program::embed(std::shared_ptr<Matrix> table, float scale) {
+  require(table && table->device == device, "there is no such table on this device");
   const int y = add_value(table->depth);
-  record("embedding", {residual}, [=](const Pass& pass) {
-    const auto& ids = by_position ? pass.positions : pass.tokens;
-    require(ids.size() == rows_, "these rows have no tokens");
-    for (int id : ids) require(id >= 0 && id < table->outputs - offset, "a token or position is outside its table");
+  record("embedding", {}, [=](const Pass& pass) {
+    check_ids(pass.tokens, pass.rows, *table);
     device->for_each_row(pass.rows, [&](int row) {
       float* out = row_of(y, row);
-      const float* added = residual ? row_of(*residual, row) : nullptr;
-      table->read(ids[row] + offset, out);
-      for (int i = 0; i < table->depth; ++i) out[i] = added ? out[i] * scale + added[i] : out[i] * scale;
+      table->read(pass.tokens[row], out);
+      for (int i = 0; i < table->depth; ++i) out[i] *= scale;
+    });
+  });
+  return y;
+}
+
+int Program::add_positions(int x, std::shared_ptr<Matrix> table, int offset, int padding, bool skips_padding) {
+  require(table && table->device == device && table->depth == width(x) && offset >= 0 && offset < table->outputs,
+          "the table of positions does not fit");
+  const int y = add_value(table->depth);
+  record("embedding", {x}, [=](const Pass& pass) {
+    std::vector<int32_t> ids;
+    for (const Segment& segment : pass.own) {
+      for (int i = 0, next = segment.first_position + offset; i < segment.rows; ++i) {
+        const bool pads = pass.tokens[segment.first_row + i] == padding;
+        ids.push_back(pads ? padding : next), next += !(pads && skips_padding);
+      }
+    }
+    check_ids(ids, pass.rows, *table);
+    device->for_each_row(pass.rows, [&](int row) {
+      float* out = row_of(y, row);
+      table->read(ids[row], out);
+      std::transform(out, out + table->depth, row_of(x, row), out, std::plus<>());
+    });
+  });
+  return y;
+}
+
+int Program::add(int x, int other) {
+  const int count = width(x);
+  require(width(other) == count, "the two values differ in width");
+  const int y = add_value(count);
+  record("add", {x, other}, [=](const Pass& pass) {
+    device->for_each_row(pass.rows, [&](int row) {
+      std::transform(row_of(x, row), row_of(x, row) + count, row_of(other, row), row_of(y, row), std::plus<>());
     });
   });
   return y;
 }
 
 int Program::norm(int x, Floats weight, Floats bias, float epsilon, bool centred, float scale) {
-  const size_t count = width(x);
-  require(weight.size() == count && (bias.empty() || bias.size() == count),
+  require(is_extent(weight.size()) && width(x) % weight.size() == 0 && (bias.empty() || bias.size() == weight.size()),
           "the norm has another width than its input");
-  const int y = add_value(width(x));
+  const int part = static_cast<int>(weight.size()), count = width(x), y = add_value(count);
   record("norm", {x}, [=, weight = padded(std::move(weight)), bias = padded(std::move(bias))](const Pass& pass) {
-    const Norm norm{weight.data(), data_or_null(bias), width(x), epsilon, scale, centred};
-    device->for_each_row(pass.rows, [&](int row) { device->kernels.normalize(norm, row_of(x, row), row_of(y, row)); });
+    const Norm norm{weight.data(), data_or_null(bias), part, epsilon, scale, centred};
+    device->for_each_row(pass.rows, [&](int row) {
+      // From the left, since each part is written in whole Vecs.
+      for (int at = 0; at < count; at += part) device->kernels.normalize(norm, row_of(x, row) + at, row_of(y, row) + at);
+    });
   });
   return y;
 }
@@ -182,10 +217,12 @@ void Program::record_write() {
   }
 }
 
-int Program::attend_cache(int queries, int layer, Keys keys, float scale, const Floats& bias) {
+int Program::attend_cache(int queries, int layer, Keys keys, float scale, const Floats& bias, int window) {
+  require(window >= 0 && (window == 0 || keys == Keys::own), "only a sequence's own keys have a window");
   require(layer >= 0 && layer < layout.layers, "the cache has no such layer");
   require(width(queries) % (layout.heads * layout.head_dim) == 0, "the queries do not fit the cache's heads");
-  const AttentionSpec spec = make_spec(width(queries) / layout.head_dim, scale, keys == Keys::own, bias);
+  AttentionSpec spec = make_spec(width(queries) / layout.head_dim, scale, keys == Keys::own, bias);
+  spec.window = window;
   if (keys == Keys::source || !write_ || write_->layer != layer) {
     record_write();
     const int y = add_value(width(queries));

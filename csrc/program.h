@@ -35,7 +35,11 @@ class Program {
   Program(std::shared_ptr<Device> device, PageLayout layout, std::string name);
 
   int input(int width);
-  int embed(std::shared_ptr<Matrix> table, bool by_position, int offset, float scale, std::optional<int> residual);
+  int embed(std::shared_ptr<Matrix> table, float scale);
+  // As ops.py's Padding has it; -1 is none.
+  int add_positions(int x, std::shared_ptr<Matrix> table, int offset, int padding, bool skips_padding);
+  int add(int x, int other);
+  // A row may be several times as wide as the weight. Each part is then taken on its own.
   int norm(int x, Floats weight, Floats bias, float epsilon, bool centred, float scale);
   int linear(int x, std::shared_ptr<Matrix> matrix, const Floats& bias, Activation activation,
              std::optional<int> residual);
@@ -44,7 +48,7 @@ class Program {
   int rotate(int x, int angles);
   void write_cache(int layer, int keys, int values);
   // `bias` has, per head, a value for each (key - query) from -reach to reach; or nothing.
-  int attend_cache(int queries, int layer, Keys keys, float scale, const Floats& bias);
+  int attend_cache(int queries, int layer, Keys keys, float scale, const Floats& bias, int window);
   int attend_within(int queries, int keys, int values, int heads, float scale, const Floats& bias);
 
   // At each run, the observer gets a copy of the value's rows.

@@ -42,19 +42,21 @@ SAMEWISE_FLAT void score_pages(const Attention& a, const float* queries, int pag
 }
 
 // Turns scores into exp(score - maximum) and returns their sum. A key's lane is set by its position.
-inline float soften(const Attention& a, float* scores, int keys, int position, int head) {
+inline float soften(const Attention& a, float* scores, int first, int keys, int position, int head) {
   const float* bias = a.bias ? a.bias + (2 * head + 1) * (a.reach + kLanes) : nullptr;
+  const int start = first / kLanes * kLanes;
   Vec highest = splat(-INFINITY);
-  for (int key = 0; key < keys; key += kLanes) {
+  for (int key = start; key < keys; key += kLanes) {
     Vec score = load(scores + key) * splat(a.scale);
     if (bias) score = score + load(bias + larger(-a.reach - kLanes, smaller(key - position, a.reach)));
     if (keys - key < kLanes) score = first_lanes(score, keys - key, -INFINITY);
+    if (key < first) score = last_lanes(score, first - key, -INFINITY);
     store(scores + key, score);
     highest = max(highest, score);
   }
   highest = splat(max_lanes(highest));
   Vec total = splat(0);
-  for (int key = 0; key < keys; key += kLanes) {
+  for (int key = start; key < keys; key += kLanes) {
     const Vec weight = exp(load(scores + key) - highest);
     store(scores + key, weight);
     total = total + weight;
@@ -104,7 +106,8 @@ void attend_tile(const Attention& a, int first) {
   const auto token = [&](int r) { return (first + r) / a.heads; };
   const auto head = [&](int r) { return (first + r) % a.heads; };
   const auto keys = [&](int r) { return a.causal ? a.first_position + token(r) + 1 : a.keys; };
-  const int pages = (keys(Height - 1) + kPageTokens - 1) / kPageTokens;
+  const auto oldest = [&](int r) { return a.window ? larger(0, keys(r) - a.window) : 0; };
+  const int first_page = oldest(0) / kPageTokens, pages = (keys(Height - 1) + kPageTokens - 1) / kPageTokens;
   const size_t stride = pages * kPageTokens;
   float *queries = a.scratch, *sums = queries + Height * width, *scores = sums + Height * width;
 
@@ -113,17 +116,22 @@ void attend_tile(const Attention& a, int first) {
     for (int d = 0; d < width; d += kLanes)
       store(queries + r * width + d, load(query + d)), store(sums + r * width + d, splat(0));
   }
-  in_runs<Height>(pages, [&](auto run, int page) {
-    score_pages<T, Height, decltype(run)::value>(a, queries, page, scores, stride);
+  in_runs<Height>(pages - first_page, [&](auto run, int page) {
+    score_pages<T, Height, decltype(run)::value>(a, queries, first_page + page, scores, stride);
   });
   float totals[Height];
   for (int r = 0; r < Height; ++r)
-    totals[r] = soften(a, scores + r * stride, keys(r), a.first_position + token(r), head(r));
+    totals[r] = soften(a, scores + r * stride, oldest(r), keys(r), a.first_position + token(r), head(r));
 
-  // Later queries see more keys. They go on alone, since a masked slot may hold anything and 0 * NaN is not 0.
-  weigh_values<T, Height>(a, scores, stride, 0, keys(0), sums);
+  // Each query takes alone the keys that not all see, since a masked slot may hold anything and 0 * NaN is not 0.
+  const int shared_from = oldest(Height - 1), shared_to = larger(shared_from, keys(0));
+  const auto alone = [&](int r, int from, int to) {
+    if (from < to) weigh_values<T, 1>(a, scores + r * stride, stride, from, to, sums + r * width);
+  };
+  for (int r = 0; r < Height; ++r) alone(r, oldest(r), smaller(shared_from, keys(r)));
+  weigh_values<T, Height>(a, scores, stride, shared_from, shared_to, sums);
   for (int r = 0; r < Height; ++r) {
-    if (keys(r) > keys(0)) weigh_values<T, 1>(a, scores + r * stride, stride, keys(0), keys(r), sums + r * width);
+    alone(r, shared_to, keys(r));
     float* out = a.out.data + token(r) * a.out.stride + head(r) * head_dim;
     for (int d = 0; d < head_dim; d += kLanes)
       store_up_to(out + d, head_dim - d, load(sums + r * width + d) / splat(totals[r]));

@@ -75,6 +75,7 @@ struct Attention {
   const int32_t* pages;
   int first_position, keys;
   bool causal;
+  int window;  // If not 0, a causal query sees only this many keys, the last being its own.
   float scale;
   // Per head, a bias for each (key - query) from -(reach + 16) to reach + 15, constant beyond +-reach. May be null.
   const float* bias;

@@ -85,10 +85,18 @@ SAMEWISE_INLINE Vec splat_bits(uint32_t bits) {
   return splat(value);
 }
 
+SAMEWISE_INLINE Vec lane_numbers() {
+  static constexpr float kNumbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(kNumbers);
+}
+
 // The first `count` lanes of x, and `fill` in the others.
 SAMEWISE_INLINE Vec first_lanes(Vec x, int count, float fill) {
-  static constexpr float kIndex[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return if_less(load(kIndex), splat(static_cast<float>(count)), x, splat(fill));
+  return if_less(lane_numbers(), splat(static_cast<float>(count)), x, splat(fill));
+}
+
+SAMEWISE_INLINE Vec last_lanes(Vec x, int skipped, float fill) {
+  return if_less(lane_numbers(), splat(static_cast<float>(skipped)), splat(fill), x);
 }
 
 // Reads a whole Vec, of which `remaining` lanes may be all that count.

@@ -33,7 +33,8 @@ class Suite {
     for (int head_dim : {2, 16, 38, 64}) rotation(head_dim);
     for (int head_dim : {5, 16, 64, 80}) {
       for (int tokens : {1, 2, 7, 53}) {
-        for (int kind = 0; kind < 4; ++kind) attention(head_dim, tokens, kind & 1, kind & 2);
+        for (int kind = 0; kind < 4; ++kind) attention(head_dim, tokens, kind & 1, kind & 2, 0);
+ for (int window : {1, 3, 16, 37}) attention(head_dim, tokens, true, false, window);
       }
     }
     halves();
@@ -190,7 +191,7 @@ class Suite {
   }
 
   // Two query heads share one key head. Every slot that is not written holds NaN.
-  void attention(int head_dim, int tokens, bool causal, bool is_half) {
+  void attention(int head_dim, int tokens, bool causal, bool is_half, int window) {
     const int keys = tokens + 19, reach = 4, span = 2 * (reach + kLanes);
     const size_t stride = 192;
     const PageLayout layout(1, 1, head_dim, is_half);
@@ -204,14 +205,14 @@ class Suite {
     }
     const std::vector<Segment> written{{0, keys, 0, numbers.data(), keys}}, read{{0, tokens, 19, numbers.data(), keys}};
     write_pages(*device_, {layout, pages.data(), 0, written}, {k.data(), stride}, {v.data(), stride});
-    attend_pages(*device_, {layout, pages.data(), 0, read}, {2, 0.25f, causal, bias, reach}, {q.data(), stride},
+    attend_pages(*device_, {layout, pages.data(), 0, read}, {2, 0.25f, causal, bias, reach, window}, {q.data(), stride},
                  {out.data(), stride});
     for (int query = 0; query < 2 * tokens; ++query) {
       const int token = query / 2, head = query % 2, position = 19 + token;
       const size_t at = token * stride + head * head_dim;
       std::vector<double> sums(head_dim);
       double total = 0;
-      for (int key = 0; key < (causal ? position + 1 : keys); ++key) {
+      for (int key = window ? std::max(0, position + 1 - window) : 0; key < (causal ? position + 1 : keys); ++key) {
         double score = bias[head * span + reach + kLanes + std::clamp(key - position, -reach, reach)];
         for (int d = 0; d < head_dim; ++d) score += 0.25 * q[at + d] * k[key * stride + d];
         total += std::exp(score);

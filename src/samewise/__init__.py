@@ -12,6 +12,7 @@ from samewise.settings.explanation import Explanation
 if TYPE_CHECKING:
     from samewise.async_llm import AsyncLLM
     from samewise.llm import LLM
+    from samewise.pipelines import pipeline
 
 __all__ = [
     "LLM",
@@ -33,12 +34,13 @@ __all__ = [
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
+    "pipeline",
 ]
 
 
 def __getattr__(name: str) -> Any:
     # On first use, so that `import samewise` and `samewise --help` load no heavy library.
-    if module := {"LLM": "samewise.llm", "AsyncLLM": "samewise.async_llm"}.get(name):
+    if module := {"LLM": "samewise.llm", "AsyncLLM": "samewise.async_llm", "pipeline": "samewise.pipelines"}.get(name):
         return getattr(importlib.import_module(module), name)
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("samewise")

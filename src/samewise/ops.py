@@ -31,6 +31,17 @@ class Dense:
     """The layers that stand in, in this order, when the checkpoint lacks `name`."""
     optional_bias: str | None = None
     """A bias stored under this name with shape [1, outputs], or not at all."""
+    formula: Callable[[], Any] | None = None
+    """Makes the weights, as a NumPy array, where the checkpoint lacks them. It must be hashable by its value."""
+
+
+@dataclass(frozen=True)
+class Padding:
+    """A token that takes the position table's row of its own id, wherever it stands."""
+
+    token: int
+    is_skipped: bool
+    """Whether the later tokens move up. Only for an encoder, which sees a sequence whole."""
 
 
 @dataclass(frozen=True)
@@ -69,9 +80,13 @@ class Ops(Protocol[T]):
         """Looks up each row's token."""
         ...
 
-    def add_positions(self, x: T, table: Dense, *, offset: int = 0) -> T: ...
+    def add_positions(self, x: T, table: Dense, *, offset: int = 0, padding: Padding | None = None) -> T: ...
 
-    def rms_norm(self, x: T, name: str, epsilon: float, *, scale: float = 1.0) -> T: ...
+    def add(self, x: T, y: T) -> T: ...
+
+    def rms_norm(self, x: T, name: str, epsilon: float, *, scale: float = 1.0, heads: int = 1, plus: float = 0.0) -> T:
+        """Each of `heads` equal parts on its own, times the weight and `plus` together."""
+        ...
 
     def layer_norm(self, x: T, name: str, epsilon: float) -> T: ...
 
@@ -107,7 +122,9 @@ class Ops(Protocol[T]):
         self, queries: T, keys: T, values: T, *, heads: int, scale: float, bias: RelativeBias | None = None
     ) -> T: ...
 
-    def paged_attention(self, queries: T, layer: int, *, scale: float, bias: RelativeBias | None = None) -> T: ...
+    def paged_attention(self, queries: T, layer: int, *, scale: float, bias: RelativeBias | None = None, window: int | None = None) -> T:
+        """A window counts the query's own token."""
+        ...
 
     def cross_attention(self, queries: T, layer: int, *, scale: float) -> T: ...
 

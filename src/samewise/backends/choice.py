@@ -3,7 +3,7 @@
 import importlib.util
 from typing import NamedTuple
 
-from samewise.errors import InputError, LoadError, brief
+from samewise.errors import InputError, LoadError
 
 
 class Backend(NamedTuple):
@@ -18,16 +18,16 @@ def require_torch(feature: str) -> None:
         )
 
 
-def choose_backend(asked: str, device: str | None, model_type: object, *, is_known: bool) -> Backend:
+def choose_backend(asked: str, device: str | None, obstacle: str | None) -> Backend:
     """`auto` takes a GPU only when `device` names one, since that path has not been checked on any."""
     off_cpu = device not in (None, "cpu")
     if asked == "cpu" and off_cpu:
         raise InputError(f"The cpu backend cannot run on {device}. Use the torch backend, or leave out `device`.")
     if asked != "auto":
         backend, feature = Backend(asked, "as asked"), f"The {asked} backend"
-    elif not is_known:
-        backend = Backend("transformers", f"since samewise has no kernels for the model_type {brief(model_type)}")
-        feature = f"The model_type {brief(model_type)} runs only on the transformers backend, which"
+    elif obstacle:
+        backend = Backend("transformers", f"since samewise has no kernels for {obstacle}")
+        feature = f"T{obstacle[1:]} runs only on the transformers backend, which"
     elif off_cpu:
         backend, feature = Backend("torch", f"since the device is {device}"), f"The device {device}"
     else:

@@ -51,11 +51,7 @@ class Layers:
 
     def matrices(self, layers: Sequence[Dense]) -> list[NDArray[Any]]:
         """As stored, so transposed where the layer says so."""
-        names = self.names(layers)
-        return [
-            self._held(layers, index) if self._held and name not in self._changes else self._read(name)
-            for index, name in enumerate(names)
-        ]
+        return [self._matrix(layers, index, name) for index, name in enumerate(self.names(layers))]
 
     def bias(self, layers: Sequence[Dense]) -> NDArray[np.float32] | None:
         biases = np.concatenate([self._bias(layer) for layer in layers])
@@ -72,14 +68,23 @@ class Layers:
         table = self.floats(f"{bias.name}.weight", bias.buckets, bias.heads)
         return np.ascontiguousarray(table[list(bias.bucket_by_distance)].T)
 
+    def _matrix(self, layers: Sequence[Dense], index: int, name: str) -> NDArray[Any]:
+        if name not in self._changes and name not in self._tensors and (formula := layers[index].formula):
+            return self._rounded(name, formula())
+        if self._held and name not in self._changes:
+            return self._held(layers, index)
+        return self._read(name, transposed=layers[index].transposed)
+
     def _register(self, layer: Dense) -> str:
         own, *tied = (f"{name}.weight" for name in (layer.name, *layer.tied))
         self._names[layer] = name = self._tensors.find([own, *tied])
         catalog = self.catalog
         catalog.shapes[name] = (layer.inputs, layer.outputs) if layer.transposed else (layer.outputs, layer.inputs)
         catalog.aliases[own] = name
+        if layer.formula and name not in self._tensors:
+            catalog.buffers.add(name)
         for other in tied:
-            if other not in self._tensors or self._tensors.find([other, name]) == name:
+            if other not in self._tensors or self._tensors.find([other, name], adapted=False) == name:
                 catalog.aliases.setdefault(other, name)
         return name
 
@@ -92,8 +97,12 @@ class Layers:
             return self.floats(name, 1, layer.outputs).ravel()
         return self.floats(f"{layer.name}.bias", layer.outputs) if layer.bias else np.zeros(layer.outputs, np.float32)
 
-    def _read(self, name: str) -> NDArray[Any]:
-        array = self._changes[name] if self._held else self._tensors.read(name, self.catalog.shapes[name])
+    def _read(self, name: str, *, transposed: bool = False) -> NDArray[Any]:
+        if self._held:
+            return self._rounded(name, self._changes[name])
+        return self._rounded(name, self._tensors.read(name, self.catalog.shapes[name], transposed=transposed))
+
+    def _rounded(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
         if self.dtype in ("auto", array.dtype.name):
             return array
         try:

@@ -21,7 +21,7 @@ from samewise.settings.fields import BY_ANY_NAME, read_values
 from samewise.settings.options import MEANING_OPTIONS, OPTIONS, read_options
 
 # The others change no output, so a job may go on with other values.
-_DECISIVE = [option.name for option in MEANING_OPTIONS if "revision" not in option.name]
+_DECISIVE = [option.name for option in MEANING_OPTIONS if "revision" not in option.name and option.name != "adapter"]
 _DECISIVE += ["backend", "device", "dtype", "quantization"]
 # A retry may change all else, but not which rows there are and where their answers go.
 FIXED = ("input", "model", "input_format", "output_format", "output_column", "encoding", "delimiter", "sheet")

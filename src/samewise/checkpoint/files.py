@@ -36,6 +36,10 @@ class Files:
             raise self.missing(file)
         return self._folder / file
 
+    def with_safetensors(self) -> "Files":
+        """The same weights as safetensors, if they can be had."""
+        return self
+
     def fingerprint(self) -> str:
         """Changes with any file that decides the model's answers."""
         total = hashlib.sha256()

@@ -1,6 +1,8 @@
 """Models on the Hugging Face hub, through its cache."""
 
 import logging
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import huggingface_hub
@@ -12,6 +14,8 @@ from samewise.errors import LoadError, brief, first_line
 _log = logging.getLogger("samewise")
 
 _LOOKUP_SECONDS = 10
+_FIRST_FILES = ("config.json", "tokenizer.json", "adapter_config.json")
+_CONVERTER, _CONVERSIONS_TRIED = "SFconvertbot", 5
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
@@ -27,7 +31,7 @@ class _HubFiles(Files):
             raise self.missing(file)
         # Asking by the revision's name once is what lets the cache resolve that name offline.
         cached = _cached_folder(self.name, self.revision, file)
-        by_name = file in ("config.json", "tokenizer.json") and (cached is None or cached.name != self._commit)
+        by_name = file in _FIRST_FILES and (cached is None or cached.name != self._commit)
         try:
             path = huggingface_hub.hf_hub_download(self.name, file, revision=self.revision if by_name else self._commit)
         except Exception as error:  # The transfer libraries have error types of their own.
@@ -38,6 +42,23 @@ class _HubFiles(Files):
     def fingerprint(self) -> str:
         return self._commit
 
+    def with_safetensors(self) -> Files:
+        """The hub's bot offers conversions as pull requests. Only one that was made from this very commit will do."""
+        if _has_safetensors(self):
+            return self
+        try:
+            requests = huggingface_hub.get_repo_discussions(self.name, author=_CONVERTER, discussion_type="pull_request")
+            for request in islice(requests, _CONVERSIONS_TRIED):
+                commits = huggingface_hub.list_repo_commits(self.name, revision=request.git_reference)
+                if request.author == _CONVERTER and commits[1].commit_id == self._commit:
+                    files = locate_on_hub(self.name, commits[0].commit_id)
+                    if _has_safetensors(files):
+                        _conversion_note(self.name, self._commit).write_text(commits[0].commit_id)
+                        return files
+        except Exception as error:  # The pickle may still do.
+            _log.info("Found no safetensors conversion of %s: %s", self.name, first_line(error))
+        return self
+
     def missing(self, what: str) -> LoadError:
         return LoadError(f"{self.name} has no {what} on the hub. Choose another model or revision.")
 
@@ -46,6 +67,13 @@ class _CachedFiles(Files):
     def fingerprint(self) -> str:
         """A snapshot's folder is named after its commit."""
         return self._folder.name
+
+    def with_safetensors(self) -> Files:
+        with suppress(OSError):
+            if not _has_safetensors(self):
+                converted = _CachedFiles(self.name, self._folder.with_name(_conversion_note(self.name, self._folder.name).read_text()))
+                return converted if _has_safetensors(converted) else self
+        return self
 
     def missing(self, what: str) -> LoadError:
         return LoadError(f"The cache has no {what} for {self.name}, and the hub is out of reach. Load it once online.")
@@ -57,12 +85,21 @@ def locate_on_hub(name: str, revision: str | None) -> Files:
     except errors.HFValidationError as error:
         raise LoadError(f"There is no folder {brief(name)}, and that is not a valid hub id.") from error
     except Exception as error:  # The HTTP library's error types differ between the hub's versions.
-        folder = _cached_folder(name, revision, "config.json") or _cached_folder(name, revision, "tokenizer.json")
+        folder = next(filter(None, (_cached_folder(name, revision, file) for file in _FIRST_FILES)), None)
         if folder is None:
             raise _explain(name, revision, error) from error
         _log.info("Using the cached copy of %s: %s", name, first_line(error))
         return _CachedFiles(name, folder)
     return _HubFiles(name, revision, info.sha or revision or "main", [file.rfilename for file in info.siblings or []])
+
+
+def _has_safetensors(files: Files) -> bool:
+    return not files.names.isdisjoint(("model.safetensors", "model.safetensors.index.json"))
+
+
+def _conversion_note(name: str, commit: str) -> Path:
+    """Holds the commit of a conversion that was found, for use offline."""
+    return Path(huggingface_hub.cached_assets_path("samewise", name, "conversions"), commit)
 
 
 def _cached_folder(name: str, revision: str | None, file: str) -> Path | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from samewise.checkpoint.files import Files
+from samewise.checkpoint.stores import weight_files
 from samewise.errors import InputError, LoadError, brief
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
@@ -45,6 +46,15 @@ def read_config(files: Files) -> dict[str, Any]:
     if steps:
         latest = Path(files.name, f"checkpoint-{max(steps)}")
         raise LoadError(f"{files.name} holds only training checkpoints. Give one of them, such as {latest}.")
-    if "adapter_config.json" in files.names:
-        raise LoadError(f"{files.name} is a PEFT adapter. Merge it with merge_and_unload() and save the whole model.")
-    raise files.missing("config.json")
+    raise files.missing(", and no ".join(["config.json", *absent_parts(files, files)]))
+
+
+def absent_parts(files: Files, tokenizer_files: Files) -> list[str]:
+    """The weights and the tokenizer, where they are missing."""
+    weights = files.with_safetensors()
+    absent = [name for name in weight_files(weights) if name not in weights.names]
+    return [", ".join(absent)] * bool(absent) + ["tokenizer.json"] * (not has_tokenizer(tokenizer_files))
+
+
+def has_tokenizer(files: Files) -> bool:
+    return any(name in ("tokenizer.json", "vocab.json") or name.endswith((".model", ".spm")) for name in files.names)

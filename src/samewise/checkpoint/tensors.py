@@ -1,18 +1,20 @@
-"""A checkpoint's tensors, read one at a time so that no file stays mapped."""
+"""A checkpoint's tensors, read one at a time."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from samewise.checkpoint.files import Files
+from samewise.checkpoint.stores import Store, open_store, weight_files
 from samewise.errors import LoadError
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_TYPES = {"F64": "float32", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+if TYPE_CHECKING:
+    from samewise.checkpoint.adapter import Adapter
+
+_READ_AS = {"float64": "float32", "float32": "float32", "bfloat16": "bfloat16", "float16": "float16"}
+_ADAPTED = " (with its adapter)"
 
 
 def numpy_type(name: str) -> np.dtype[Any]:
@@ -21,97 +23,84 @@ def numpy_type(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
-class _Entry(NamedTuple):
-    file: str
+class Entry(NamedTuple):
+    owner: str
+    store: Store
     key: str
-    shape: tuple[int, ...]
-    dtype: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.store.contents[self.key].shape
+
+    @property
+    def dtype(self) -> str:
+        return self.store.contents[self.key].dtype
+
+    def read(self, shape: tuple[int, ...]) -> NDArray[Any]:
+        """As float32, bfloat16 or float16."""
+        if self.shape != shape:
+            raise LoadError(
+                f"The tensor {self.key} of {self.owner} has shape {list(self.shape)}, but its config.json calls for "
+                f"{list(shape)}. Use the config.json that was saved with these weights."
+            )
+        if self.dtype not in _READ_AS:
+            raise LoadError(f"The tensor {self.key} of {self.owner} has type {self.dtype}. Use an unquantized checkpoint.")
+        wanted = numpy_type(_READ_AS[self.dtype])
+        return self.store.read(self.key).astype(wanted, copy=False)
 
 
 class Tensors:
     """Names lose `prefix`, which a checkpoint has or lacks depending on the class that saved it."""
 
-    def __init__(self, files: Files, prefix: str = "") -> None:
-        self._files, self.prefix = files, prefix
-        self._paths: dict[str, Path] = {file: files.path(file) for file in _weight_files(files)}
-        self._entries: dict[str, _Entry] = {}
+    def __init__(self, files: Files, prefix: str = "", adapter: "Adapter | None" = None) -> None:
+        self.prefix, self.adapter, files = prefix, adapter, files.with_safetensors()
+        names = weight_files(files)
+        if absent := [name for name in names if name not in files.names]:
+            raise files.missing(", ".join(absent))
+        stores = [open_store(files, name) for name in names]
+        self._entries = {key.removeprefix(prefix): Entry(files.name, store, key) for store in stores for key in store.contents}
+        self._entries |= adapter.replacements if adapter else {}
         self._same: dict[frozenset[str], bool] = {}
-        for file in self._paths:
-            with self._open(file) as reader:
-                for key in reader.keys():  # noqa: SIM118 (the reader is not iterable)
-                    view = reader.get_slice(key)
-                    self._entries[key.removeprefix(prefix)] = _Entry(
-                        file, key, tuple(view.get_shape()), view.get_dtype()
-                    )
+        self._adapted: dict[str, str] = {}  # What each patched layer starts from.
 
     def __contains__(self, name: str) -> bool:
-        return name in self._entries
+        return name in self._entries or name in self._adapted
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
 
+    def find(self, names: Sequence[str], *, adapted: bool = True) -> str:
+        """The first of these tied names that is stored. Stored copies of one tensor all give the same name.
+
+        An adapter changes the first name's layer alone, which therefore gets a name of its own.
+        """
+        stored = [name for name in names if name in self._entries]
+        found = min((name for name in stored if name == stored[0] or self._are_same(name, stored[0])), default=names[0])
+        if adapted and self.adapter and names[0] in self.adapter.patches:
+            self._adapted[names[0] + _ADAPTED] = found
+            return names[0] + _ADAPTED
+        return found
+
+    def read(self, name: str, shape: tuple[int, ...], *, transposed: bool = False) -> NDArray[Any]:
+        """`transposed` says that it is stored as [inputs, outputs], which an adapter must know."""
+        if self.adapter and name in self._adapted:
+            patch = self.adapter.patches[name.removesuffix(_ADAPTED)]
+            return patch.apply(self._entries[self._adapted[name]], shape, transposed=transposed)
+        return self._entries[name].read(shape)
+
     def read_all(self) -> dict[str, NDArray[Any]]:
         """A tensor that does not hold floats gets only its shape."""
         return {
-            name: self.read(name, entry.shape) if entry.dtype in _TYPES else np.broadcast_to(np.int8(0), entry.shape)
+            name: entry.read(entry.shape) if entry.dtype in _READ_AS else np.broadcast_to(np.int8(0), entry.shape)
             for name, entry in self._entries.items()
         }
 
-    def find(self, names: Sequence[str]) -> str:
-        """The first of these tied names that is stored. Stored copies of one tensor all give the same name."""
-        stored = [name for name in names if name in self._entries]
-        if not stored:
-            return names[0]
-        return min(name for name in stored if name == stored[0] or self._are_same(name, stored[0]))
-
-    def read(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        """As float32, bfloat16 or float16."""
-        model = self._files.name
-        if name not in self._entries:
-            raise LoadError(
-                f"{model} lacks the tensor {name}, which its config.json calls for. "
-                "Save the whole generating model, with its own config."
-            )
-        entry = self._entries[name]
-        if entry.shape != shape:
-            raise LoadError(
-                f"The tensor {entry.key} of {model} has shape {list(entry.shape)}, but its config.json calls for "
-                f"{list(shape)}. Use the config.json that was saved with these weights."
-            )
-        if entry.dtype not in _TYPES:
-            raise LoadError(f"The tensor {entry.key} of {model} has type {entry.dtype}. Use an unquantized checkpoint.")
-        wanted = numpy_type(_TYPES[entry.dtype])
-        with self._open(entry.file) as reader:
-            array: NDArray[Any] = reader.get_tensor(entry.key)
-        return array.astype(wanted, copy=False)
+    def close(self) -> None:
+        for entry in self._entries.values():
+            entry.store.close()
 
     def _are_same(self, first: str, second: str) -> bool:
         pair, a, b = frozenset((first, second)), self._entries[first], self._entries[second]
         if pair not in self._same:
-            self._same[pair] = (a.shape, a.dtype) == (b.shape, b.dtype) and np.array_equal(
-                self.read(first, a.shape), self.read(second, b.shape)
-            )
+            self._same[pair] = (a.shape, a.dtype) == (b.shape, b.dtype) and np.array_equal(a.read(a.shape), b.read(b.shape))
         return self._same[pair]
-
-    def _open(self, file: str) -> Any:
-        try:
-            return safe_open(self._paths[file], framework="numpy", backend="pread")
-        except (SafetensorError, OSError) as error:
-            raise self._files.damaged(file, error) from error
-
-
-def _weight_files(files: Files) -> list[str]:
-    if _SINGLE in files.names:
-        return [_SINGLE]
-    index = files.read_json(_INDEX)
-    if index is None:
-        if any(name.startswith("pytorch_model") for name in files.names):
-            raise LoadError(
-                f"{files.name} has only pickled weights (pytorch_model.bin), which samewise does not read. "
-                "Load it in transformers and call save_pretrained() to get safetensors."
-            )
-        raise files.missing(_SINGLE)
-    shards = index.get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(file, str) for file in shards.values()):
-        raise files.damaged(_INDEX, ValueError("no weight_map"))
-    return sorted(set(shards.values()))

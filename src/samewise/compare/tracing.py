@@ -56,9 +56,11 @@ class _TracingOps:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
 
-    def rms_norm(self, x: Any, name: str, epsilon: float, **scale: float) -> Any:
-        self._observe(name, x, self._ops.rms_norm(x, name, epsilon))
-        return self._ops.rms_norm(x, name, epsilon, **scale)
+    def rms_norm(self, x: Any, name: str, epsilon: float, *, scale: float = 1.0, **form: Any) -> Any:
+        # transformers gives a norm of the heads a row for each, which would not line up with ours.
+        if form.get("heads", 1) == 1:
+            self._observe(name, x, self._ops.rms_norm(x, name, epsilon, **form))
+        return self._ops.rms_norm(x, name, epsilon, scale=scale, **form)
 
     def layer_norm(self, x: Any, name: str, epsilon: float) -> Any:
         y = self._ops.layer_norm(x, name, epsilon)

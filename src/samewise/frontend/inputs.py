@@ -70,7 +70,7 @@ def read_prompt(profile: Profile, prompt: Any) -> Input:
         raise InputError(f"A prompt with an encoder_prompt may have a decoder_prompt, but not {brief(extra.pop())}.")
     result = read_single(profile, prompt["encoder_prompt"], prefix=profile.prefix)
     if prompt.get("decoder_prompt") is not None:
-        decoder = read_single(profile, prompt["decoder_prompt"], special_tokens=False)
+        decoder = read_single(profile, prompt["decoder_prompt"], special_tokens=False, is_target=True)
         result.decoder_ids = decoder.token_ids
         result.notices += decoder.notices
     return result
@@ -105,7 +105,7 @@ def read_chat(profile: Profile, conversation: Any, style: ChatStyle) -> Input:
     return result
 
 
-def read_single(profile: Profile, prompt: Any, *, prefix: str = "", special_tokens: bool = True) -> Input:
+def read_single(profile: Profile, prompt: Any, *, prefix: str = "", special_tokens: bool = True, is_target: bool = False) -> Input:
     if isinstance(prompt, Mapping):
         text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
         special_tokens = bool(prompt.get("add_special_tokens", special_tokens))
@@ -119,12 +119,12 @@ def read_single(profile: Profile, prompt: Any, *, prefix: str = "", special_toke
     else:
         text, ids = (prompt, None) if isinstance(prompt, str) else (None, prompt)
     if ids is None and text is not None:
-        return _read_text(profile, prefix + text, special_tokens=special_tokens)
+        return _read_text(profile, prefix + text, special_tokens=special_tokens, is_target=is_target)
     notices = [f"The task's prefix {brief(prefix)} is not put before token ids."] if prefix else []
     return Input(text, _checked_ids(profile, ids), continues_text=not profile.shape.has_encoder, notices=notices)
 
 
-def _read_text(profile: Profile, text: str, *, special_tokens: bool) -> Input:
+def _read_text(profile: Profile, text: str, *, special_tokens: bool, is_target: bool = False) -> Input:
     if len(text) > (limit := _size_limit(profile)):
         raise InputError(f"The prompt has {len(text)} characters, and the limit is {limit}. Shorten or split it.")
     if not is_text(text):
@@ -133,7 +133,7 @@ def _read_text(profile: Profile, text: str, *, special_tokens: bool) -> Input:
             "Check how it was decoded."
         )
     tokenizer = profile.tokenizer
-    ids = tokenizer.encode(text, add_special_tokens=special_tokens)
+    ids = (tokenizer.encode_target if is_target else tokenizer.encode)(text, special_tokens)
     if ids and max(ids) >= profile.shape.vocabulary:
         raise InputError(
             f"The tokenizer gives the id {max(ids)}, but this model's ids run from 0 to "

@@ -11,6 +11,7 @@ from samewise.errors import InputError, brief
 from samewise.frontend.inputs import ChatStyle, Input, read_chat, read_prompt, read_single
 from samewise.frontend.job import Job
 from samewise.frontend.profile import Profile
+from samewise.frontend.translation import settle_languages, source_prefix
 from samewise.plan import PAGE_TOKENS
 from samewise.settings import SamplingParams, Setting, notices
 from samewise.settings.explanation import Explanation, Surroundings, explain
@@ -63,9 +64,10 @@ class Planner:
 
         def job(pair: tuple[Any, Any], plan: Plan) -> Job:
             given = read_prompt(profile, pair[0])
-            target = read_single(profile, pair[1], special_tokens=profile.shape.has_encoder)
+            target = read_single(profile, pair[1], special_tokens=profile.shape.has_encoder, is_target=True)
             given.notices += target.notices
-            return self._job(given, plan, target.token_ids)
+            language, ids = plan.resolution["tgt_lang"], target.token_ids
+            return self._job(given, plan, profile.tokenizer.languages.marked(ids, language) if language else ids)
 
         return self._jobs(list(zip(prompts, targets, strict=True)), None, keywords, "text", job)
 
@@ -124,6 +126,7 @@ class Planner:
             )
         defaults = self._profile.defaults
         resolution = resolve(defaults, params, keywords, use)
+        settle_languages(resolution, self._profile.tokenizer, has_encoder=defaults.has_encoder)
         remarks = notices.describe(resolution, defaults, from_object=params is not None)
         for stop in (resolution["stop"] or ())[:_CHECKED_STOPS]:
             if not self._profile.tokenizer.can_write(stop):
@@ -155,7 +158,10 @@ class Planner:
                 "In rollout mode a length must be given. Pass max_tokens, "
                 "or set up the engine with rollout_max_tokens or max_model_len."
             )
-        ids = self._truncate(given, resolution, len(target or ()))
+        prefix = source_prefix(resolution, profile.tokenizer)
+        ids = prefix + self._truncate(given, resolution, len(target or ()), len(prefix))
+        if resolution["src_lang"]:
+            ids = profile.tokenizer.languages.marked(ids, resolution["src_lang"])
         if not ids:
             raise InputError("The prompt is empty, and this model has nothing to start from. Give it some text.")
         source, history = (ids, self._decoder_prompt(given, resolution)) if profile.shape.has_encoder else (None, ids)
@@ -178,7 +184,7 @@ class Planner:
         )
         return Job(str(next(self._ids)), given.text, request, [*plan.notices, *given.notices, *remarks])
 
-    def _truncate(self, given: Input, resolution: Resolution, reserved: int) -> list[int]:
+    def _truncate(self, given: Input, resolution: Resolution, reserved: int, prefix: int) -> list[int]:
         profile, length = self._profile, resolution["truncate_prompt_tokens"]
         if length is None:
             return given.token_ids
@@ -189,7 +195,7 @@ class Planner:
                 else max(_prompt_room(resolution, profile.context) - reserved, 1)
             )
         side = resolution["truncation_side"] or profile.tokenizer.truncation_side
-        ids = profile.tokenizer.truncate(given.token_ids, length, side)
+        ids = profile.tokenizer.truncate(given.token_ids, length - prefix, side)
         if len(ids) < len(given.token_ids):
             given.notices.append(f"{TRUNCATION_NOTICE} on the {side}, from {len(given.token_ids)} tokens to {len(ids)}.")
         return ids

@@ -8,7 +8,10 @@ from typing import Any
 from samewise import models
 from samewise.backends.choice import choose_backend
 from samewise.checkpoint import Files, locate, read_config
+from samewise.checkpoint.adapter import CONFIG, base_of
+from samewise.checkpoint.locate import absent_parts, has_tokenizer
 from samewise.checkpoint.files import read_json, read_text
+from samewise.checkpoint.stores import WEIGHT_FILES
 from samewise.errors import InputError, LoadError, brief, suggestion
 from samewise.settings import Defaults, Layer
 from samewise.settings.fields import FIELDS, in_words, read_values
@@ -16,7 +19,7 @@ from samewise.settings.generation_file import check_token_ids, generation_keys, 
 from samewise.settings.layers import Rollout
 from samewise.settings.notices import changes
 from samewise.settings.resolve import resolve
-from samewise.text import NativeTokenizer, Tokenizer
+from samewise.text import Tokenizer, load_tokenizer_files
 
 _log = logging.getLogger("samewise")
 
@@ -30,12 +33,12 @@ class Profile:
     def __init__(self, model: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
         self._options = options
         override = read_values(options["override_generation_config"] or {})
-        self.files = locate(model, options["revision"])
+        self.files, self.adapter_files = _locate_with_adapter(model, options)
         self._config = read_config(self.files)
         model_type = self._config.get("model_type")
-        self.backend = choose_backend(
-            options["backend"], options["device"], model_type, is_known=models.is_known(model_type)
-        )
+        self.backend = choose_backend(options["backend"], options["device"], models.obstacle(self._config))
+        if self.adapter_files and self.backend.name == "transformers":
+            raise InputError("The transformers backend takes no adapter. Call merge_and_unload(), and save the model.")
         if options["quantization"] and self.backend.name != "cpu":
             raise InputError(
                 f"Only the cpu backend has int8, and this model runs on {self.backend.name}, {self.backend.reason}. "
@@ -50,6 +53,7 @@ class Profile:
             self.family = models.describe(self.files.name, self._config)
             self.shape = self.family.shape
         self.context = self._context()
+        self._check_files()
         tasks = self._config.get("task_specific_params")
         self.tasks = (
             {name: task for name, task in tasks.items() if isinstance(task, dict)} if isinstance(tasks, dict) else {}
@@ -67,12 +71,23 @@ class Profile:
     @cached_property
     def _tokenizer_files(self) -> Files:
         name, revision = self._options["tokenizer"], self._options["tokenizer_revision"]
-        return locate(name or self.files.name, revision) if name or revision else self.files
+        if name or revision:
+            return locate(name or self.files.name, revision)
+        # An adapter may come with tokens or a template of its own.
+        return self.adapter_files if self.adapter_files and has_tokenizer(self.adapter_files) else self.files
+
+    def _check_files(self) -> None:
+        """One error for all that is missing. What lacks only one part gets that part's own advice."""
+        has_none = not has_tokenizer(self._tokenizer_files)
+        if self.family and has_none and len(absent := absent_parts(self.files, self._tokenizer_files)) > 1:
+            raise self.files.missing(", and no ".join(absent))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         if self.family:
-            return NativeTokenizer(self._tokenizer_files, self.family.default_tokenizer)
+            is_own = self._tokenizer_files is self.files
+            named = self._config.get("tokenizer_class") if is_own else None
+            return load_tokenizer_files(self._tokenizer_files, self.family.default_tokenizer, named, insists=is_own and self.family.insists_on_tokenizer)
         from samewise.backends.transformers.loading import load_tokenizer
         from samewise.backends.transformers.tokenizer import TransformersTokenizer
 
@@ -85,7 +100,7 @@ class Profile:
 
     def fingerprint(self) -> str:
         """The revisions of all that it loads from."""
-        return "+".join(files.fingerprint() for files in dict.fromkeys([self.files, self._tokenizer_files]))
+        return "+".join(files.fingerprint() for files in dict.fromkeys([self.files, self._tokenizer_files, self.adapter_files]) if files)
 
     def log_defaults(self) -> None:
         for layer in self.defaults.inherited:
@@ -181,6 +196,24 @@ class Profile:
             notices=notices,
             rollout=Rollout(bool(length or options["max_model_len"]), length),
         )
+
+
+def _locate_with_adapter(model: str | os.PathLike[str], options: Mapping[str, Any]) -> tuple[Files, Files | None]:
+    files = locate(model, options["revision"])
+    has_weights = any(name.startswith(WEIGHT_FILES) for name in files.names)
+    if CONFIG not in files.names or ("config.json" in files.names and has_weights):
+        if CONFIG in files.names and not options["adapter"]:
+            _log.warning("%s holds a whole model, so its adapter is not applied. To apply it, name it as `adapter`.", files.name)
+        return files, options["adapter"] and locate(options["adapter"])
+    if options["adapter"]:
+        raise InputError(f"{files.name} is an adapter already. Give a whole model, or leave out `adapter`.")
+    base, revision = base_of(files)
+    try:
+        return locate(base, revision), files
+    except LoadError as error:
+        raise LoadError(
+            f"The adapter {files.name} is for {brief(base)}. {error} Or give the base as the model, and this as `adapter`."
+        ) from error
 
 
 def read_template(given: object) -> str:

@@ -1,6 +1,9 @@
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from typing import Any
 
+from samewise.backends.inventory import check_complete
+from samewise.checkpoint.adapter import Adapter
 from samewise.checkpoint.tensors import Tensors
 from samewise.frontend.profile import Profile
 from samewise.ops import Model
@@ -18,13 +21,16 @@ def open_runner(
         return TransformersRunner(
             profile.files.location, profile.files.revision, profile.shape, device=options["device"], **shared
         )
-    model, tensors = wrap(profile.family), Tensors(profile.files, profile.family.tensor_prefix)
-    if profile.backend.name == "torch":
-        from samewise.backends.torch import TorchRunner
+    prefix = profile.family.tensor_prefix
+    adapter = Adapter(profile.adapter_files, prefix) if profile.adapter_files else None
+    with closing(Tensors(profile.files, prefix, adapter)) as tensors:
+        check_complete(profile.files.name, profile.family, tensors)
+        model = wrap(profile.family)
+        if profile.backend.name == "torch":
+            from samewise.backends.torch import TorchRunner
 
-        return TorchRunner(model, tensors, device=options["device"], **shared)
-    from samewise.backends.cpu import CpuRunner
+            return TorchRunner(model, tensors, device=options["device"], **shared)
+        from samewise.backends.cpu import CpuRunner
 
-    return CpuRunner(
-        model, tensors, quantization=options["quantization"], screens=options["enable_vocabulary_screening"], **shared
-    )
+        screens = options["enable_vocabulary_screening"]
+        return CpuRunner(model, tensors, quantization=options["quantization"], screens=screens, **shared)

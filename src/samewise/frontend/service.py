@@ -33,6 +33,8 @@ _SCORE_SETTINGS = (
     "truncate_prompt_tokens",
     "truncation_side",
     "decoder_start_token_id",
+    "src_lang",
+    "tgt_lang",
 )
 
 

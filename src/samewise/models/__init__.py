@@ -6,39 +6,55 @@ from typing import Any
 from pydantic import ValidationError
 
 from samewise.errors import LoadError, brief
-from samewise.models.bart import Bart
+from samewise.models.bart import Bart, Mbart
 from samewise.models.family import Family
+from samewise.models.gemma import Gemma3
 from samewise.models.gpt2 import Gpt2
-from samewise.models.llama import Llama
-from samewise.models.t5 import T5
+from samewise.models.llama import Llama, Mistral
+from samewise.models.marian import M2m100, Marian, Pegasus
+from samewise.models.qwen import Qwen2, Qwen3
+from samewise.models.t5 import T5, Mt5, Umt5
 
-__all__ = ["Family", "describe", "is_known"]
+__all__ = ["Family", "describe", "obstacle"]
 
 _FAMILIES: dict[str, type[Family]] = {
     "bart": Bart,
+    "gemma3_text": Gemma3,
     "gpt2": Gpt2,
     "llama": Llama,
+    "m2m_100": M2m100,
+    "marian": Marian,
+    "mbart": Mbart,
+    "mistral": Mistral,
+    "mt5": Mt5,
+    "pegasus": Pegasus,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
     "t5": T5,
+    "umt5": Umt5,
 }
 
 
-def is_known(model_type: object) -> bool:
-    return isinstance(model_type, str) and model_type in _FAMILIES
+def obstacle(config: Mapping[str, Any]) -> str | None:
+    """What keeps the model off samewise's kernels, if anything."""
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in _FAMILIES:
+        return f"the model_type {brief(model_type)}"
+    key = _FAMILIES[model_type].unsupported(config)
+    return key and f"the model_type {model_type} with {key}={brief(config[key])}"
 
 
 def describe(name: str, config: Mapping[str, Any]) -> Family:
     """The model that this config.json describes."""
-    model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in _FAMILIES:
+    if lacking := obstacle(config):
         raise LoadError(
-            f"{name} has the model_type {brief(model_type)}, and this backend runs only "
-            f"{', '.join(_FAMILIES)}. Use the transformers backend."
+            f"{name} has {lacking}, and this backend runs only {', '.join(_FAMILIES)}. Use the transformers backend."
         )
     if isinstance(quantization := config.get("quantization_config"), dict):
         method = brief(quantization.get("quant_method"))
         raise LoadError(f"{name} is quantized with {method}, which samewise does not read. Use the original model.")
     try:
-        return _FAMILIES[model_type].model_validate(config)
+        return _FAMILIES[config["model_type"]].model_validate(config)
     except ValidationError as error:
         problem = error.errors()[0]
         where = f"{'.'.join(map(str, problem['loc']))} = {brief(problem['input'])}: " if problem["loc"] else ""

@@ -1,4 +1,6 @@
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import ClassVar, Self
 
 from pydantic import model_validator
@@ -14,6 +16,9 @@ _EPSILON = 1e-5
 class Bart(Family):
     tensor_prefix: ClassVar[str] = "model."
     default_tokenizer: ClassVar[str | None] = "RobertaTokenizer"
+    norms_first: ClassVar[bool] = False
+    """Whether a block's norm comes before it, with one more after the stack, or after its residual."""
+    norms_embedding: ClassVar[bool] = True
 
     vocab_size: Size = 50265
     max_position_embeddings: Size = 1024
@@ -40,57 +45,73 @@ class Bart(Family):
         return Shape(self.vocab_size, self.decoder_layers, heads, self.d_model // heads, positions, has_encoder=True)
 
     def encode(self, ops: Ops[T]) -> None:
-        x = self._embed(ops, "encoder")
-        heads = self.encoder_attention_heads
+        def attend(name: str, x: T) -> T:
+            q, k, v = self._project(ops, x, name, "qkv")
+            return ops.encoder_attention(q, k, v, heads=heads, scale=1 / math.sqrt(self.d_model // heads))
+
+        x, heads = self._embed(ops, "encoder"), self.encoder_attention_heads
         for layer in range(self.encoder_layers):
-            name = f"encoder.layers.{layer}"
-            q, k, v = self._project(ops, x, f"{name}.self_attn", "qkv")
-            h = ops.encoder_attention(q, k, v, heads=heads, scale=1 / math.sqrt(self.d_model // heads))
-            x = self._join(ops, x, h, f"{name}.self_attn")
-            x = self._feed_forward(ops, x, name, self.encoder_ffn_dim)
+            x = self._attention(ops, x, f"encoder.layers.{layer}.self_attn", attend)
+            x = self._feed_forward(ops, x, f"encoder.layers.{layer}", self.encoder_ffn_dim)
+        x = self._norm(ops, x, "encoder.layer_norm", self.norms_first)
         for layer in range(self.decoder_layers):
             k, v = self._project(ops, x, f"decoder.layers.{layer}.encoder_attn", "kv")
             ops.write_cache(layer, k, v)
 
     def decode(self, ops: Ops[T]) -> T:
-        x = self._embed(ops, "decoder")
-        scale = 1 / math.sqrt(self.shape.head_dim)
-        for layer in range(self.decoder_layers):
-            name = f"decoder.layers.{layer}"
-            q, k, v = self._project(ops, x, f"{name}.self_attn", "qkv")
+        def to_itself(layer: int, name: str, x: T) -> T:
+            q, k, v = self._project(ops, x, name, "qkv")
             ops.write_cache(layer, k, v)
-            x = self._join(ops, x, ops.paged_attention(q, layer, scale=scale), f"{name}.self_attn")
-            [q] = self._project(ops, x, f"{name}.encoder_attn", "q")
-            x = self._join(ops, x, ops.cross_attention(q, layer, scale=scale), f"{name}.encoder_attn")
-            x = self._feed_forward(ops, x, name, self.decoder_ffn_dim)
+            return ops.paged_attention(q, layer, scale=scale)
+
+        def to_source(layer: int, name: str, x: T) -> T:
+            [q] = self._project(ops, x, name, "q")
+            return ops.cross_attention(q, layer, scale=scale)
+
+        x, scale = self._embed(ops, "decoder"), 1 / math.sqrt(self.shape.head_dim)
+        for layer in range(self.decoder_layers):
+            x = self._attention(ops, x, f"decoder.layers.{layer}.self_attn", partial(to_itself, layer))
+            x = self._attention(ops, x, f"decoder.layers.{layer}.encoder_attn", partial(to_source, layer))
+            x = self._feed_forward(ops, x, f"decoder.layers.{layer}", self.decoder_ffn_dim)
         return x
 
     def logits(self, ops: Ops[T], hidden: T) -> T:
-        tied = _EMBEDDINGS if self.tie_word_embeddings else ()
-        return ops.linear(
-            hidden, Dense("lm_head", self.d_model, self.vocab_size, tied=tied, optional_bias="final_logits_bias")
-        )
+        head = Dense("lm_head", self.d_model, self.vocab_size, tied=self._tied("lm_head"), optional_bias="final_logits_bias")
+        return ops.linear(self._norm(ops, hidden, "decoder.layer_norm", self.norms_first), head)
+
+    def _tied(self, name: str) -> tuple[str, ...]:
+        return _EMBEDDINGS if self.tie_word_embeddings else () if name == "lm_head" else ("shared",)
+
+    def _add_positions(self, ops: Ops[T], x: T, name: str) -> T:
+        table = Dense(name, self.d_model, self.max_position_embeddings + _POSITION_OFFSET)
+        return ops.add_positions(x, table, offset=_POSITION_OFFSET)
 
     def _embed(self, ops: Ops[T], stack: str) -> T:
-        tied = _EMBEDDINGS if self.tie_word_embeddings else ("shared",)
-        tokens = Dense(f"{stack}.embed_tokens", self.d_model, self.vocab_size, tied=tied)
-        positions = Dense(f"{stack}.embed_positions", self.d_model, self.max_position_embeddings + _POSITION_OFFSET)
+        tokens = Dense(name := f"{stack}.embed_tokens", self.d_model, self.vocab_size, tied=self._tied(name))
         x = ops.embed(tokens, scale=math.sqrt(self.d_model) if self.scale_embedding else 1.0)
-        x = ops.add_positions(x, positions, offset=_POSITION_OFFSET)
-        return ops.layer_norm(x, f"{stack}.layernorm_embedding", _EPSILON)
+        x = self._add_positions(ops, x, f"{stack}.embed_positions")
+        return self._norm(ops, x, f"{stack}.layernorm_embedding", self.norms_embedding)
+
+    def _attention(self, ops: Ops[T], x: T, name: str, attend: Callable[[str, T], T]) -> T:
+        h = attend(name, self._norm(ops, x, f"{name}_layer_norm", self.norms_first))
+        x = ops.linear(h, Dense(f"{name}.out_proj", self.d_model, self.d_model, bias=True), residual=x)
+        return self._norm(ops, x, f"{name}_layer_norm", not self.norms_first)
+
+    def _feed_forward(self, ops: Ops[T], x: T, name: str, inner: int) -> T:
+        h = self._norm(ops, x, f"{name}.final_layer_norm", self.norms_first)
+        h = ops.linear(h, Dense(f"{name}.fc1", self.d_model, inner, bias=True), activation=ACTIVATIONS[self.activation_function])
+        x = ops.linear(h, Dense(f"{name}.fc2", inner, self.d_model, bias=True), residual=x)
+        return self._norm(ops, x, f"{name}.final_layer_norm", not self.norms_first)
+
+    def _norm(self, ops: Ops[T], x: T, name: str, is_here: bool) -> T:
+        return ops.layer_norm(x, name, _EPSILON) if is_here else x
 
     def _project(self, ops: Ops[T], x: T, name: str, parts: str) -> list[T]:
         return [
             *ops.project(x, *(Dense(f"{name}.{part}_proj", self.d_model, self.d_model, bias=True) for part in parts))
         ]
 
-    def _join(self, ops: Ops[T], x: T, attended: T, name: str) -> T:
-        x = ops.linear(attended, Dense(f"{name}.out_proj", self.d_model, self.d_model, bias=True), residual=x)
-        return ops.layer_norm(x, f"{name}_layer_norm", _EPSILON)
 
-    def _feed_forward(self, ops: Ops[T], x: T, name: str, inner: int) -> T:
-        h = ops.linear(
-            x, Dense(f"{name}.fc1", self.d_model, inner, bias=True), activation=ACTIVATIONS[self.activation_function]
-        )
-        x = ops.linear(h, Dense(f"{name}.fc2", inner, self.d_model, bias=True), residual=x)
-        return ops.layer_norm(x, f"{name}.final_layer_norm", _EPSILON)
+class Mbart(Bart):
+    default_tokenizer: ClassVar[str | None] = "MBartTokenizer"
+    norms_first: ClassVar[bool] = True

@@ -1,5 +1,6 @@
 from abc import abstractmethod
-from typing import Annotated, ClassVar
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
@@ -38,6 +39,13 @@ class Family(BaseModel):
     """What a checkpoint's names may or may not start with."""
     default_tokenizer: ClassVar[str | None] = None
     """transformers' tokenizer class, where the model's files name none."""
+    insists_on_tokenizer: ClassVar[bool] = False
+    """Whether transformers takes that class whatever the files name."""
+
+    @classmethod
+    def unsupported(cls, config: Mapping[str, Any]) -> str | None:
+        """A key whose value transformers can run, and this file cannot."""
+        return None
 
     @property
     @abstractmethod

@@ -1,5 +1,7 @@
 import math
-from typing import Any, ClassVar, Self
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
@@ -10,6 +12,8 @@ from samewise.ops import Dense, Ops, Shape, T
 
 class Llama(Family):
     tensor_prefix: ClassVar[str] = "model."
+    default_positions: ClassVar[int] = 2048
+    norms_heads: ClassVar[bool] = False
 
     vocab_size: Size = 32000
     hidden_size: Size = 4096
@@ -28,7 +32,7 @@ class Llama(Family):
     @model_validator(mode="before")
     @classmethod
     def _gather(cls, config: dict[str, Any]) -> dict[str, Any]:
-        return {**config, "rope_parameters": gather_rope_parameters(config, default_positions=2048)}
+        return {**config, "rope_parameters": gather_rope_parameters(config, default_positions=cls.default_positions)}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -47,36 +51,91 @@ class Llama(Family):
         x = ops.embed(self._vocabulary("embed_tokens", tied="lm_head"))
         angles = ops.angles(self.rope_parameters.rotary(self.shape.head_dim))
         for layer in range(self.num_hidden_layers):
-            x = self._attention(ops, x, layer, angles)
-            x = self._feed_forward(ops, x, layer)
+            x = self._attention(ops, self._norm(ops, x, f"layers.{layer}.input_layernorm"), layer, angles, residual=x)
+            h = self._norm(ops, x, f"layers.{layer}.post_attention_layernorm")
+            x = self._feed_forward(ops, h, layer, residual=x)
         return x
 
     def logits(self, ops: Ops[T], hidden: T) -> T:
-        hidden = ops.rms_norm(hidden, "norm", self.rms_norm_eps)
-        return ops.linear(hidden, self._vocabulary("lm_head", tied="embed_tokens"))
+        return ops.linear(self._norm(ops, hidden, "norm"), self._vocabulary("lm_head", tied="embed_tokens"))
 
-    def _attention(self, ops: Ops[T], x: T, layer: int, angles: T) -> T:
-        def dense(name: str, inputs: int, outputs: int) -> Dense:
-            return Dense(f"layers.{layer}.self_attn.{name}_proj", inputs, outputs, self.attention_bias)
+    def _attention(self, ops: Ops[T], x: T, layer: int, angles: T, residual: T | None) -> T:
+        def dense(part: str, inputs: int, outputs: int) -> Dense:
+            return Dense(f"{name}.{part}_proj", inputs, outputs, self._has_bias(part))
 
-        width, head_dim = self.hidden_size, self.shape.head_dim
-        queries, keys = self.num_attention_heads * head_dim, self.shape.key_heads * head_dim
-        h = ops.rms_norm(x, f"layers.{layer}.input_layernorm", self.rms_norm_eps)
-        q, k, v = ops.project(h, dense("q", width, queries), dense("k", width, keys), dense("v", width, keys))
+        name, width, shape = f"layers.{layer}.self_attn", self.hidden_size, self.shape
+        queries, keys = self.num_attention_heads * shape.head_dim, shape.key_heads * shape.head_dim
+        q, k, v = ops.project(x, dense("q", width, queries), dense("k", width, keys), dense("v", width, keys))
+        if self.norms_heads:
+            q = self._norm(ops, q, f"{name}.q_norm", self.num_attention_heads)
+            k = self._norm(ops, k, f"{name}.k_norm", shape.key_heads)
         ops.write_cache(layer, ops.rope(k, angles), v)
-        h = ops.paged_attention(ops.rope(q, angles), layer, scale=1 / math.sqrt(head_dim))
-        return ops.linear(h, dense("o", queries, width), residual=x)
+        h = ops.paged_attention(ops.rope(q, angles), layer, scale=self._scale(), window=self._window(layer))
+        return ops.linear(h, dense("o", queries, width), residual=residual)
 
-    def _feed_forward(self, ops: Ops[T], x: T, layer: int) -> T:
-        def dense(name: str, inputs: int, outputs: int) -> Dense:
-            return Dense(f"layers.{layer}.mlp.{name}_proj", inputs, outputs, self.mlp_bias)
+    def _feed_forward(self, ops: Ops[T], x: T, layer: int, residual: T | None) -> T:
+        def dense(part: str, inputs: int, outputs: int) -> Dense:
+            return Dense(f"layers.{layer}.mlp.{part}_proj", inputs, outputs, self._has_bias(part))
 
         width, inner = self.hidden_size, self.intermediate_size
-        h = ops.rms_norm(x, f"layers.{layer}.post_attention_layernorm", self.rms_norm_eps)
         h = ops.linear(
-            h, dense("gate", width, inner), activation=ACTIVATIONS[self.hidden_act], times=dense("up", width, inner)
+            x, dense("gate", width, inner), activation=ACTIVATIONS[self.hidden_act], times=dense("up", width, inner)
         )
-        return ops.linear(h, dense("down", inner, width), residual=x)
+        return ops.linear(h, dense("down", inner, width), residual=residual)
+
+    def _norm(self, ops: Ops[T], x: T, name: str, heads: int = 1) -> T:
+        return ops.rms_norm(x, name, self.rms_norm_eps, heads=heads)
+
+    def _has_bias(self, part: str) -> bool:
+        return self.attention_bias if part in ("q", "k", "v", "o") else self.mlp_bias
+
+    def _scale(self) -> float:
+        return 1 / math.sqrt(self.shape.head_dim)
+
+    def _window(self, layer: int) -> int | None:
+        return None
 
     def _vocabulary(self, name: str, tied: str) -> Dense:
         return Dense(name, self.hidden_size, self.vocab_size, tied=(tied,) if self.tie_word_embeddings else ())
+
+
+class Mistral(Llama):
+    default_tokenizer: ClassVar[str | None] = "TokenizersBackend"
+    insists_on_tokenizer: ClassVar[bool] = True
+    default_positions: ClassVar[int] = 1 << 17
+
+    intermediate_size: Size = 14336
+    num_key_value_heads: Count | None = 8
+    sliding_window: Size | None = 4096
+
+    @classmethod
+    def unsupported(cls, config: Mapping[str, Any]) -> str | None:
+        return "layer_types" if "layer_types" in config else None  # transformers then runs another family.
+
+    def _has_bias(self, part: str) -> bool:
+        return False
+
+    def _window(self, layer: int) -> int | None:
+        return self.sliding_window
+
+
+class PartlySliding(Llama):
+    """Some layers have a window: those that `layer_types` names, or else those of the family's rule."""
+
+    sliding_window: Size | None = 4096
+    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
+
+    @model_validator(mode="after")
+    def _check_types(self) -> Self:
+        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types needs an entry for each layer")
+        return self
+
+    @abstractmethod
+    def _slides_by_rule(self, layer: int) -> bool: ...
+
+    def _slides(self, layer: int) -> bool:
+        return self.layer_types[layer] == "sliding_attention" if self.layer_types else self._slides_by_rule(layer)
+
+    def _window(self, layer: int) -> int | None:
+        return self.sliding_window if self._slides(layer) else None

@@ -1,10 +1,10 @@
-"""T5 v1.0, v1.1 and Flan."""
+"""T5 v1.0, v1.1 and Flan; mT5 and umT5."""
 
 from functools import cache
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from samewise.exact import log
 from samewise.models.family import ACTIVATIONS, ActivationName, Count, Epsilon, Family, Size
@@ -15,6 +15,8 @@ _EMBEDDINGS = ("shared", "encoder.embed_tokens", "decoder.embed_tokens")
 
 class T5(Family):
     default_tokenizer: ClassVar[str | None] = "T5Tokenizer"
+    has_bias_in_each_layer: ClassVar[bool] = False
+    other_defaults: ClassVar[dict[str, Any]] = {}
 
     vocab_size: Size = 32128
     d_model: Size = 512
@@ -35,6 +37,7 @@ class T5(Family):
     @classmethod
     def _derive(cls, config: dict[str, Any]) -> dict[str, Any]:
         """What older files leave implicit. transformers 5 writes these out, and always says that the head is tied."""
+        config = cls.other_defaults | config
         feed_forward = str(config.get("feed_forward_proj", "relu"))
         return {
             "dense_act_fn": "gelu_new" if feed_forward == "gated-gelu" else feed_forward.removeprefix("gated-"),
@@ -64,11 +67,10 @@ class T5(Family):
 
     def encode(self, ops: Ops[T]) -> None:
         x = ops.embed(self._embedding("encoder"))
-        bias = self._bias("encoder")
         for layer in range(self.num_layers):
             name = f"encoder.block.{layer}.layer"
             q, k, v = self._project(ops, self._norm(ops, x, f"{name}.0"), f"{name}.0.SelfAttention", "qkv")
-            h = ops.encoder_attention(q, k, v, heads=self.num_heads, scale=1.0, bias=bias)
+            h = ops.encoder_attention(q, k, v, heads=self.num_heads, scale=1.0, bias=self._bias("encoder", layer))
             x = ops.linear(h, self._output(f"{name}.0.SelfAttention"), residual=x)
             x = self._feed_forward(ops, x, f"{name}.1")
         x = ops.rms_norm(x, "encoder.final_layer_norm", self.layer_norm_epsilon)
@@ -78,12 +80,11 @@ class T5(Family):
 
     def decode(self, ops: Ops[T]) -> T:
         x = ops.embed(self._embedding("decoder"))
-        bias = self._bias("decoder")
         for layer in range(self.shape.layers):
             name = f"decoder.block.{layer}.layer"
             q, k, v = self._project(ops, self._norm(ops, x, f"{name}.0"), f"{name}.0.SelfAttention", "qkv")
             ops.write_cache(layer, k, v)
-            h = ops.paged_attention(q, layer, scale=1.0, bias=bias)
+            h = ops.paged_attention(q, layer, scale=1.0, bias=self._bias("decoder", layer))
             x = ops.linear(h, self._output(f"{name}.0.SelfAttention"), residual=x)
 
             [q] = self._project(ops, self._norm(ops, x, f"{name}.1"), f"{name}.1.EncDecAttention", "q")
@@ -120,12 +121,28 @@ class T5(Family):
         head = ("lm_head",) if self.scale_decoder_outputs else ()
         return Dense(f"{stack}.embed_tokens", self.d_model, self.vocab_size, tied=_EMBEDDINGS + head)
 
-    def _bias(self, stack: str) -> RelativeBias:
+    def _bias(self, stack: str, layer: int) -> RelativeBias:
         buckets = self.relative_attention_num_buckets
         by_distance = relative_buckets(buckets, self.relative_attention_max_distance, both_ways=stack == "encoder")
         return RelativeBias(
-            f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias", buckets, self.num_heads, by_distance
+            f"{stack}.block.{layer if self.has_bias_in_each_layer else 0}.layer.0.SelfAttention.relative_attention_bias", buckets, self.num_heads, by_distance
         )
+
+
+class Mt5(T5):
+    other_defaults: ClassVar[dict[str, Any]] = {"vocab_size": 250112, "d_ff": 1024, "num_layers": 8, "num_heads": 6, "feed_forward_proj": "gated-gelu"}
+
+    @field_validator("scale_decoder_outputs")
+    @classmethod
+    def _never_scale(cls, _: bool) -> bool:
+        return False
+
+
+class Umt5(T5):
+    default_tokenizer: ClassVar[str | None] = "TokenizersBackend"
+    insists_on_tokenizer: ClassVar[bool] = True
+    has_bias_in_each_layer: ClassVar[bool] = True
+    other_defaults: ClassVar[dict[str, Any]] = Mt5.other_defaults
 
 
 @cache

@@ -98,6 +98,10 @@ GROUPS: dict[str, list[Field]] = {
         Field("logprobs_mode", _LOGPROBS_MODES, "raw_logprobs",
               "Of the model's logits, of those over the temperature, or of the scores after every rule."),
     ],
+    "Languages": [
+        Field("src_lang", Text(32), None, "The source's code, for mBART, M2M100 and NLLB. Unset: the tokenizer's."),
+        Field("tgt_lang", Text(32), None, "The code to translate into, for those and for Marian with several targets."),
+    ],
     "Token ids": [
         Field("eos_token_id", _IDS, None, "The tokens that end an output."),
         Field("bos_token_id", TokenId(), None, "Starts the decoder if decoder_start_token_id is unset."),
@@ -139,7 +143,7 @@ FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
     "output_kind": ((), "Use LLM.stream for pieces."),
     "guided_decoding": ((), "Use structured_outputs."),
     "extra_args": (({},), "Leave it out."),
-    "lora_request": ((), "Merge the adapter into the model."),
+    "lora_request": ((), "Give the adapter as the option `adapter`."),
     "tokenization_kwargs": (({},), "Use truncate_prompt_tokens, or pass token ids."),
     "spaces_between_special_tokens": ((True,), "Leave it out."),
     "truncation": ((False,), "Use truncate_prompt_tokens=-1."),

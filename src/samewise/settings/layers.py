@@ -8,7 +8,7 @@ from samewise.settings.fields import FIELDS, TOKEN_FIELDS
 
 Source = Literal["request", "override", "model", "default"]
 Use = Literal["text", "chat", "file"]
-"""A batch file or a pipeline is for whole texts, which the usual default would cut."""
+"""A batch file is for whole texts, which the usual default would cut."""
 
 # What each system does differently from samewise. A max_tokens of None is the rest of the context.
 SYSTEMS: dict[str, dict[Use, dict[str, Any]]] = {

@@ -15,6 +15,7 @@ _DTYPES |= {f"torch.{name}": name for name in ("float32", "bfloat16", "float16")
 # These shape what a request means; `explain` needs no others.
 MEANING_OPTIONS = [
     Field("revision", Text(), None, "A branch, tag or commit on the hub."),
+    Field("adapter", Text(words="a hub id or a folder"), None, "A PEFT LoRA adapter, merged as the model loads."),
     Field("tokenizer", Text(words="a hub id or a folder"), None, "Take the tokenizer from another hub id or folder."),
     Field("tokenizer_revision", Text(), None, "The revision of that tokenizer."),
     Field("chat_template", Text(1 << 20), None, "A Jinja template, or its file, in place of the model's."),
@@ -64,11 +65,11 @@ _LACKING: dict[str, tuple[Any, str]] = {
     "pipeline_parallel_size": (1, "samewise has no pipeline parallelism. Run one engine for each machine."),
     "trust_remote_code": (False, "samewise never runs a model's own code. Leave it out."),
     "skip_tokenizer_init": (False, "samewise needs a tokenizer. Name one with `tokenizer`."),
-    "enable_lora": (False, "samewise has no adapters. Merge the adapter into the model."),
+    "enable_lora": (False, "samewise does not switch adapters. Give one as `adapter`."),
     "hf_overrides": ({}, "samewise reads config.json as it is. Edit a copy of the model."),
     "hf_token": (None, "samewise takes the hub's login. Set HF_TOKEN, or run `hf auth login`."),
     "tokenizer_mode": ("auto", "samewise has one tokenizer. Leave it out."),
-    "load_format": ("auto", "samewise reads safetensors only. Leave it out."),
+    "load_format": ("auto", "samewise finds the format itself. Leave it out."),
 }
 
 
@@ -96,3 +97,8 @@ def read_options(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     if values["rollout"] and given.get("logprobs_mode") is None:
         values["logprobs_mode"] = "temperature_logprobs"
     return values, [f"These options of vLLM have no effect in samewise: {', '.join(idle)}."] if idle else []
+
+
+def is_option(name: str) -> bool:
+    """Of the engine's, and not a request's setting as well."""
+    return name in (*OPTIONS, *_HARMLESS, *_LACKING) and name not in BY_ANY_NAME

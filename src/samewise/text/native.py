@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from tokenizers import Encoding, models
 
 from samewise.checkpoint import Files
-from samewise.checkpoint.files import read_text
 from samewise.errors import brief
 from samewise.text import pipelines
+from samewise.text.config import Config, common_arguments
 from samewise.text.tokenizer import Tokenizer
 
 _log = logging.getLogger("samewise")
@@ -17,8 +17,8 @@ _LONG_TEXT = 10_000
 class NativeTokenizer(Tokenizer):
     """Runs on the `tokenizers` library alone."""
 
-    def __init__(self, files: Files, default_class: str | None = None) -> None:
-        self._pipeline, config = pipelines.build(files, default_class)
+    def __init__(self, files: Files, config: Config, class_name: str | None) -> None:
+        self._pipeline, config = pipelines.build(files, config, class_name)
         if unknown := config.get("unknown_class"):
             _log.warning(
                 "%s names the class %s, which samewise lacks: its tokenizer.json runs as stored.",
@@ -32,10 +32,8 @@ class NativeTokenizer(Tokenizer):
             special_ids={
                 number for number, token in self._pipeline.get_added_tokens_decoder().items() if token.special
             },
-            special_tokens={role: pipelines.token_text(config[role]) for role in pipelines.ROLES if config.get(role)},
-            truncation_side="left" if config.get("truncation_side") == "left" else "right",
             cleans_up=bool(config.get("clean_up_tokenization_spaces") and may_clean_up),
-            chat_template=_chat_template(files, config.get("chat_template")),
+            **common_arguments(files, config),
         )
 
     def __len__(self) -> int:
@@ -70,12 +68,3 @@ class NativeTokenizer(Tokenizer):
     def _id_of(self, piece: str) -> int | None:
         number: int | None = self._pipeline.token_to_id(piece)
         return number
-
-
-def _chat_template(files: Files, configured: object) -> str | None:
-    if "chat_template.jinja" in files.names:
-        return read_text(files.path("chat_template.jinja"))
-    if isinstance(configured, list):
-        named = (entry for entry in configured if isinstance(entry, dict) and entry.get("name") == "default")
-        configured = next(named, {}).get("template")
-    return configured if isinstance(configured, str) else None

@@ -5,18 +5,20 @@ transformers' tokenizer classes keep that file's vocabulary and put steps of the
 
 import base64
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from samewise.checkpoint import Files
 from samewise.errors import LoadError
+from samewise.text import pieces
+from samewise.text.config import ROLES, Config, added_tokens, token_text
+from samewise.text.languages import MBART, MBART50
 
-Config = Mapping[str, Any]
-
-ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def _state(step: Any) -> dict[str, Any]:
@@ -60,117 +62,157 @@ def _llama(stored: Tokenizer, config: Config) -> Tokenizer:
     return tokenizer
 
 
-def _t5(stored: Tokenizer, config: Config) -> Tokenizer:
-    tokenizer = Tokenizer(stored.model)
-    normalizer = _state(stored.normalizer)
-    for step in normalizer.get("normalizers", [normalizer]):
-        if step.get("type") == "Precompiled":
-            tokenizer.normalizer = normalizers.Precompiled(base64.b64decode(step["precompiled_charsmap"]))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
-    tokenizer.decoder = decoders.Metaspace()
-    eos = stored.token_to_id(token_text(config["eos_token"]))
-    tokenizer.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", eos)])
+def _qwen(stored: Tokenizer, config: Config) -> Tokenizer:
+    tokenizer = _gpt2(stored, config)
+    tokenizer.normalizer = normalizers.NFC()
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")), use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated"), to_bytes])
     return tokenizer
+
+
+def _gemma(stored: Tokenizer, config: Config) -> Tokenizer:
+    tokenizer = _llama(stored, {"add_prefix_space": False})
+    tokenizer.model.unk_token = token_text(config["unk_token"])
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    return tokenizer
+
+
+def _precompiled(stored: Tokenizer) -> list[Any]:
+    normalizer = _state(stored.normalizer)
+    steps = (step for step in normalizer.get("normalizers", [normalizer]) if step.get("type") == "Precompiled")
+    return [normalizers.Precompiled(base64.b64decode(step["precompiled_charsmap"])) for step in steps][:1]
+
+
+def _spaces(into: str) -> Any:
+    return normalizers.Replace(Regex(" {2,}"), into)
+
+
+def _by_pieces(stored: Tokenizer, cleaning: list[Any], *, splits_first: bool) -> Tokenizer:
+    tokenizer = Tokenizer(stored.model)
+    tokenizer.normalizer = normalizers.Sequence(cleaning)
+    first = [pre_tokenizers.WhitespaceSplit()] * splits_first
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*first, pre_tokenizers.Metaspace()])
+    tokenizer.decoder = decoders.Metaspace()
+    return tokenizer
+
+
+def _t5(stored: Tokenizer, config: Config) -> Tokenizer:
+    return _by_pieces(stored, _precompiled(stored), splits_first=True)
+
+
+def _pegasus(stored: Tokenizer, config: Config) -> Tokenizer:
+    first = _precompiled(stored) or [normalizers.Replace("\n", " ")]
+    return _by_pieces(stored, [*first, _spaces(" ")], splits_first=False)
+
+
+def _mbart(stored: Tokenizer, config: Config) -> Tokenizer:
+    return _by_pieces(stored, [*_precompiled(stored), normalizers.Strip(left=False), _spaces("▁")], splits_first=True)
+
+
+def _mbart50(stored: Tokenizer, config: Config) -> Tokenizer:
+    return _by_pieces(stored, [*_precompiled(stored), normalizers.Strip(left=False), _spaces(" ")], splits_first=False)
+
+
+def _nllb(stored: Tokenizer, config: Config) -> Tokenizer:
+    stored.model.dropout, stored.model.fuse_unk, stored.model.byte_fallback = None, True, False
+    stored.model.unk_token, first = token_text(config["unk_token"]), _precompiled(stored)
+    return _by_pieces(stored, first and [*first, _spaces(" ")], splits_first=False)
 
 
 class _Class(NamedTuple):
     build: Callable[[Tokenizer, Config], Tokenizer]
     defaults: Config
+    frame: tuple[str, ...] = ()
+    """The settings whose tokens it puts around the text, which is $A. Without any, the file decides."""
+    arrange: pieces.Arrange = pieces.as_they_are
 
 
-_ROBERTA = _Class(_roberta, dict(zip(ROLES, ("<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"), strict=True)))
+_FAIRSEQ = dict(zip(ROLES, ("<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"), strict=True))
+_ROBERTA = _Class(_roberta, _FAIRSEQ)
+_ENDS = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
+_T5 = _Class(_t5, {**_ENDS, "extra_ids": 100}, ("$A", "eos_token"), pieces.for_t5)
+_CODE_FIRST, _CODE_LAST = ("src_lang", "$A", "eos_token"), ("$A", "eos_token", "src_lang")
 _CLASSES = {
     "BartTokenizer": _ROBERTA,
     "RobertaTokenizer": _ROBERTA,
     "GPT2Tokenizer": _Class(_gpt2, dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")),
+    "Qwen2Tokenizer": _Class(_qwen, dict.fromkeys(("pad_token", "eos_token", "unk_token"), "<|endoftext|>")),
     "LlamaTokenizer": _Class(_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
-    "T5Tokenizer": _Class(_t5, {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>", "extra_ids": 100}),
+    "GemmaTokenizer": _Class(_gemma, {f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")}),
+    "T5Tokenizer": _T5,
+    "MT5Tokenizer": _T5,
+    "PegasusTokenizer": _Class(
+        _pegasus, {**_ENDS, "mask_token": "<mask_2>", "mask_token_sent": "<mask_1>"}, _T5.frame, pieces.for_pegasus
+    ),
+    "MBartTokenizer": _Class(
+        _mbart, {**_FAIRSEQ, "src_lang": "en_XX", "class_tokens": MBART}, _CODE_LAST, pieces.for_mbart
+    ),
+    "MBart50Tokenizer": _Class(
+        _mbart50, {**_FAIRSEQ, "src_lang": "en_XX", "class_tokens": MBART50}, _CODE_FIRST, pieces.for_mbart
+    ),
+    "NllbTokenizer": _Class(_nllb, {**_FAIRSEQ, "src_lang": "eng_Latn"}, _CODE_FIRST, pieces.for_fairseq),
 }
 _AS_STORED = _Class(lambda stored, config: stored, {})
 _GENERIC_NAMES = (None, "PreTrainedTokenizer", "TokenizersBackend")
 
 
-def build(files: Files, default_class: str | None) -> tuple[Tokenizer, Config]:
+def build(files: Files, given: Config, name: str | None) -> tuple[Tokenizer, Config]:
     """The pipeline, and the tokenizer's settings with its class's defaults filled in."""
-    config = files.read_json("tokenizer_config.json") or {}
-    if "added_tokens_decoder" not in config:
-        config |= files.read_json("special_tokens_map.json") or {}
-    stored = _read(files)
-    if stored.truncation:
-        config.setdefault("truncation_side", stored.truncation["direction"])
-    # The Trainer saves whatever its last call had switched on.
-    stored.no_truncation()
-    stored.no_padding()
-
-    name = config.get("tokenizer_class") or default_class
-    name = name and str(name).removesuffix("Fast")
-    if name == "LlamaTokenizer" and "ByteLevel" in json.dumps([_state(stored.pre_tokenizer), _state(stored.decoder)]):
-        name = None  # transformers too takes this for a mislabelled file.
-    if name not in _CLASSES and name not in _GENERIC_NAMES:
-        config["unknown_class"] = name
     kind = _CLASSES.get(name or "", _AS_STORED)
-    config = {**kind.defaults, **config}
     try:
-        added = list(_added_tokens(stored, config))
+        stored = _read(files, kind, _filled(kind, given))
+        if name == "LlamaTokenizer" and "ByteLevel" in json.dumps([_state(stored.pre_tokenizer), _state(stored.decoder)]):
+            kind = _AS_STORED  # transformers too takes this for a mislabelled file.
+        config = _filled(kind, given)
+        if name not in _CLASSES and name not in _GENERIC_NAMES:
+            config["unknown_class"] = name
+        if stored.truncation:
+            config.setdefault("truncation_side", stored.truncation["direction"])
+        # The Trainer saves whatever its last call had switched on.
+        stored.no_truncation()
+        stored.no_padding()
+        added = list(added_tokens(stored.get_added_tokens_decoder(), config))
         tokenizer = kind.build(stored, config)
         tokenizer.add_tokens(added)
+        _put_frame(tokenizer, config, kind.frame, has_own="tokenizer.json" in files.names)
     except (TypeError, ValueError, KeyError, AttributeError) as error:
         raise files.damaged("tokenizer_config.json", error) from error
     tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
     return tokenizer, config
 
 
-def _read(files: Files) -> Tokenizer:
+def _filled(kind: _Class, given: Config) -> dict[str, Any]:
+    config = {**kind.defaults, **{name: value for name, value in given.items() if value or name != "src_lang"}}
+    if kind.arrange is pieces.for_pegasus:
+        config["class_tokens"] = pieces.pegasus_tokens(config)
+    return config
+
+
+def _put_frame(tokenizer: Tokenizer, config: Config, frame: tuple[str, ...], *, has_own: bool) -> None:
+    if frame == _CODE_FIRST and config.get("legacy_behaviour"):
+        frame = _CODE_LAST
+    if not (frame or has_own):
+        frame = (*["bos_token"] * bool(config.get("add_bos_token")), "$A", *["eos_token"] * bool(config.get("add_eos_token")))
+    if len(frame) > 1:
+        specials = [(role, tokenizer.token_to_id(token_text(config[role]))) for role in frame if role != "$A"]
+        tokenizer.post_processor = processors.TemplateProcessing(single=list(frame), special_tokens=specials)
+
+
+def _read(files: Files, kind: _Class, config: Config) -> Tokenizer:
     if "tokenizer.json" in files.names:
         names = ["tokenizer.json"]
     elif {"vocab.json", "merges.txt"} <= files.names:
         names = ["vocab.json", "merges.txt"]
+    elif (file := pieces.find_file(files)) and kind is not _AS_STORED:
+        return pieces.convert(files, file, kind.arrange, config)
     else:
-        found = (
-            "only a SentencePiece file, without tokenizer.json"
-            if {"spiece.model", "tokenizer.model"} & files.names
-            else "no tokenizer"
-        )
         raise LoadError(
-            f"{files.name} has {found}. Call the tokenizer's save_pretrained() on that folder, "
-            "or name the base model with the option `tokenizer`."
+            f"{files.name} has {'no tokenizer_class for its SentencePiece file' if file else 'no tokenizer'}. "
+            "Call the tokenizer's save_pretrained() on that folder, or name the base model with the option `tokenizer`."
         )
     paths = [str(files.path(name)) for name in names]
     try:
         return Tokenizer.from_file(*paths) if len(paths) == 1 else _gpt2(Tokenizer(models.BPE.from_file(*paths)), {})
     except Exception as error:  # The library raises nothing narrower.
         raise files.damaged(names[0], error) from error
-
-
-def token_text(token: str | Config) -> str:
-    return token if isinstance(token, str) else str(token["content"])
-
-
-def _added_token(token: str | Config, **overrides: bool) -> AddedToken:
-    flags = {} if isinstance(token, str) else {flag: token[flag] for flag in _FLAGS if flag in token}
-    return AddedToken(token_text(token), **{**flags, **overrides})
-
-
-def _added_tokens(stored: Tokenizer, config: Config) -> Iterator[AddedToken]:
-    """In the order of their ids, then the special tokens that only the settings name."""
-    if "added_tokens_decoder" in config:
-        listed = {int(number): _added_token(token) for number, token in config["added_tokens_decoder"].items()}
-    else:
-        listed = stored.get_added_tokens_decoder()
-    named = [config[role] for role in ROLES if config.get(role)]
-    named += [value for key, value in config.items() if key.endswith("_token") and isinstance(value, str)]
-    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
-    if isinstance(extra, dict):
-        named, extra = [*named, *extra.values()], []
-    extra = [*extra, *(f"<extra_id_{i}>" for i in range(min(config.get("extra_ids", 0), 10_000)))]
-
-    always_special = set(map(token_text, named))
-    seen = set()
-    for token in [
-        *(listed[number] for number in sorted(listed)),
-        *(_added_token(token, special=True) for token in named + extra),
-    ]:
-        if token.content not in seen:
-            seen.add(token.content)
-            token.special |= token.content in always_special
-            yield token

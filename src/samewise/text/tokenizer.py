@@ -2,6 +2,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence, Set
 from functools import cached_property, lru_cache
 
+from samewise.text.languages import Languages
 from samewise.text.spelling import piece_bytes
 
 _CLEAN_UPS = [(" " + ending, ending) for ending in ".?!,"] + [(" ' ", "'")]
@@ -18,6 +19,9 @@ def clean_up(text: str) -> str:
 class Tokenizer(ABC):
     """Gives the ids and the text that transformers' tokenizer gives."""
 
+    strips_text = False
+    """Whether its decoding may drop a space that the next token would bring back, as Marian's does."""
+
     def __init__(
         self,
         *,
@@ -26,7 +30,9 @@ class Tokenizer(ABC):
         truncation_side: str,
         cleans_up: bool,
         chat_template: str | None,
+        model_max_length: int | None,
     ) -> None:
+        self.model_max_length = model_max_length
         self.special_ids, self.special_tokens_map = frozenset(special_ids), special_tokens
         self.truncation_side, self.cleans_up, self.chat_template = truncation_side, cleans_up, chat_template
         self.bos_token, self.eos_token, self.pad_token, self.unk_token = roles = [
@@ -60,7 +66,20 @@ class Tokenizer(ABC):
 
     def hides_an_ending(self, token_ids: Sequence[int]) -> bool:
         """Whether these tokens would read differently with more after them."""
-        return False
+        if not self.strips_text:
+            return False
+        anchor, join = self._anchor[0], self.join_after_text
+        return join([*token_ids, *anchor]) != join(token_ids) + join(anchor)
+
+    def encode_target(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """For a text that the decoder reads."""
+        return self.encode(text, add_special_tokens)
+
+    @cached_property
+    def languages(self) -> Languages:
+        """Marian's codes are ordinary tokens."""
+        ids = range(len(self)) if self.strips_text else sorted(self.special_ids)
+        return Languages({self.piece(token) or "": token for token in ids}, self.frame)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         text = self.join(token_ids, skip_special_tokens)
@@ -93,7 +112,7 @@ class Tokenizer(ABC):
         """Cuts from `side` down to `length` tokens, or to the special tokens at the two ends if they are more."""
         if len(token_ids) <= length:
             return token_ids
-        before, after = self._frame
+        before, after = self.frame
         start = len(before) if token_ids[: len(before)] == before else 0
         end = len(token_ids) - len(after) if token_ids[len(token_ids) - len(after) :] == after else len(token_ids)
         cut = min(len(token_ids) - length, max(end - start, 0))
@@ -109,7 +128,7 @@ class Tokenizer(ABC):
         return any("Ġ" in (self.piece(token) or "") for token in self.encode("a b", add_special_tokens=False))
 
     @cached_property
-    def _frame(self) -> tuple[list[int], list[int]]:
+    def frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that go before and after a text."""
         framed, bare = self.encode("a"), self.encode("a", add_special_tokens=False)
         start = next((i for i in range(len(framed)) if bare and framed[i : i + len(bare)] == bare), None)

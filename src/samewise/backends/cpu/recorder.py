@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from dataclasses import astuple
 from itertools import accumulate
 
 import numpy as np
@@ -6,7 +7,7 @@ from numpy.typing import NDArray
 
 from samewise import _native
 from samewise.backends.cpu.weights import Weights
-from samewise.ops import Activation, Dense, Observer, RelativeBias, Rotary
+from samewise.ops import Activation, Dense, Observer, Padding, RelativeBias, Rotary
 
 
 class Recorder:
@@ -16,18 +17,18 @@ class Recorder:
         self.program, self._weights, self._layers = program, weights, weights.layers
 
     def embed(self, table: Dense, *, scale: float = 1.0) -> int:
-        return self.program.embed(
-            self._weights.matrix([table]), by_position=False, offset=0, scale=scale, residual=None
-        )
+        return self.program.embed(self._weights.matrix([table]), scale)
 
-    def add_positions(self, x: int, table: Dense, *, offset: int = 0) -> int:
-        return self.program.embed(
-            self._weights.matrix([table], exact=True), by_position=True, offset=offset, scale=1.0, residual=x
-        )
+    def add_positions(self, x: int, table: Dense, *, offset: int = 0, padding: Padding | None = None) -> int:
+        matrix = self._weights.matrix([table], exact=True)
+        return self.program.add_positions(x, matrix, offset, *(astuple(padding) if padding else (-1, False)))
 
-    def rms_norm(self, x: int, name: str, epsilon: float, *, scale: float = 1.0) -> int:
-        weight = self._layers.floats(f"{name}.weight", self.program.width(x))
-        return self.program.norm(x, weight, None, epsilon, centred=False, scale=scale)
+    def add(self, x: int, y: int) -> int:
+        return self.program.add(x, y)
+
+    def rms_norm(self, x: int, name: str, epsilon: float, *, scale: float = 1.0, heads: int = 1, plus: float = 0.0) -> int:
+        weight = self._layers.floats(f"{name}.weight", self.program.width(x) // heads)
+        return self.program.norm(x, weight + np.float32(plus) if plus else weight, None, epsilon, centred=False, scale=scale)
 
     def layer_norm(self, x: int, name: str, epsilon: float) -> int:
         weight, bias = (self._layers.floats(f"{name}.{part}", self.program.width(x)) for part in ("weight", "bias"))
@@ -71,11 +72,14 @@ class Recorder:
     ) -> int:
         return self.program.attend_within(queries, keys, values, heads, scale, self._bias_by_distance(bias))
 
-    def paged_attention(self, queries: int, layer: int, *, scale: float, bias: RelativeBias | None = None) -> int:
-        return self.program.attend_cache(queries, layer, _native.Keys.own, scale, self._bias_by_distance(bias))
+    def paged_attention(
+        self, queries: int, layer: int, *, scale: float, bias: RelativeBias | None = None, window: int | None = None
+    ) -> int:
+        by_distance = self._bias_by_distance(bias)
+        return self.program.attend_cache(queries, layer, _native.Keys.own, scale, by_distance, window or 0)
 
     def cross_attention(self, queries: int, layer: int, *, scale: float) -> int:
-        return self.program.attend_cache(queries, layer, _native.Keys.source, scale, None)
+        return self.program.attend_cache(queries, layer, _native.Keys.source, scale, None, 0)
 
     def observe(self, x: int, observer: Observer) -> None:
         width = self.program.width(x)

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from samewise.backends.torch.rows import Rows, Segments
 from samewise.backends.torch.weights import Weights
-from samewise.ops import Activation, Dense, Observer, RelativeBias, Rotary
+from samewise.ops import Activation, Dense, Observer, Padding, RelativeBias, Rotary
 from samewise.plan import PAGE_TOKENS
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -32,11 +32,24 @@ class TorchOps:
     def embed(self, table: Dense, *, scale: float = 1.0) -> Tensor:
         return self._weights.matrix((table,))[self._rows.tokens].float() * scale
 
-    def add_positions(self, x: Tensor, table: Dense, *, offset: int = 0) -> Tensor:
-        return x + self._weights.matrix((table,))[self._rows.positions + offset]
+    def add_positions(self, x: Tensor, table: Dense, *, offset: int = 0, padding: Padding | None = None) -> Tensor:
+        ids = self._rows.positions + offset
+        if padding:
+            pads = self._rows.tokens == padding.token
+            before = pads.cumsum(0) - pads.long()
+            if padding.is_skipped:
+                ids = ids - before + before[torch.arange(len(ids), device=ids.device) - self._rows.positions]
+            ids = ids.masked_fill(pads, padding.token)
+        return x + self._weights.matrix((table,))[ids]
 
-    def rms_norm(self, x: Tensor, name: str, epsilon: float, *, scale: float = 1.0) -> Tensor:
-        y = functional.rms_norm(x, x.shape[1:], self._weights.vector(f"{name}.weight", x.shape[1]), epsilon)
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def rms_norm(
+        self, x: Tensor, name: str, epsilon: float, *, scale: float = 1.0, heads: int = 1, plus: float = 0.0
+    ) -> Tensor:
+        weight = self._weights.vector(f"{name}.weight", x.shape[1] // heads)
+        y = functional.rms_norm(x.unflatten(1, (heads, -1)), weight.shape, weight + plus if plus else weight, epsilon).flatten(1)
         return y if scale == 1 else y * scale
 
     def layer_norm(self, x: Tensor, name: str, epsilon: float) -> Tensor:
@@ -95,8 +108,8 @@ class TorchOps:
         _write(pages, segments, keys, values)
         return self._attend(queries, pages, segments, scale, bias, causal=False)
 
-    def paged_attention(self, queries: Tensor, layer: int, *, scale: float, bias: RelativeBias | None = None) -> Tensor:
-        return self._attend(queries, self._pool[:, layer], self._rows.own, scale, bias, causal=True)
+    def paged_attention(self, queries: Tensor, layer: int, *, scale: float, bias: RelativeBias | None = None, window: int | None = None) -> Tensor:
+        return self._attend(queries, self._pool[:, layer], self._rows.own, scale, bias, causal=True, window=window or 0)
 
     def cross_attention(self, queries: Tensor, layer: int, *, scale: float) -> Tensor:
         return self._attend(queries, self._pool[:, layer], self._rows.source, scale, None, causal=False)
@@ -113,10 +126,11 @@ class TorchOps:
         bias: RelativeBias | None,
         *,
         causal: bool,
+        window: int = 0,
     ) -> Tensor:
         by_head = queries.to(pages.dtype).unflatten(1, (-1, pages.shape[-1]))
         table = self._weights.by_distance(bias) if bias else None
-        return self._kernels.attend(by_head, pages, segments, scale, table, causal).flatten(1)
+        return self._kernels.attend(by_head, pages, segments, scale, table, causal, window).flatten(1)
 
 
 def _write(pages: Tensor, segments: Segments, keys: Tensor, values: Tensor) -> None:

@@ -29,10 +29,11 @@ def attend(
     scale: float,
     bias: torch.Tensor | None,
     causal: bool,
+    window: int = 0,
 ) -> torch.Tensor:
     """`queries` is [rows, heads, head_dim], and `pages` is [pages, keys or values, 16, key heads, head_dim].
 
-    `bias` has, for each head, a value for each (key - query) from -reach to reach.
+    `bias` has, for each head, a value for each (key - query) from -reach to reach. A `window` of 0 is none.
     """
     out = torch.empty_like(queries, dtype=torch.float32)
     key_heads = pages.shape[3]
@@ -53,5 +54,7 @@ def attend(
         scores.masked_fill_(is_bad.permute(2, 0, 1)[:, None, :, None], math.nan)
         values.masked_fill_(is_bad[..., None], 0)
         scores.masked_fill_(key_positions >= (positions + 1 if causal else lengths)[..., None], -math.inf)
+        if window:
+            scores.masked_fill_(key_positions <= (positions - window)[..., None], -math.inf)
         out[rows] = torch.einsum("hgsqk,skhd->sqhgd", scores.softmax(-1), values).flatten(2, 3)
     return out

@@ -51,7 +51,7 @@ def multiply_kernel(
     tl.store(out + row * columns + column, sums, (row < rows) & (column < columns))
 
 
-@triton.jit(do_not_specialize=["table_width"])
+@triton.jit(do_not_specialize=["table_width", "window"])
 def attend_kernel(
     queries: tl.tensor,
     pages: tl.tensor,
@@ -62,6 +62,7 @@ def attend_kernel(
     table_width: tl.tensor,
     page_stride: tl.tensor,
     reach: tl.tensor,
+    window: tl.tensor,
     scale: tl.tensor,
     KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -89,7 +90,7 @@ def attend_kernel(
     highest = tl.full((QUERIES, 1), float("-inf"), tl.float32)
     total = tl.zeros((QUERIES, 1), tl.float32)
     sums = tl.zeros((QUERIES, PADDED_DIM), tl.float32)
-    for start in range(0, length, KEYS):
+    for start in range(tl.maximum(tl.min(position) - window + 1, 0) // KEYS * KEYS, length, KEYS):
         key = start + tl.arange(0, KEYS)
         page = tl.load(segment + 4 + key // PAGE, key < length, 0)
         slot = (pages + page * page_stride + (key % PAGE * KEY_HEADS + key_head) * HEAD_DIM)[:, None] + d
@@ -103,10 +104,11 @@ def attend_kernel(
         poison = tl.sum(v.to(tl.float32) * 0.0, 1)
         v = tl.where(poison[:, None] == 0.0, v, tl.zeros_like(v))
         is_seen = key[None, :] <= position if CAUSAL else key[None, :] < length
-        scores = tl.where(is_seen, scores + poison[None, :], float("-inf"))
+        scores = tl.where(is_seen & (key[None, :] > position - window), scores + poison[None, :], float("-inf"))
 
         higher = tl.maximum(highest, tl.max(scores, 1, keep_dims=True))
-        weights, shrink = tl.exp(scores - higher), tl.exp(highest - higher)
+        base = tl.where(higher == float("-inf"), 0.0, higher)  # A query's window may not have begun.
+        weights, shrink = tl.exp(scores - base), tl.exp(highest - base)
         total = total * shrink + tl.sum(weights, 1, keep_dims=True)
         sums = _dot(weights.to(v.dtype), v, sums * shrink, WIDEN)
         highest = higher
@@ -132,6 +134,7 @@ def attend(
     scale: float,
     bias: torch.Tensor | None,
     causal: bool,
+    window: int = 0,
 ) -> torch.Tensor:
     queries = queries.contiguous()
     out = torch.empty_like(queries, dtype=torch.float32)
@@ -139,7 +142,7 @@ def attend(
     group, reach = queries.shape[1] // key_heads, 0 if bias is None else bias.shape[1] // 2
     tiles, table = segments.tiles(group, ATTEND_TILE["QUERIES"]), segments.table
     attend_kernel[len(tiles), key_heads](
-        *(queries, pages, out, tiles, table, bias, table.shape[1], pages.stride(0), reach, scale),
+        *(queries, pages, out, tiles, table, bias, table.shape[1], pages.stride(0), reach, window or 1 << 30, scale),
         *(key_heads, group, head_dim, max(triton.next_power_of_2(head_dim), 16), causal),
         **ATTEND_TILE,
         WIDEN=_WIDEN,

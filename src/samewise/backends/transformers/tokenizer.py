@@ -3,11 +3,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from samewise.text import Tokenizer
-from samewise.text.pipelines import ROLES
+from samewise.text.config import ROLES
 
 
 class TransformersTokenizer(Tokenizer):
     """Wraps one of transformers' own, whichever library is behind it."""
+
+    strips_text = True
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -22,6 +24,7 @@ class TransformersTokenizer(Tokenizer):
             truncation_side=tokenizer.truncation_side,
             cleans_up=tokenizer.decode(sample) != self.join(sample),
             chat_template=template.get("default") if isinstance(template, dict) else template,
+            model_max_length=tokenizer.model_max_length,
         )
 
     def __len__(self) -> int:
@@ -46,13 +49,6 @@ class TransformersTokenizer(Tokenizer):
 
     def piece(self, token_id: int) -> str | None:
         return self._pieces.get(token_id)
-
-    def hides_an_ending(self, token_ids: Sequence[int]) -> bool:
-        # Marian's, for one, strips the text, and so drops a space that the next token would bring back.
-        anchor, _ = self._anchor
-        return self.join_after_text([*token_ids, *anchor]) != self.join_after_text(token_ids) + self.join_after_text(
-            anchor
-        )
 
     def _id_of(self, piece: str) -> int | None:
         number: int | None = self._tokenizer.convert_tokens_to_ids(piece)

@@ -1,0 +1,112 @@
+"""From the arguments of transformers' `pipeline` to an engine that is set up as that one was."""
+
+import logging
+import os
+import re
+from contextlib import ExitStack
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from samewise.errors import InputError, brief, suggestion
+from samewise.frontend import Profile
+from samewise.llm import LLM
+from samewise.pipelines.tasks import Pipeline, TextGeneration, TextToText
+from samewise.settings.fields import read_values
+from samewise.settings.options import is_option, read_options
+
+_log = logging.getLogger("samewise")
+
+# Each task's key in the results, and transformers' model for it.
+_TASKS = {
+    "summarization": ("summary", "sshleifer/distilbart-cnn-12-6"),
+    "translation": ("translation", "google-t5/t5-base"),
+    "text2text-generation": ("generated", "google-t5/t5-base"),
+    "text-generation": ("generated", "openai-community/gpt2"),
+}
+_PAIR = re.compile(r"translation_(.+)_to_(.+)")
+_IDLE = ("framework", "use_fast", "num_workers", "low_cpu_mem_usage", "attn_implementation")
+_LACKING = {
+    "config": "Edit a copy of the model's config.json.",
+    "token": "Set HF_TOKEN, or run `hf auth login`.",
+    "assistant_model": "samewise speculates without one.",
+    "quantization_config": 'Use quantization="int8".',
+}
+
+
+def pipeline(task: str | None = None, model: Any = None, *, tokenizer: Any = None, **keywords: Any) -> Pipeline:
+    """`task` is summarization, translation, translation_XX_to_YY, text2text-generation or text-generation.
+
+    `model` is a hub id, a folder, or a model of transformers'. `keywords` are options of `LLM`, and defaults for the calls.
+    """
+    pair = _PAIR.fullmatch(task) if isinstance(task, str) else None
+    kind = "translation" if pair else task
+    if kind not in (*_TASKS, *([None] if model else [])):
+        raise InputError(f"The task is {brief(task)}, but must be one of {', '.join(_TASKS)}.{suggestion(str(task), _TASKS)}")
+    if model is None and kind:
+        model = _TASKS[kind][1]
+        _log.warning("No model was given, so this is transformers' choice for the task: %s.", model)
+    options, defaults = _split(keywords)
+    options.setdefault("defaults", "transformers")
+    Pipeline.check(defaults)
+    with ExitStack() as stack:
+        model = _on_disk(stack, model)
+        options["tokenizer"] = _on_disk(stack, tokenizer)
+        if options["tokenizer"] == model:
+            del options["tokenizer"]
+        profile = Profile(model, read_options(options)[0])
+        has_encoder = profile.shape.has_encoder
+        kind = kind or ("text2text-generation" if has_encoder else "text-generation")
+        if has_encoder == (kind == "text-generation"):
+            fitting = "text2text-generation" if has_encoder else "text-generation"
+            raise InputError(f"{profile.files.name} is no model for {kind}. Use the task {fitting}.")
+        options["task"] = _own_task(profile, task or kind)
+        usual = _defaults_of(profile, profile.tasks.get(options["task"], {}))
+        options["override_generation_config"] = usual | read_values(options.get("override_generation_config") or {})
+        llm = LLM(model, **options)
+    if pair and llm.get_tokenizer().languages.codes:
+        defaults = {"src_lang": pair[1], "tgt_lang": pair[2], **defaults}
+    if has_encoder:
+        return TextToText(task or kind, llm, defaults, _TASKS[kind][0])
+    return TextGeneration(kind, llm, defaults)
+
+
+def _split(keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    given = {name: value for name, value in ((keywords.pop("model_kwargs", None) or {}) | keywords).items() if value is not None}
+    for name in given.keys() & _LACKING:
+        raise InputError(f"samewise's pipeline does not take {name}. {_LACKING[name]}")
+    if "torch_dtype" in given:
+        given["dtype"] = given.pop("torch_dtype")
+    if (device := given.pop("device", given.pop("device_map", None))) is not None:
+        given["device"] = device if not isinstance(device, int) else "cpu" if device < 0 else f"cuda:{device}"
+    options = {name: value for name, value in given.items() if is_option(name)}
+    return options, {name: value for name, value in given.items() if name not in options and name not in _IDLE}
+
+
+def _on_disk(stack: ExitStack, given: Any) -> Any:
+    """An object may have changed since it was loaded, so its name would not do."""
+    if not hasattr(given, "save_pretrained"):
+        return os.fspath(given) if isinstance(given, os.PathLike) else given
+    folder = stack.enter_context(TemporaryDirectory(prefix="samewise-"))
+    given.save_pretrained(folder)
+    return folder
+
+
+def _own_task(profile: Profile, task: str) -> str | None:
+    """The entry of the model's task_specific_params."""
+    pairs = [name for name in profile.tasks if _PAIR.fullmatch(name)]
+    if task == "translation" and pairs:
+        _log.warning("The task translation is %s for this model. Name the pair for another.", pairs[0])
+        return pairs[0]
+    if pairs and _PAIR.fullmatch(task) and task not in pairs:
+        raise InputError(
+            f"{profile.files.name} has no {task}. Use {', '.join(pairs)}, or text2text-generation with your own prefix."
+        )
+    return task if task in profile.tasks else None
+
+
+def _defaults_of(profile: Profile, task: dict[str, Any]) -> dict[str, Any]:
+    """transformers 4.57's, where the model is silent. As there, a task's max_length does not count."""
+    own = {name for layer in profile.defaults.inherited if layer.source == "model" for name in layer.values}
+    own |= {"max_tokens"} if "max_length" in own else set()
+    usual = {"num_beams": 4} if profile.shape.has_encoder else {"do_sample": True, "temperature": 0.7}
+    return {name: value for name, value in {**usual, "max_tokens": 256}.items() if name not in own and name not in task}

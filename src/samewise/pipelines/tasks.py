@@ -1,0 +1,192 @@
+"""The callables that `pipeline` returns. Their arguments and results are transformers 4's."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from itertools import islice
+from typing import Any
+
+from samewise.errors import InputError, brief
+from samewise.llm import LLM
+from samewise.outputs import CompletionOutput, RequestOutput
+from samewise.settings.fields import read_values
+from samewise.settings.generation_file import generation_keys
+from samewise.settings.kinds import Integer
+from samewise.settings.resolve import LENGTH_PAIRS
+from samewise.text.tokenizer import clean_up
+
+_log = logging.getLogger("samewise")
+
+Records = list[dict[str, Any]]
+
+_READ_AHEAD = 256  # Of an iterator.
+_MOST_NOTICES = 20
+
+
+@dataclass(frozen=True)
+class _Style:
+    """The keywords that are not settings."""
+
+    batch_size: int | None = None
+    num_workers: int | None = None
+    padding: Any = None
+    truncation: Any = None
+    prefix: str | None = None
+    stop_sequence: str | None = None
+    add_special_tokens: bool | None = None
+    continue_final_message: bool | None = None
+    clean_up_tokenization_spaces: bool | None = None
+    return_full_text: bool | None = None
+    return_text: bool | None = None
+    return_tensors: bool | None = None
+
+
+def _read(keywords: Mapping[str, Any]) -> tuple[_Style, dict[str, Any]]:
+    settings = dict(keywords)
+    style = _Style(**{field.name: settings.pop(field.name, None) for field in fields(_Style)})
+    if style.batch_size is not None:
+        Integer(1).parse("batch_size", style.batch_size)
+    if hasattr(config := settings.get("generation_config"), "to_diff_dict"):
+        del settings["generation_config"]
+        settings = generation_keys(config.to_diff_dict()) | settings
+    return style, read_values(settings)
+
+
+class Pipeline(ABC):
+    def __init__(self, task: str, llm: LLM, defaults: Mapping[str, Any]) -> None:
+        self.task, self.llm, self.tokenizer = task, llm, llm.get_tokenizer()
+        self._defaults, self._said = defaults, set[str]()
+
+    @staticmethod
+    def check(keywords: Mapping[str, Any]) -> None:
+        _read(keywords)
+
+    def __call__(self, inputs: Any, **keywords: Any) -> Any:
+        """A text gives a list of results, a list gives a list, and any other iterable an iterator that reads ahead."""
+        own = {name: value for name, value in self._defaults.items() if name in vars(_Style())}
+        style, settings = _read(own | keywords)
+        settings = _beneath(_read(self._defaults)[1], settings) | self._translated(style)
+        if self._is_one(inputs):
+            return self._run([inputs], style, settings)[0]
+        if isinstance(inputs, list | tuple):
+            return self._gathered(self._run(list(inputs), style, settings))
+        if isinstance(inputs, Mapping | bytes) or not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")):
+            raise InputError(f"The input is {brief(inputs)}, but must be a text, or a list or an iterator of texts.")
+        return self._lazily(iter(inputs), style, settings)
+
+    def _lazily(self, inputs: Iterator[Any], style: _Style, settings: dict[str, Any]) -> Iterator[Records]:
+        while some := list(islice(inputs, style.batch_size or _READ_AHEAD)):
+            yield from self._run(some, style, settings)
+
+    def _translated(self, style: _Style) -> dict[str, Any]:
+        settings: dict[str, Any] = {"stop": [style.stop_sequence]} if style.stop_sequence else {}
+        if style.truncation not in (None, False, "do_not_truncate"):
+            info, longest = self.llm.model_info, self.tokenizer.model_max_length
+            settings["truncate_prompt_tokens"] = longest if longest and longest < info.max_model_len else -1
+        return settings
+
+    def _prompt(self, text: Any, style: _Style) -> dict[str, Any]:
+        if not isinstance(text, str):
+            raise InputError(f"An input is {brief(text)}, but must be a text.")
+        return {"prompt": (style.prefix or "") + text, "add_special_tokens": style.add_special_tokens is not False}
+
+    def _decode(self, result: RequestOutput, token_ids: list[int], *, cleans_up: bool) -> str:
+        known = [token for token in token_ids if self.tokenizer.piece(token) is not None]
+        text = self.tokenizer.join(known, result.settings["skip_special_tokens"].value)
+        return clean_up(text) if cleans_up else text
+
+    def _report(self, results: list[RequestOutput]) -> list[RequestOutput]:
+        """A pipeline's results have no room for notices. What is inherited is expected here."""
+        for notice in (notice for result in results for notice in result.notices):
+            if notice not in self._said and len(self._said) < _MOST_NOTICES and not notice.startswith("From "):
+                self._said.add(notice)
+                _log.warning("%s", notice)
+        return results
+
+    def _is_one(self, inputs: Any) -> bool:
+        return isinstance(inputs, str)
+
+    def _gathered(self, records: list[Records]) -> Any:
+        return records
+
+    @abstractmethod
+    def _run(self, inputs: list[Any], style: _Style, settings: dict[str, Any]) -> list[Records]: ...
+
+
+def _beneath(defaults: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """A call's length, in either form, replaces the pipeline's."""
+    replaced = {name for pair in LENGTH_PAIRS if settings.keys() & pair for name in pair}
+    return {name: value for name, value in defaults.items() if name not in replaced} | settings
+
+
+class TextToText(Pipeline):
+    def __init__(self, task: str, llm: LLM, defaults: Mapping[str, Any], key: str) -> None:
+        super().__init__(task, llm, defaults)
+        self._key = key
+
+    def _gathered(self, records: list[Records]) -> Any:
+        return [each[0] for each in records] if all(len(each) == 1 for each in records) else records
+
+    def _run(self, inputs: list[Any], style: _Style, settings: dict[str, Any]) -> list[Records]:
+        if not self.tokenizer.languages.codes and self.task.startswith("translation"):
+            # transformers passes over them too, for a model of one pair.
+            if codes := [name for name in ("src_lang", "tgt_lang") if name in settings and name not in self._said]:
+                self._said.update(codes)
+                _log.warning("This model has no language codes, so it ignores %s.", " and ".join(codes))
+            settings = {name: value for name, value in settings.items() if name not in ("src_lang", "tgt_lang")}
+        results = self._report(self.llm.generate([self._prompt(text, style) for text in inputs], **settings))
+        return [[self._record(result, output, style) for output in result.outputs] for result in results]
+
+    def _record(self, result: RequestOutput, output: CompletionOutput, style: _Style) -> dict[str, Any]:
+        ids = [*(result.decoder_prompt_token_ids or ()), *output.token_ids]
+        if style.return_tensors:
+            return {f"{self._key}_token_ids": ids}
+        text = self._decode(result, ids, cleans_up=bool(style.clean_up_tokenization_spaces))
+        return {f"{self._key}_text": text if output.stop_reason is None else output.text}
+
+
+class TextGeneration(Pipeline):
+    def _is_one(self, inputs: Any) -> bool:
+        return isinstance(inputs, str) or _is_chat(inputs)
+
+    def _run(self, inputs: list[Any], style: _Style, settings: dict[str, Any]) -> list[Records]:
+        # Texts, chats, and chats that go on with their last message, each in one call.
+        kinds = [self._continues(each, style) if _is_chat(each) else None for each in inputs]
+        answers = {}
+        for kind in dict.fromkeys(kinds):
+            some = [each for each, own in zip(inputs, kinds, strict=True) if own is kind]
+            if kind is None:
+                results = self.llm.generate([self._prompt(text, style) for text in some], **settings)
+            else:
+                results = self.llm.chat(some, continue_final_message=kind, **settings)
+            answers[kind] = iter(self._report(results))
+        return [self._records(each, next(answers[kind]), style) for each, kind in zip(inputs, kinds, strict=True)]
+
+    def _continues(self, chat: Any, style: _Style) -> bool:
+        asked = style.continue_final_message
+        return bool(isinstance(chat[-1], Mapping) and chat[-1].get("role") == "assistant" if asked is None else asked)
+
+    def _records(self, given: Any, result: RequestOutput, style: _Style) -> Records:
+        prompt, cleans_up = result.prompt_token_ids, style.clean_up_tokenization_spaces is not False
+        if style.return_tensors:
+            return [{"generated_token_ids": prompt + output.token_ids} for output in result.outputs]
+        start = len(self._decode(result, prompt, cleans_up=cleans_up))
+        texts: list[Any] = [
+            self._decode(result, prompt + output.token_ids, cleans_up=cleans_up)[start:]
+            if output.stop_reason is None
+            else output.text
+            for output in result.outputs
+        ]
+        return [{"generated_text": text if style.return_full_text is False else self._whole(given, text, style)} for text in texts]
+
+    def _whole(self, given: Any, text: str, style: _Style) -> Any:
+        if isinstance(given, str):
+            return given + text
+        if self._continues(given, style):
+            return [*given[:-1], {**given[-1], "content": given[-1]["content"] + text}]
+        return [*given, {"role": "assistant", "content": text}]
+
+
+def _is_chat(inputs: Any) -> bool:
+    return isinstance(inputs, list | tuple) and bool(inputs) and isinstance(inputs[0], Mapping)
