@@ -5,7 +5,7 @@ CMAKE := PATH="$(CURDIR)/$(BIN):$$PATH" cmake
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test test-large test-kernels test-neon lint format docs bench check-cuda
+.PHONY: demo test test-large test-verl test-kernels test-neon lint format docs bench check-cuda
 
 demo: .venv/built
 	$(BIN)/samewise generate google-t5/t5-small --max-tokens 60 \
@@ -19,6 +19,13 @@ test: test-kernels
 # Adds t5-large, a download of 3 GB.
 test-large: .venv/dev
 	SAMEWISE_TEST_LARGE=1 $(BIN)/pytest -q tests/real
+
+# verl needs an older transformers, and so an environment of its own.
+test-verl:
+	$(PYTHON) -m venv build/verl
+	build/verl/bin/pip install --quiet torch==2.13.0
+	build/verl/bin/pip install --quiet verl==0.9.1 pytest hypothesis -Cbuild-dir=build/verl/native .
+	build/verl/bin/pytest -q tests/rollouts/verl/check_plugin.py
 
 test-kernels: .venv/dev
 	$(CMAKE) -S . -B build/kernels -G Ninja -DCMAKE_BUILD_TYPE=Release --log-level=WARNING

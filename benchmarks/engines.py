@@ -21,7 +21,7 @@ CONVERSIONS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") /
 def hub_file(model: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
-    return Path(hf_hub_download(model, name))
+    return Path(model, name) if Path(model).is_dir() else Path(hf_hub_download(model, name))
 
 
 def converted(model: str, name: str) -> Path:

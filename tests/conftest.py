@@ -15,6 +15,8 @@ import pytest
 from samewise.cli import main
 from tests.support.models import Model, save_tiny
 
+pytest_plugins = ["tests.support.servers"]
+
 # A shell ignores Ctrl-C in what it runs in the background, and the tests of it would hang.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

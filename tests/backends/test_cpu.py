@@ -8,7 +8,7 @@ from samewise import LLM, GenerationError, InputError, _native
 from samewise.backends import machine
 from samewise.plan import Pick, Rules, Source, Span, StepPlan
 from tests.support.engines import inspect
-from tests.support.models import FAMILIES, edit_tensors
+from tests.support.models import ALL_FAMILIES, edit_tensors
 
 
 def runner_of(llm):
@@ -131,7 +131,7 @@ def test_screening_gives_a_tie_to_the_lowest_id(tiny, tmp_path):
     assert runner_of(model.llm).screened >= 50 or not runner_of(model.llm).free_tokens
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_int8_stays_near_float32(tiny, family):
     model, ids = tiny(family), list(range(5, 45))
     with LLM(model.name, quantization="int8") as llm:

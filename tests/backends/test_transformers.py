@@ -21,7 +21,7 @@ FOREIGN = {
     "bloom": {"like": "gpt2", "hidden_size": 40},
     "mamba": {"like": "llama", "state_size": 4},
     "openai-gpt": {"like": "gpt2"},
-    "pegasus": {"like": "bart"},
+    "blenderbot": {"like": "bart"},
     "longt5": {"like": "t5", "local_radius": 3},
 }
 
@@ -35,36 +35,6 @@ def test_a_foreign_family_equals_the_reference(tiny, caplog, family):
     for search in ({}, {"num_beams": 3, "num_return_sequences": 2}):
         result = model.check(PROMPT, llm, max_new_tokens=14, repetition_penalty=1.3, **search)
         assert result.prompt_token_ids == model.tokenizer(PROMPT).input_ids
-
-
-def test_marians_sentencepiece_tokenizer_streams_its_own_text(tiny, tmp_path):
-    folder = (
-        tiny("marian", like="bart", pad_token_id=1, decoder_start_token_id=1, vocab_size=30, eos_token_id=0)
-        .copy(tmp_path)
-        .name
-    )
-    for path in folder.glob("tokenizer*"):
-        path.unlink()
-    with (tmp_path / "x.spm").open("wb") as file:
-        sentences = iter([PROMPT, "two fish and no more", "yes, the one."] * 9)
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=sentences, model_writer=file, vocab_size=30, minloglevel=2, hard_vocab_limit=False
-        )
-    trained = sentencepiece.SentencePieceProcessor(str(tmp_path / "x.spm"))
-    pieces = ["</s>", "<pad>", "<unk>", *map(trained.id_to_piece, range(3, len(trained)))]
-    (tmp_path / "vocab.json").write_text(json.dumps({piece: i for i, piece in enumerate(pieces)}))
-    hf.MarianTokenizer(*(str(tmp_path / name) for name in ("x.spm", "x.spm", "vocab.json"))).save_pretrained(folder)
-
-    model, rng = Model(folder), random.Random(0)
-    model.check(PROMPT, num_beams=2, max_new_tokens=9)
-    for seed in range(20):
-        allowed = [pieces.index("▁"), *rng.sample(range(3, len(pieces)), 3)]
-        outputs = [
-            piece.outputs[0]
-            for piece in model.llm.stream(PROMPT, temperature=100, seed=seed, allowed_token_ids=allowed, max_tokens=8)
-        ]
-        tokens = [token for output in outputs for token in output.token_ids]
-        assert "".join(output.text for output in outputs) == model.tokenizer.decode(tokens, skip_special_tokens=True)
 
 
 def test_a_dtype_rounds_the_weights_as_on_cpu(tiny):

@@ -54,6 +54,8 @@ def configure(**changes):
     [
         (remove("config.json"), "has no config.json"),
         (remove("model.safetensors"), "has no model.safetensors"),
+        (remove("model.safetensors", "tokenizer.json"), "has no model.safetensors, and no tokenizer.json"),
+        (remove("config.json", "model.safetensors", "tokenizer.json"), "no config.json, and no model.*, and no tokenizer"),
         (remove("tokenizer.json"), "has no tokenizer.*option `tokenizer`"),
         (cut("model.safetensors"), "model.safetensors .* is cut off"),
         (cut("tokenizer.json"), "tokenizer.json .* is cut off"),
@@ -66,7 +68,7 @@ def configure(**changes):
         (rename_weights("model.Q8_0.gguf"), "GGUF"),
         (rename_weights("pytorch_model.bin"), "pickled"),
         (configure(hidden_size=48), r"has shape \[\d+, 40\], but its config.json calls for \[\d+, 48\]"),
-        (configure(num_hidden_layers=3), "lacks the tensor layers.2"),
+        (configure(num_hidden_layers=3), "lacks the tensors layers.2.input_layernorm.weight, .*layers.2.mlp.down_proj.weight"),
         (configure(num_hidden_layers=-1), "num_hidden_layers = -1"),
         (configure(vocab_size=1 << 24), "has shape"),
         (
@@ -111,3 +113,29 @@ def test_weights_too_large_for_float16_are_refused(tiny, tmp_path):
     edit_tensors(folder, lambda tensors: tensors["lm_head.weight"].mul_(1e6))
     with pytest.raises(LoadError, match="too large for float16"):
         LLM(folder, dtype="float16")
+
+
+@pytest.mark.parametrize("form", ["zip", "legacy", "shards"])
+def test_pickled_weights(tiny, tmp_path, form):
+    model = tiny("bart")
+    folder, weights = model.copy(tmp_path).name, model.theirs.state_dict()
+    remove("model.safetensors")(folder)
+    files = {name: f"pytorch_model{f'-{i % 2}' * (form == 'shards')}.bin" for i, name in enumerate(weights)}
+    for file in set(files.values()):
+        part = {name: tensor for name, tensor in weights.items() if files[name] == file}
+        torch.save(part, folder / file, _use_new_zipfile_serialization=form != "legacy")
+    edit_json(folder / "pytorch_model.bin.index.json", weight_map=files)
+    assert LLM(folder).generate(PROMPT, logprobs=1)[0].outputs == model.llm.generate(PROMPT, logprobs=1)[0].outputs
+
+
+def test_a_pickle_runs_no_code(tiny, tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return (tmp_path / "touched").touch, ()
+
+    folder = tiny("bart").copy(tmp_path).name
+    remove("model.safetensors")(folder)
+    torch.save({"x": Touch()}, folder / "pytorch_model.bin")
+    with pytest.raises(LoadError, match="not tensors"):
+        LLM(folder)
+    assert not (tmp_path / "touched").exists()

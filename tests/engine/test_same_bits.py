@@ -6,7 +6,7 @@ import pytest
 
 from samewise import LLM, GenerationError, SamplingParams, _native
 from tests.support.engines import cache_bytes, inspect, is_empty
-from tests.support.models import FAMILIES
+from tests.support.models import FAMILIES, RELATIVES
 from tests.support.requests import bits, random_ids, random_rules, random_search
 
 NO_SHORTCUTS = {"enable_vocabulary_screening": False, "enable_speculation": False}
@@ -38,7 +38,7 @@ def random_requests(rng, config, count):
 
 @pytest.mark.parametrize(
     ("family", "dtype"),
-    [*((f, d) for f in FAMILIES for d in ("float32", "int8")), ("t5", "bfloat16"), ("llama", "float16")],
+    [*((f, d) for f in FAMILIES for d in ("float32", "int8")), *((f, "float32") for f in RELATIVES), ("t5", "bfloat16"), ("llama", "float16")],
 )
 def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
     model, rng = tiny(family), random.Random(family + dtype)

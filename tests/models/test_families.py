@@ -7,7 +7,7 @@ import torch
 
 from samewise import LLM, LoadError
 from samewise.compare.judge import scores_agree
-from tests.support.models import FAMILIES, Model, edit_json, edit_tensors
+from tests.support.models import ALL_FAMILIES, FAMILIES, Model, edit_json, edit_tensors
 from tests.support.requests import random_ids
 
 
@@ -16,7 +16,7 @@ def rope(kind, **parameters):
 
 
 VARIANTS = [
-    *((family, {}) for family in FAMILIES),
+    *((family, {}) for family in ALL_FAMILIES),
     ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 1}),
     (
         "t5",
@@ -37,6 +37,19 @@ VARIANTS = [
         "longrope", short_factor=[1.0, 1.1, 1.5, 2.0, 3.0], long_factor=[4.0] * 5, original_max_position_embeddings=200
     ),
     rope("proportional", partial_rotary_factor=0.5),
+    ("mt5", {"feed_forward_proj": "relu"}),
+    ("umt5", {"tie_word_embeddings": False}),
+    ("marian", {"share_encoder_decoder_embeddings": False, "activation_function": "swish"}),
+    ("marian", {"share_encoder_decoder_embeddings": False, "tie_word_embeddings": False, "scale_embedding": False}),
+    ("marian", {"d_model": 33, "encoder_attention_heads": 3}),
+    ("mbart", {"scale_embedding": True, "tie_word_embeddings": False}),
+    ("m2m_100", {"scale_embedding": False, "d_model": 33, "encoder_attention_heads": 1, "tie_word_embeddings": False}),
+    ("pegasus", {"scale_embedding": True, "activation_function": "relu"}),
+    ("mistral", {"sliding_window": None, "head_dim": 6, "tie_word_embeddings": True}),
+    ("mistral", {"sliding_window": 2}),
+    ("qwen2", {"use_sliding_window": False, "tie_word_embeddings": True, **rope("yarn", factor=4.0, original_max_position_embeddings=64)[1]}),
+    ("qwen3", {"attention_bias": True, "use_sliding_window": True, "sliding_window": 16, "max_window_layers": 0}),
+    ("gemma3_text", {"attention_bias": True, "tie_word_embeddings": False, "query_pre_attn_scalar": 7, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
 ]
 
 
@@ -56,8 +69,11 @@ def assert_logprobs_match(model, llm=None):
 @pytest.mark.parametrize(("family", "config"), VARIANTS, ids=str)
 def test_a_variant_gives_the_reference(tiny, family, config):
     model = tiny(family, **config)
-    assert_logprobs_match(model)
-    model.check("the red fish is one", max_new_tokens=20)
+    for backend in ("cpu", "torch"):
+        with LLM(model.name, backend=backend) as llm:
+            assert_logprobs_match(model, llm)
+            model.check("the red fish is one", llm, max_new_tokens=30)
+            model.check("the red fish is one", llm, max_new_tokens=20, num_beams=3, num_return_sequences=2)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -113,3 +129,34 @@ def test_a_sharded_checkpoint(tiny, tmp_path):
     min(tmp_path.glob("*.safetensors")).unlink()
     with pytest.raises(LoadError, match="has no model-00001"):
         LLM(tmp_path)
+
+
+def test_the_old_spelling_of_gemmas_layers(tiny, tmp_path):
+    model = tiny("gemma3_text").copy(tmp_path)
+    old = {"rope_theta": 300.0, "rope_local_base_freq": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 3.0}}
+    edit_json(model.name / "config.json", rope_parameters=None, layer_types=None, _sliding_window_pattern=None, sliding_window_pattern=2, **old)
+    assert_logprobs_match(model)
+
+
+@pytest.mark.parametrize("family", ["mt5", "umt5"])
+def test_an_old_multilingual_t5_with_a_head_of_its_own(tiny, tmp_path, family):
+    model = tiny(family).copy(tmp_path)
+    edit_json(model.name / "config.json", tie_word_embeddings=False, scale_decoder_outputs=None)
+    edit_tensors(model.name, lambda tensors: tensors.update({"lm_head.weight": torch.randn_like(tensors["shared.weight"]) / 4}))
+    assert_logprobs_match(model)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_m2m100s_padding_token_has_no_position(tiny, backend):
+    model = tiny("m2m_100")
+    with LLM(model.name, backend=backend) as llm:
+        model.check([7, 1, 8, 1, 1, 9, 2], llm, max_new_tokens=9, num_beams=2, forced_bos_token_id=1)
+        [_, beside] = llm.generate([[1, 1, 5], [7, 1, 8]], logprobs=0)
+        assert beside.outputs[0].token_ids == model.check([7, 1, 8], llm, max_new_tokens=30).outputs[0].token_ids
+
+
+def test_a_switch_that_the_kernels_lack_goes_to_transformers(tiny):
+    model = tiny("gemma3_text", final_logit_softcapping=2.0)
+    assert model.llm.model_info.backend == "transformers"
+    with pytest.raises(LoadError, match="final_logit_softcapping"):
+        LLM(model.name, backend="cpu")

@@ -14,8 +14,24 @@ from tokenizers.pre_tokenizers import ByteLevel
 from samewise import LLM
 from samewise.compare import reference
 from samewise.compare.judge import judge
+from tests.support.pieces import save_pieces
 
 FAMILIES = ("t5", "bart", "gpt2", "llama")
+# Each with the family whose sizes it takes, and its own switches.
+_WINDOW = {"sliding_window": 21}
+RELATIVES = {
+    "mt5": ("t5", {}),
+    "umt5": ("t5", {}),
+    "marian": ("bart", {"eos_token_id": 0, "pad_token_id": 1, "decoder_start_token_id": 1, "scale_embedding": True}),
+    "mbart": ("bart", {"decoder_start_token_id": 2}),
+    "m2m_100": ("bart", {}),
+    "pegasus": ("bart", {}),
+    "mistral": ("llama", _WINDOW),
+    "qwen2": ("llama", {"use_sliding_window": True, "max_window_layers": 1, **_WINDOW}),
+    "qwen3": ("llama", {"head_dim": 14}),
+    "gemma3_text": ("llama", {"head_dim": 18, "layer_types": ["sliding_attention", "full_attention"], **_WINDOW}),
+}
+ALL_FAMILIES = (*FAMILIES, *RELATIVES)
 T5, FLAN, GPT2 = "google-t5/t5-small", "google/flan-t5-small", "distilbert/distilgpt2"
 SMOL, BART = "HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/bart-large-cnn"
 
@@ -43,6 +59,19 @@ def tiny_tokenizer(family):
             **_merged("Ġ", ["<s>", "<pad>", "</s>", "<unk>", *sorted(ByteLevel.alphabet()), "<mask>"])
         )
     return hf.GPT2Tokenizer(**_merged("Ġ", ["<|endoftext|>", *sorted(ByteLevel.alphabet())]))
+
+
+def own_tokenizer(family, folder):
+    """Of the class that the family's checkpoints have."""
+    if family in ("mt5", "umt5", "mistral"):
+        return tiny_tokenizer(RELATIVES[family][0])
+    if family in ("qwen2", "qwen3"):
+        return hf.Qwen2Tokenizer(**_merged("Ġ", ["<|endoftext|>", *sorted(ByteLevel.alphabet())]))
+    if family == "gemma3_text":
+        specials = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{byte:02X}>" for byte in range(256))]
+        return hf.GemmaTokenizer(**_merged("▁", [*specials, "▁", *_LETTERS]), add_bos_token=True)
+    kind = {"marian": "MarianTokenizer", "m2m_100": "M2M100Tokenizer", "mbart": "MBartTokenizer", "pegasus": "PegasusTokenizer"}[family]
+    return getattr(hf, kind).from_pretrained(save_pieces(folder, kind))
 
 
 # No size is a multiple of a Vec, so that every edge of the kernels runs.
@@ -77,7 +106,9 @@ def model_class(config):
 
 def save_tiny(folder, family, like=None, **changes):
     """`like` names the family whose sizes and tokenizer a foreign one takes."""
-    tokenizer = tiny_tokenizer(like or family)
+    tokenizer = own_tokenizer(family, Path(folder)) if family in RELATIVES else tiny_tokenizer(like or family)
+    like, own = RELATIVES.get(family, (like, {}))
+    changes = own | changes
     config = hf.AutoConfig.for_model(
         family, **{"vocab_size": len(tokenizer) + 3, **_CONFIGS[like or family], **changes}
     )
@@ -87,6 +118,8 @@ def save_tiny(folder, family, like=None, **changes):
         # transformers' own start, with unit norms and no biases, would hide most mistakes.
         for name, tensor in model.state_dict().items():
             is_norm = name.endswith("weight") and tensor.dim() == 1
+            if family in ("marian", "pegasus") and "embed_positions" in name:
+                continue
             tensor.normal_(1.0 if is_norm else 0.0, 0.25)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

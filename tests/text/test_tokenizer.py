@@ -1,33 +1,54 @@
 import random
+import shutil
 
 import pytest
+import transformers as hf
 
 from samewise.checkpoint import locate
-from samewise.models import describe
-from samewise.text import NativeTokenizer
-from tests.support.models import BART, FAMILIES, FLAN, GPT2, SMOL, T5
+from samewise.frontend import Profile
+from samewise.settings.options import read_options
+from samewise.text import load_tokenizer_files
+from tests.support.models import ALL_FAMILIES, BART, FAMILIES, FLAN, GPT2, SMOL, T5
+from tests.support.pieces import CLASSES, save_pieces
 
 FRAGMENTS = [
     *(" ", "  ", "\n", "\n\n", "\t", "\r\n", "\x85", "\xa0", "\u200b", "\u3000", "\x00", "▁", "\ufeff"),
     *("Who", "are you", " ?", " .", " n't", " ' ", "1", "2024", "x", "{", "ñ", "ﬁ", "Ⅷ", "e\u0301"),
     *("Привет", "你好", "مرحبا", "नमस्ते", "🦉", "👩‍👩‍👧"),
     *("<extra_id_0>", "<extra_id_1>", "</s>", "<s>", "<pad>", "<unk>", "<mask>", "<|endoftext|>", "<|im_end|>"),
+    *(">>fra<<", "__de__", "de_DE", "deu_Latn", "<mask_1>", "<unk_2>", "<bos>", "the fish", "'S"),
 ]
 
 
-@pytest.mark.parametrize("name", [T5, FLAN, GPT2, SMOL, BART, *FAMILIES])
+@pytest.mark.parametrize("name", [T5, FLAN, GPT2, SMOL, BART, *ALL_FAMILIES])
 def test_ids_and_text_equal_transformers(tiny, real, name):
-    model, rng = tiny(name) if name in FAMILIES else real(name), random.Random(0)
-    files = locate(model.name)
-    ours, theirs = (
-        NativeTokenizer(files, describe(name, files.read_json("config.json")).default_tokenizer),
-        model.tokenizer,
-    )
+    model = tiny(name) if name in ALL_FAMILIES else real(name)
+    assert_same(Profile(model.name, read_options({})[0]).tokenizer, model.tokenizer)
+
+
+@pytest.mark.parametrize("kind", CLASSES)
+def test_a_sentencepiece_file_alone_and_as_saved_again(tmp_path, kind):
+    for _ in range(2):
+        theirs = getattr(hf, kind).from_pretrained(tmp_path if list(tmp_path.iterdir()) else save_pieces(tmp_path, kind))
+        ours = load_tokenizer_files(locate(tmp_path), None)
+        assert_same(ours, theirs, texts=300)
+        if kind == "MarianTokenizer":
+            assert ours.encode_target("one fish") == theirs(text_target="one fish").input_ids != ours.encode("one fish")
+        theirs.save_pretrained(tmp_path)
+
+
+def test_t5s_real_sentencepiece_file(real, tmp_path):
+    shutil.copy(locate(T5).path("spiece.model"), tmp_path)
+    assert_same(load_tokenizer_files(locate(tmp_path), "T5Tokenizer"), hf.T5Tokenizer.from_pretrained(tmp_path), texts=300)
+
+
+def assert_same(ours, theirs, texts=1500):
+    rng = random.Random(0)
     for text in [
         "",
         "".join(FRAGMENTS) * 60,
         *FRAGMENTS,
-        *("".join(rng.choices(FRAGMENTS, k=rng.randint(2, 9))) for _ in range(1500)),
+        *("".join(rng.choices(FRAGMENTS, k=rng.randint(2, 9))) for _ in range(texts)),
     ]:
         ids = theirs(text).input_ids
         assert ours.encode(text) == ids, text

@@ -1,0 +1,123 @@
+"""Files as people save them."""
+
+import csv
+import datetime
+import io
+from pathlib import Path
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+TEXTS = ["café, one", 'the "red"; fish', "two\nlines"]
+
+
+def table(delimiter=",", header=("id", "prompt"), end="\n", **dialect):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n", **dialect).writerows([header, *enumerate(TEXTS)])
+    return text.getvalue().replace("\n", end)
+
+
+FORMS = {
+    "plain.csv": table().encode(),
+    "marked.csv": table(end="\r\n").encode("utf-8-sig"),
+    "semicolons.csv": table(";").encode(),
+    "declared.csv": f"sep=;\n{table(';')}".encode(),
+    "pipes.csv": table("|", quoting=csv.QUOTE_ALL).encode(),
+    "unicode.csv": table("\t", end="\r\n").encode("utf-16"),
+    "header.csv": table(header=("id", " Prompt\xa0")).encode(),
+    "title.csv": f"Prompt,\n\n{table()}".encode(),
+    "titles.csv": f"Our news, in full\nof May\n{table(';')};\n\n".encode(),
+    "blanks.csv": table().replace("\n1", "\n\n,\n1").encode() + b"\x1a",
+    "padded.csv": table().replace('0,"', '0, "').replace('1,"', '1, "').replace('2,"', '2, "').replace("id,", "id, ").encode(),
+    "quoted.tsv": table("\t").encode(),
+    "wide.tsv": table("\t").encode("utf-32"),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_table_in_any_form_gives_the_same(batch, jsonl, answer, name):
+    Path(name).write_bytes(FORMS[name])
+    assert batch(name, "out.jsonl")[0] == 0
+    assert [list(row.values())[:3] for row in jsonl("out.jsonl")] == [[str(i), t, answer(t)] for i, t in enumerate(TEXTS)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252", "utf-16-le"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(("name", "lines"), [("in.txt", ["café", "two"]), ("in.jsonl", ['{"prompt":"café"}', "", '{"prompt":"two"}'])])
+def test_lines_in_any_encoding_give_the_same_or_a_message(batch, jsonl, encoding, end, name, lines):
+    Path(name).write_bytes(end.join(lines).encode(encoding))
+    status, err = batch(name, "out.jsonl")
+    if encoding in ("cp1252", "utf-16-le"):
+        assert (status, "--encoding" in err) == (2, True)
+        status, _ = batch(name, "out.jsonl", "--encoding", encoding)
+    assert (status, [row["prompt"] for row in jsonl("out.jsonl")]) == (0, ["café", "two"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompts", "failed_lines"),
+    [
+        ("in.csv", b'id,prompt\n1,"open\n2,two\n3,a, b\n4\n5,"x"y\n6,six', ['"open', "two", "a, b", "", '"x"y', "six"], [2, 4, 5, 6]),
+        ("in.csv", b"prompt\none, two\n\nred\n\n", ["one, two", "", "red"], []),
+        ("in.tsv", b'id\tprompt\n1\t"Yes," he said\n2\t"No', ['"Yes," he said', '"No'], []),
+        ("in.txt", "é\n".encode() + b"\xff\n" + "\ufeffé".encode(), ["é", "\ufffd", "é"], [2]),
+    ],
+)
+def test_a_broken_row_takes_no_other_with_it(batch, jsonl, name, content, prompts, failed_lines):
+    Path(name).write_bytes(content)
+    batch(name, "out.jsonl")
+    rows = jsonl("out.jsonl")
+    assert [row["prompt"] for row in rows] == prompts
+    assert [int(row["error"].split()[1][:-1]) for row in rows if row["error"]] == failed_lines
+
+
+def test_a_csv_opens_rightly_in_a_spreadsheet(batch, tiny):
+    Path("in.csv").write_text("n;prompt;n\n-5;one;é\n")
+    flags = ("--allowed-token-ids", tiny("gpt2").tokenizer("=").input_ids[0])
+    _, err = batch("in.csv", "out.csv", *flags, model=tiny("gpt2").name)
+    expected = "\ufeffn;prompt;n;generated_text;finish_reason;error\r\n-5;one;é;'========;length;\r\n".encode()
+    assert Path("out.csv").read_bytes() == expected
+    assert "1 cells got a '" in err
+    batch("in.csv", "raw.csv", *flags, "--no-escape-formulas", model=tiny("gpt2").name)
+    assert Path("raw.csv").read_bytes() == expected.replace(b"'", b"")
+    batch("out.csv", "again.xlsx", *flags, "--output-column", "second", model=tiny("gpt2").name)
+    header, row = openpyxl.load_workbook("again.xlsx").active.rows
+    assert [cell.value for cell in header[-3:]] == ["second", "second_finish_reason", "second_error"]
+    assert (row[-3].value, row[-3].data_type) == ("========", "s")
+
+
+def test_parquet_keeps_its_types(batch, answer):
+    count = 2500
+    columns = {"prompt": ["one", None] * (count // 2), "when": pa.array(range(count), pa.timestamp("ns")), "tags": [[1]] * count}
+    source = pa.table(columns | {"options": [{"max_tokens": 1, "top_k": None}] * count})
+    pq.write_table(source, "in.parquet", row_group_size=700)
+    assert batch("in.parquet", "out.parquet", "--limit", 1100)[0] == batch("in.parquet", "out.parquet")[0] == 0
+    result = pq.read_table("out.parquet")
+    assert result.select(source.column_names).equals(source)
+    assert result["generated_text"].to_pylist() == [answer("one", max_tokens=1), ""] * (count // 2)
+
+
+def test_xlsx(batch, answer):
+    book, day = openpyxl.Workbook(), datetime.datetime(2026, 5, 1)
+    book.active.append(["notes"])
+    sheet = book.create_sheet("news")
+    for row in (["News"], [], ["day", "Prompt "], [day, "one"], [], [2, 12], [3, "=A1"], [4, "#N/A"], [5, None, "x"]):
+        sheet.append(row)
+    book.save("in.xlsx")
+    status, err = batch("in.xlsx", "out.xlsx")
+    header, *rows = openpyxl.load_workbook("out.xlsx").active.values
+    assert (status, header) == (3, ("day", "Prompt ", None, "generated_text", "finish_reason", "error"))
+    assert [row[:4] for row in rows[:2]] == [(day, "one", None, answer("one")), (2, 12, None, answer("12"))]
+    assert [row[-1] and row[-1][:18] for row in rows[2:]] == ["Row 7: Its formula", "Row 8: Its cell ho", None]
+    assert "header is in row 3" in err
+    book.copy_worksheet(sheet)
+    book.save("two.xlsx")
+    assert "--sheet" in batch("two.xlsx", "two.csv")[1]
+
+
+@pytest.mark.parametrize("name", ["in.xlsx", "in.parquet", "in.csv", "in.xls", "in.csv.gz"])
+def test_a_file_that_is_not_what_its_name_says(batch, name):
+    Path(name).write_bytes(b"PK\x03\x04 and no more")
+    status, err = batch(name, "out.jsonl")
+    assert (status, err.count("\n")) == (2, 1)

@@ -1,0 +1,109 @@
+"""Through the real GRPOTrainer."""
+
+import copy
+from unittest.mock import patch
+
+import numpy as np
+import peft
+import pytest
+import torch
+from datasets import Dataset
+from trl import GRPOConfig, GRPOTrainer
+
+from samewise import InputError
+from samewise.integrations.policy import plain_weights
+from samewise.integrations.trl import make_rollout_func, rollout_func
+from tests.support.weights import FILTERING
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+PROMPTS = ["one fish", "two fish", "the red", "yes and no"]
+
+
+def share_of_low_ids(completion_ids, **_):
+    return [np.mean([token < 100 for token in ids]) for ids in completion_ids]
+
+
+def make_trainer(model, folder, func=rollout_func, peft_config=None, prompts=PROMPTS, **changes):
+    settings = {"per_device_train_batch_size": 16, "num_generations": 8, "max_completion_length": 10, "logging_steps": 1}
+    settings |= {"save_strategy": "no", "report_to": "none", "use_cpu": True, "bf16": False, "disable_tqdm": True}
+    tokenizer = copy.deepcopy(model.tokenizer)
+    tokenizer.pad_token, tokenizer.chat_template = tokenizer.eos_token, "{% for m in messages %}{{ m.content }}!{% endfor %}"
+    return GRPOTrainer(
+        copy.deepcopy(model.theirs),
+        share_of_low_ids,
+        GRPOConfig(str(folder), **settings | changes),
+        Dataset.from_dict({"prompt": prompts}),
+        processing_class=tokenizer,
+        peft_config=peft_config,
+        rollout_func=func,
+    )
+
+
+def errors_against(trainer, rollouts):
+    trainer.model.eval()
+    for prompt, completion, logprobs in zip(*map(rollouts.get, ("prompt_ids", "completion_ids", "logprobs")), strict=True):
+        with torch.no_grad():
+            logits = trainer.model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+        own = (logits / trainer.temperature).log_softmax(-1)[range(len(completion)), completion]
+        yield from (own - torch.tensor(logprobs)).abs().tolist()
+    trainer.model.train()
+
+
+@pytest.mark.parametrize(
+    ("family", "adapter"),
+    [
+        ("llama", None),
+        ("llama", {"target_modules": "all-linear", "use_dora": True}),
+        ("gpt2", {"target_modules": ["c_attn"], "modules_to_save": ["lm_head"]}),
+    ],
+    ids=str,
+)
+def test_each_step_samples_from_the_weights_just_trained_and_the_reward_rises(tiny, tmp_path, family, adapter):
+    errors = []
+
+    def checked(prompts, trainer):
+        rollouts = rollout_func(prompts, trainer)
+        errors.extend(errors_against(trainer, rollouts))
+        return rollouts
+
+    config = adapter and peft.LoraConfig(task_type="CAUSAL_LM", **adapter)
+    trainer = make_trainer(tiny(family), tmp_path, checked, config, max_steps=25, learning_rate=0.02, temperature=0.9)
+    trainer.train()
+    rewards = [log["reward"] for log in trainer.state.log_history if "reward" in log]
+    assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.15
+    assert max(errors) < 1e-3
+    assert np.mean(errors) < 1e-4
+
+
+def test_each_entry_rank_and_call_has_its_own_draws_and_no_file_touches_them(tiny, tmp_path):
+    prompts = [[{"role": "user", "content": text}] for text in ("one", "one", "one", "two", "one")]
+    plain, filtering = (make_trainer(model, tmp_path) for model in (tiny("llama"), tiny("llama").copy(tmp_path, **FILTERING)))
+    first = rollout_func(prompts, plain)
+    assert filtering.model.generation_config.top_k == 2
+    assert rollout_func(prompts, filtering) == first
+    assert first["prompt_ids"] == plain._tokenize_prompts(prompts)[0]
+    again = rollout_func(prompts, plain)
+    with patch.object(type(plain.accelerator), "process_index", 1):
+        elsewhere = make_rollout_func(threads=1)(prompts, plain)
+    assert len({tuple(ids) for rollouts in (first, again, elsewhere) for ids in rollouts["completion_ids"]}) == 15
+
+
+def test_wrappers_are_stripped_and_merging_leaves_the_model_as_it_was(tiny):
+    base = copy.deepcopy(tiny("llama").theirs).bfloat16()
+    names = {name for name, _ in base.named_parameters()}
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj", "embed_tokens"], init_lora_weights=False))
+    before = copy.deepcopy(model.state_dict())
+    merged = plain_weights(torch.nn.DataParallel(torch.compile(model)))
+    assert merged.keys() == names
+    assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
+    for name, tensor in model.float().merge_and_unload().named_parameters():
+        torch.testing.assert_close(merged[name].float(), tensor.data)
+
+
+def test_what_cannot_be_synced_is_refused(tiny):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    with pytest.raises(InputError, match="Prompt tuning"):
+        plain_weights(peft.get_peft_model(copy.deepcopy(tiny("llama").theirs), config))
+    with pytest.raises(InputError, match="no option"):
+        make_rollout_func(thread=1)

@@ -1,0 +1,56 @@
+"""Small SentencePiece tokenizers, in the files that each class of transformers' first came with."""
+
+import io
+import json
+import random
+import string
+from functools import cache
+
+import sentencepiece
+
+NLLB_CODES = ["deu_Latn", "eng_Latn", "fra_Latn", "zho_Hans"]
+
+_WORDS = "the red fish one two yes no and is Who are you".split()
+_T5_IDS = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+_LLAMA = {"byte_fallback": True, "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+# Each class's file, how it is trained, and its settings.
+CLASSES = {
+    "T5Tokenizer": ("spiece.model", _T5_IDS, {"extra_ids": 3}),
+    "PegasusTokenizer": ("spiece.model", _T5_IDS, {"offset": 6}),
+    "MBartTokenizer": ("sentencepiece.bpe.model", {}, {}),
+    "MBart50Tokenizer": ("sentencepiece.bpe.model", {}, {"src_lang": "de_DE"}),
+    "NllbTokenizer": ("sentencepiece.bpe.model", {"model_type": "bpe"}, {"additional_special_tokens": NLLB_CODES}),
+    "LlamaTokenizer": ("tokenizer.model", {"model_type": "bpe", **_LLAMA}, {"add_bos_token": True}),
+    "M2M100Tokenizer": ("sentencepiece.bpe.model", {"model_type": "bpe"}, {}),
+    "MarianTokenizer": ("source.spm", {}, {}),
+}
+
+
+@cache
+def _train(seed=0, **options):
+    rng, model = random.Random(seed), io.BytesIO()
+    lines = [" ".join(rng.choices(_WORDS, k=6)) + rng.choice(".,?!") for _ in range(200)]
+    lines += [" ".join(string.ascii_letters + string.digits + "'é你")]
+    size = 100 + 256 * options.get("byte_fallback", 0)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines), model_writer=model, vocab_size=size, hard_vocab_limit=False,
+        character_coverage=1.0, minloglevel=2, num_threads=1, **options,
+    )  # fmt: skip
+    return model.getvalue()
+
+
+def save_pieces(folder, kind):
+    name, training, settings = CLASSES[kind]
+    (folder / name).write_bytes(_train(**training))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind, **settings}))
+    model = sentencepiece.SentencePieceProcessor(str(folder / name))
+    pieces = sorted(map(model.id_to_piece, range(3, len(model))))
+    if kind == "MarianTokenizer":
+        (folder / "target.spm").write_bytes(_train(model_type="char"))
+        pieces = ["</s>", "<pad>", "<unk>", ">>fra<<", ">>deu<<", *pieces]
+    elif kind == "M2M100Tokenizer":
+        pieces = ["<s>", "<pad>", "</s>", "<unk>", *pieces]
+    else:
+        return folder
+    (folder / "vocab.json").write_text(json.dumps({piece: number for number, piece in enumerate(pieces)}))
+    return folder
