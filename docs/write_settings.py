@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from samewise.batch.config import BATCH_OPTIONS
 from samewise.server.config import SERVER_OPTIONS
 from samewise.settings.fields import GROUPS, Field
 from samewise.settings.options import MEANING_OPTIONS, RUN_OPTIONS
@@ -31,5 +32,6 @@ if __name__ == "__main__":
     print(INTRODUCTION)
     sections = {**GROUPS, "Options: the model and its defaults": MEANING_OPTIONS, "Options: running it": RUN_OPTIONS}
     sections["Options of `samewise serve`"] = SERVER_OPTIONS
+    sections["Options of `samewise batch`"] = BATCH_OPTIONS
     for title, fields in sections.items():
         print(*table(title, fields), sep="\n")
