@@ -68,7 +68,9 @@ def main() -> None:
         trainer.train()
     # The first round loads the engine, and its weights have not been trained into all 32 bits yet.
     leads = [rates["samewise"] / rates["trl"] for rates in trainer.rates[1:]]
-    print(f"samewise's lead in tokens per second: {statistics.median(leads):.2f} ({min(leads):.2f} to {max(leads):.2f})")
+    print(
+        f"samewise's lead in tokens per second: {statistics.median(leads):.2f} ({min(leads):.2f} to {max(leads):.2f})"
+    )
 
 
 if __name__ == "__main__":

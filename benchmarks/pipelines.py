@@ -1,4 +1,4 @@
-"""Prints what `pipeline` returns for a set of calls. Run it for samewise and for transformers 4, and compare the outputs."""
+"""Prints what `pipeline` returns for a set of calls. Run it for samewise and for transformers 4, and compare."""
 
 import argparse
 import importlib
@@ -24,8 +24,13 @@ def main() -> None:
             (article, {}),
             (" ".join(lines[:40]), {"truncation": True, "min_length": 5, "max_new_tokens": 30}),
         ],
-        ("text2text-generation", "google-t5/t5-small"): [([f"translate English to French: {line}" for line in lines[:3]], {})],
-        ("summarization", "facebook/bart-large-cnn"): [(article, {}), ([article], {"max_length": 40, "min_length": 10, **greedy})],
+        ("text2text-generation", "google-t5/t5-small"): [
+            ([f"translate English to French: {line}" for line in lines[:3]], {})
+        ],
+        ("summarization", "facebook/bart-large-cnn"): [
+            (article, {}),
+            ([article], {"max_length": 40, "min_length": 10, **greedy}),
+        ],
         ("text-generation", "distilbert/distilgpt2"): [
             (lines[0], greedy),
             (lines[1:3], {"max_new_tokens": 20, "return_full_text": False, **greedy}),

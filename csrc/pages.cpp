@@ -112,8 +112,8 @@ void attend_pages(Device& device, const PagedLayer& from, const AttentionSpec& s
     const float* bias = spec.bias.empty() ? nullptr : spec.bias.data() + first_head * 2 * (spec.reach + kLanes);
     device.kernels.attend({offset(queries, row, column), offset(out, row, column), rows, group,
                            from.layout.head(from.pages, from.layer, head), segment->pages,
-                           segment->first_position + first, segment->keys, spec.causal, spec.window, spec.scale, bias, spec.reach,
-                           thread_scratch + thread * thread_floats});
+                           segment->first_position + first, segment->keys, spec.causal, spec.window, spec.scale, bias,
+                           spec.reach, thread_scratch + thread * thread_floats});
   });
 }
 

@@ -144,7 +144,8 @@ int Program::norm(int x, Floats weight, Floats bias, float epsilon, bool centred
     const Norm norm{weight.data(), data_or_null(bias), part, epsilon, scale, centred};
     device->for_each_row(pass.rows, [&](int row) {
       // From the left, since each part is written in whole Vecs.
-      for (int at = 0; at < count; at += part) device->kernels.normalize(norm, row_of(x, row) + at, row_of(y, row) + at);
+      for (int at = 0; at < count; at += part)
+        device->kernels.normalize(norm, row_of(x, row) + at, row_of(y, row) + at);
     });
   });
   return y;

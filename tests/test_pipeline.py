@@ -25,7 +25,9 @@ def test_a_task_takes_the_models_prefix_and_settings(real):
 def test_a_text_a_list_and_an_iterator(tiny):
     model = tiny("bart")
     generate = pipeline("text2text-generation", model.theirs, tokenizer=model.tokenizer, max_new_tokens=20)
-    expected = [{"generated_text": result.outputs[0].text} for result in model.llm.generate(TEXTS, num_beams=4, max_length=6)]
+    expected = [
+        {"generated_text": result.outputs[0].text} for result in model.llm.generate(TEXTS, num_beams=4, max_length=6)
+    ]
     assert generate(TEXTS[0], max_length=6) == expected[:1]
     assert generate(TEXTS, max_length=6, batch_size=8) == expected
     assert list(itertools.islice(generate(itertools.cycle(TEXTS), max_length=6), 2)) == [[each] for each in expected]

@@ -34,7 +34,7 @@ class Suite {
     for (int head_dim : {5, 16, 64, 80}) {
       for (int tokens : {1, 2, 7, 53}) {
         for (int kind = 0; kind < 4; ++kind) attention(head_dim, tokens, kind & 1, kind & 2, 0);
- for (int window : {1, 3, 16, 37}) attention(head_dim, tokens, true, false, window);
+        for (int window : {1, 3, 16, 37}) attention(head_dim, tokens, true, false, window);
       }
     }
     halves();

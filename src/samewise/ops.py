@@ -122,7 +122,9 @@ class Ops(Protocol[T]):
         self, queries: T, keys: T, values: T, *, heads: int, scale: float, bias: RelativeBias | None = None
     ) -> T: ...
 
-    def paged_attention(self, queries: T, layer: int, *, scale: float, bias: RelativeBias | None = None, window: int | None = None) -> T:
+    def paged_attention(
+        self, queries: T, layer: int, *, scale: float, bias: RelativeBias | None = None, window: int | None = None
+    ) -> T:
         """A window counts the query's own token."""
         ...
 

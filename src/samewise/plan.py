@@ -101,7 +101,7 @@ class Runner(Protocol):
         ...
 
     def update(self, weights: Mapping[str, Any]) -> None:
-        """Takes all of these arrays, or none, asleep or awake. After a sleep that discards, they must be all there are."""
+        """Takes all of these arrays, or none, asleep or awake. After a sleep that discards, none may be missing."""
         ...
 
     def sleep(self, *, discards: bool) -> None:

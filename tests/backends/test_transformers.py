@@ -1,17 +1,13 @@
 """Families that samewise lacks."""
 
-import json
-import random
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import sentencepiece
-import transformers as hf
 
 from samewise import LLM, InputError, LoadError
-from tests.support.models import Model, edit_json, edit_tensors
+from tests.support.models import edit_json, edit_tensors
 
 PROMPT = "the red fish is one"
 FOREIGN = {

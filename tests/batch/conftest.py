@@ -18,7 +18,9 @@ def batch(run, tiny, tmp_path, monkeypatch):
 
 @pytest.fixture
 def answer(tiny):
-    return lambda prompt, **settings: tiny("t5").llm.generate(prompt, **{"max_tokens": 8, **settings})[0].outputs[0].text
+    return lambda prompt, **settings: (
+        tiny("t5").llm.generate(prompt, **{"max_tokens": 8, **settings})[0].outputs[0].text
+    )
 
 
 @pytest.fixture

@@ -30,7 +30,12 @@ FORMS = {
     "title.csv": f"Prompt,\n\n{table()}".encode(),
     "titles.csv": f"Our news, in full\nof May\n{table(';')};\n\n".encode(),
     "blanks.csv": table().replace("\n1", "\n\n,\n1").encode() + b"\x1a",
-    "padded.csv": table().replace('0,"', '0, "').replace('1,"', '1, "').replace('2,"', '2, "').replace("id,", "id, ").encode(),
+    "padded.csv": table()
+    .replace('0,"', '0, "')
+    .replace('1,"', '1, "')
+    .replace('2,"', '2, "')
+    .replace("id,", "id, ")
+    .encode(),
     "quoted.tsv": table("\t").encode(),
     "wide.tsv": table("\t").encode("utf-32"),
 }
@@ -40,12 +45,16 @@ FORMS = {
 def test_a_table_in_any_form_gives_the_same(batch, jsonl, answer, name):
     Path(name).write_bytes(FORMS[name])
     assert batch(name, "out.jsonl")[0] == 0
-    assert [list(row.values())[:3] for row in jsonl("out.jsonl")] == [[str(i), t, answer(t)] for i, t in enumerate(TEXTS)]
+    assert [list(row.values())[:3] for row in jsonl("out.jsonl")] == [
+        [str(i), t, answer(t)] for i, t in enumerate(TEXTS)
+    ]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252", "utf-16-le"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(("name", "lines"), [("in.txt", ["café", "two"]), ("in.jsonl", ['{"prompt":"café"}', "", '{"prompt":"two"}'])])
+@pytest.mark.parametrize(
+    ("name", "lines"), [("in.txt", ["café", "two"]), ("in.jsonl", ['{"prompt":"café"}', "", '{"prompt":"two"}'])]
+)
 def test_lines_in_any_encoding_give_the_same_or_a_message(batch, jsonl, encoding, end, name, lines):
     Path(name).write_bytes(end.join(lines).encode(encoding))
     status, err = batch(name, "out.jsonl")
@@ -58,7 +67,12 @@ def test_lines_in_any_encoding_give_the_same_or_a_message(batch, jsonl, encoding
 @pytest.mark.parametrize(
     ("name", "content", "prompts", "failed_lines"),
     [
-        ("in.csv", b'id,prompt\n1,"open\n2,two\n3,a, b\n4\n5,"x"y\n6,six', ['"open', "two", "a, b", "", '"x"y', "six"], [2, 4, 5, 6]),
+        (
+            "in.csv",
+            b'id,prompt\n1,"open\n2,two\n3,a, b\n4\n5,"x"y\n6,six',
+            ['"open', "two", "a, b", "", '"x"y', "six"],
+            [2, 4, 5, 6],
+        ),
         ("in.csv", b"prompt\none, two\n\nred\n\n", ["one, two", "", "red"], []),
         ("in.tsv", b'id\tprompt\n1\t"Yes," he said\n2\t"No', ['"Yes," he said', '"No'], []),
         ("in.txt", "é\n".encode() + b"\xff\n" + "\ufeffé".encode(), ["é", "\ufffd", "é"], [2]),
@@ -89,7 +103,11 @@ def test_a_csv_opens_rightly_in_a_spreadsheet(batch, tiny):
 
 def test_parquet_keeps_its_types(batch, answer):
     count = 2500
-    columns = {"prompt": ["one", None] * (count // 2), "when": pa.array(range(count), pa.timestamp("ns")), "tags": [[1]] * count}
+    columns = {
+        "prompt": ["one", None] * (count // 2),
+        "when": pa.array(range(count), pa.timestamp("ns")),
+        "tags": [[1]] * count,
+    }
     source = pa.table(columns | {"options": [{"max_tokens": 1, "top_k": None}] * count})
     pq.write_table(source, "in.parquet", row_group_size=700)
     assert batch("in.parquet", "out.parquet", "--limit", 1100)[0] == batch("in.parquet", "out.parquet")[0] == 0

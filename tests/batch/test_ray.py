@@ -12,9 +12,11 @@ os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTE
 import psutil
 import pytest
 import ray
+from ray._common.usage import usage_lib
 from ray.cluster_utils import Cluster
 
 from samewise.cli.batch import with_ray_address
+from samewise.integrations.local_ray import private_cluster
 from samewise.integrations.ray import Generate
 
 SAMPLING = ("--temperature", 9, "--seed", 1)
@@ -23,11 +25,12 @@ SAMPLING = ("--temperature", 9, "--seed", 1)
 @pytest.fixture(scope="module")
 def cluster():
     node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
-    cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
-    cluster.add_node(**node)
-    yield cluster
-    ray.shutdown()
-    cluster.shutdown()
+    with private_cluster():
+        cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+        cluster.add_node(**node)
+        yield cluster
+        ray.shutdown()
+        cluster.shutdown()
 
 
 def start(tiny, *flags):
@@ -47,7 +50,9 @@ def test_the_output_is_the_single_processs_even_if_a_worker_is_killed(batch, jso
     batch("in.jsonl", "whole.csv", *SAMPLING)
     with start(tiny, "--ray", cluster.address) as job:
         wait_for_rows(job)
-        actors = [child for child in psutil.Process().children(recursive=True) if "MapWorker" in "".join(child.cmdline())]
+        actors = [
+            child for child in psutil.Process().children(recursive=True) if "MapWorker" in "".join(child.cmdline())
+        ]
         assert len({actor.ppid() for actor in actors}) == 2
         actors[0].kill()
         assert Path("out.csv").stat().st_size < Path("whole.csv").stat().st_size / 2
@@ -78,6 +83,21 @@ def test_a_local_cluster_listens_only_on_the_loopback_address(batch, jsonl, tiny
                 addresses |= {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}
         assert job.wait(200) == 0, job.stderr.read()
     assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
+
+
+def test_a_local_cluster_does_not_ask_which_cloud_it_is_in(monkeypatch, tmp_path):
+    questions = []
+    monkeypatch.setattr(usage_lib, "get_cloud_from_metadata_requests", lambda: questions.append(1) or "")
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+    def start_reporting():
+        usage_lib.get_cluster_config_to_report(Path("~/ray_bootstrap_config.yaml").expanduser())
+
+    with private_cluster():
+        start_reporting()
+    assert not questions
+    start_reporting()
+    assert questions
 
 
 def test_the_address_is_optional():

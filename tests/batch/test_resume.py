@@ -23,7 +23,9 @@ def write_rows(jsonl, count):
 
 def start(tiny, target, *flags, **arguments):
     command = ["batch", tiny("t5").name, "-i", "in.jsonl", "-o", target, "--max-tokens", 8, *SAMPLING, *flags]
-    return subprocess.Popen([sys.executable, "-m", "samewise", *map(str, command)], stderr=subprocess.PIPE, text=True, **arguments)
+    return subprocess.Popen(
+        [sys.executable, "-m", "samewise", *map(str, command)], stderr=subprocess.PIPE, text=True, **arguments
+    )
 
 
 def size(path):
@@ -51,7 +53,11 @@ def test_killed_at_random_points_it_ends_with_the_same_bytes(batch, jsonl, tiny,
 def test_a_full_disk_stops_it_in_the_middle_of_a_write(batch, jsonl, tiny, kind):
     write_rows(jsonl, 400)
     for limit in (100, 3001, 12_345):
-        with start(tiny, f"out.{kind}", preexec_fn=lambda limit=limit: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))) as job:
+        with start(
+            tiny,
+            f"out.{kind}",
+            preexec_fn=lambda limit=limit: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
+        ) as job:
             err = job.stderr.read()
         assert (job.returncode, "the same command" in err, "Traceback" in err) == (1, True, False), err
     batch("in.jsonl", f"out.{kind}", *SAMPLING)
@@ -73,7 +79,11 @@ def test_any_cut_of_the_journal_and_the_output_resumes_with_the_drawn_seed(batch
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])
 def test_a_retry_redoes_only_the_failed_rows_wherever_it_is_stopped(batch, jsonl, monkeypatch, kind):
     write_rows(jsonl, 60)
-    truncating, replace, results = ("--retry-failed", "--truncate-prompt-tokens", 20, "--max-tokens", 3), Path.replace, set()
+    truncating, replace, results = (
+        ("--retry-failed", "--truncate-prompt-tokens", 20, "--max-tokens", 3),
+        Path.replace,
+        set(),
+    )
     for stop in range(7):
         target, renames = f"{stop}.{kind}", iter(range(99))
 
@@ -142,9 +152,22 @@ def test_a_job_in_format_1_goes_on(batch, jsonl, tiny):
     identity = {"input": probed["input"], "model": probed["model"], "max_tokens": 8, "language": "en", "chat": False}
     identity |= {"options_column": "options", "output_column": "generated_text", "escape_formulas": True}
     identity |= {"input_format": "jsonl", "output_format": "jsonl"}
-    manifest = {"identity": identity, "seed": 5, "finished_rows": None, "outputs": [], "retry": None, "past_retries": []}
+    manifest = {
+        "identity": identity,
+        "seed": 5,
+        "finished_rows": None,
+        "outputs": [],
+        "retry": None,
+        "past_retries": [],
+    }
     Path("out.jsonl.samewise").mkdir()
     jsonl("out.jsonl.samewise/manifest.json", [manifest | {"format_version": 1}])
-    jsonl("out.jsonl.samewise/answers.jsonl", ['{"text":"a","finish_reason":"stop","tokens":2,"has_unknown":true}', '{"error":"b","status":400}'])
+    jsonl(
+        "out.jsonl.samewise/answers.jsonl",
+        ['{"text":"a","finish_reason":"stop","tokens":2,"has_unknown":true}', '{"error":"b","status":400}'],
+    )
     assert "1 in this run" in batch("in.jsonl", "out.jsonl")[1]
-    assert [(row["generated_text"], row["error"]) for row in jsonl("out.jsonl")[:2]] == [("a", None), (None, "Line 2: b")]
+    assert [(row["generated_text"], row["error"]) for row in jsonl("out.jsonl")[:2]] == [
+        ("a", None),
+        (None, "Line 2: b"),
+    ]

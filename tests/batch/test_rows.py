@@ -23,7 +23,13 @@ def test_a_bad_row_gets_its_error_in_its_place(batch, jsonl, answer):
     assert status == 3
     assert "12 of 12 rows" in err
     assert "5 failed, 6 were cut by the length limit, 1 held unknown tokens" in err
-    for index, words in {2: "not valid JSON", 4: "Did you mean temperature", 6: "no 'prompt'", 8: "limit is 4096", 11: "nests"}.items():
+    for index, words in {
+        2: "not valid JSON",
+        4: "Did you mean temperature",
+        6: "no 'prompt'",
+        8: "limit is 4096",
+        11: "nests",
+    }.items():
         assert out[index]["error"].startswith(f"Line {index + 1}: ")
         assert words in out[index]["error"]
         assert out[index]["generated_text"] is None
@@ -44,7 +50,9 @@ def test_lines_stay_parallel_and_the_default_length_is_for_whole_texts(run, tiny
 def test_templates_and_sentences(batch, jsonl, answer):
     jsonl("in.jsonl", [{"To": "red", "the.text": " One fish. Dr. Two is red!\n\nYes", "n": 3.0}])
     template = "{{{to}}} {n}: {the.text}"
-    assert batch("in.jsonl", "out.jsonl", "--template", template, "--column", "the.text", "--split", "sentences")[0] == 0
+    assert (
+        batch("in.jsonl", "out.jsonl", "--template", template, "--column", "the.text", "--split", "sentences")[0] == 0
+    )
     one, two, yes = (answer(f"{{red}} 3: {text}").strip() for text in ("One fish.", "Dr. Two is red!", "Yes"))
     assert jsonl("out.jsonl")[0]["generated_text"] == f" {one} {two}\n\n{yes}"
 

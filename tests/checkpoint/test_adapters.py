@@ -34,7 +34,15 @@ def adapted(base, folder, safe=True, **config):
         ("bart", {"bias": "all", "modules_to_save": ["lm_head"]}),
         ("gpt2", {"target_modules": ["c_attn", "c_proj", "wte"], "modules_to_save": ["ln_f"]}),
         ("gpt2", {"use_dora": True}),
-        ("llama", {"target_modules": "all-linear", "use_dora": True, "rank_pattern": {"k_proj": 5}, "alpha_pattern": {"1.mlp.up_proj": 30}}),
+        (
+            "llama",
+            {
+                "target_modules": "all-linear",
+                "use_dora": True,
+                "rank_pattern": {"k_proj": 5},
+                "alpha_pattern": {"1.mlp.up_proj": 30},
+            },
+        ),
         ("qwen2", {"target_modules": ["v_proj", "embed_tokens"], "bias": "lora_only"}),
     ],
     ids=str,

@@ -55,7 +55,10 @@ def configure(**changes):
         (remove("config.json"), "has no config.json"),
         (remove("model.safetensors"), "has no model.safetensors"),
         (remove("model.safetensors", "tokenizer.json"), "has no model.safetensors, and no tokenizer.json"),
-        (remove("config.json", "model.safetensors", "tokenizer.json"), "no config.json, and no model.*, and no tokenizer"),
+        (
+            remove("config.json", "model.safetensors", "tokenizer.json"),
+            "no config.json, and no model.*, and no tokenizer",
+        ),
         (remove("tokenizer.json"), "has no tokenizer.*option `tokenizer`"),
         (cut("model.safetensors"), "model.safetensors .* is cut off"),
         (cut("tokenizer.json"), "tokenizer.json .* is cut off"),
@@ -68,7 +71,10 @@ def configure(**changes):
         (rename_weights("model.Q8_0.gguf"), "GGUF"),
         (rename_weights("pytorch_model.bin"), "pickled"),
         (configure(hidden_size=48), r"has shape \[\d+, 40\], but its config.json calls for \[\d+, 48\]"),
-        (configure(num_hidden_layers=3), "lacks the tensors layers.2.input_layernorm.weight, .*layers.2.mlp.down_proj.weight"),
+        (
+            configure(num_hidden_layers=3),
+            "lacks the tensors layers.2.input_layernorm.weight, .*layers.2.mlp.down_proj.weight",
+        ),
         (configure(num_hidden_layers=-1), "num_hidden_layers = -1"),
         (configure(vocab_size=1 << 24), "has shape"),
         (

@@ -38,7 +38,12 @@ def random_requests(rng, config, count):
 
 @pytest.mark.parametrize(
     ("family", "dtype"),
-    [*((f, d) for f in FAMILIES for d in ("float32", "int8")), *((f, "float32") for f in RELATIVES), ("t5", "bfloat16"), ("llama", "float16")],
+    [
+        *((f, d) for f in FAMILIES for d in ("float32", "int8")),
+        *((f, "float32") for f in RELATIVES),
+        ("t5", "bfloat16"),
+        ("llama", "float16"),
+    ],
 )
 def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
     model, rng = tiny(family), random.Random(family + dtype)

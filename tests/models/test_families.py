@@ -47,9 +47,24 @@ VARIANTS = [
     ("pegasus", {"scale_embedding": True, "activation_function": "relu"}),
     ("mistral", {"sliding_window": None, "head_dim": 6, "tie_word_embeddings": True}),
     ("mistral", {"sliding_window": 2}),
-    ("qwen2", {"use_sliding_window": False, "tie_word_embeddings": True, **rope("yarn", factor=4.0, original_max_position_embeddings=64)[1]}),
+    (
+        "qwen2",
+        {
+            "use_sliding_window": False,
+            "tie_word_embeddings": True,
+            **rope("yarn", factor=4.0, original_max_position_embeddings=64)[1],
+        },
+    ),
     ("qwen3", {"attention_bias": True, "use_sliding_window": True, "sliding_window": 16, "max_window_layers": 0}),
-    ("gemma3_text", {"attention_bias": True, "tie_word_embeddings": False, "query_pre_attn_scalar": 7, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    (
+        "gemma3_text",
+        {
+            "attention_bias": True,
+            "tie_word_embeddings": False,
+            "query_pre_attn_scalar": 7,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+    ),
 ]
 
 
@@ -134,7 +149,14 @@ def test_a_sharded_checkpoint(tiny, tmp_path):
 def test_the_old_spelling_of_gemmas_layers(tiny, tmp_path):
     model = tiny("gemma3_text").copy(tmp_path)
     old = {"rope_theta": 300.0, "rope_local_base_freq": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 3.0}}
-    edit_json(model.name / "config.json", rope_parameters=None, layer_types=None, _sliding_window_pattern=None, sliding_window_pattern=2, **old)
+    edit_json(
+        model.name / "config.json",
+        rope_parameters=None,
+        layer_types=None,
+        _sliding_window_pattern=None,
+        sliding_window_pattern=2,
+        **old,
+    )
     assert_logprobs_match(model)
 
 
@@ -142,7 +164,9 @@ def test_the_old_spelling_of_gemmas_layers(tiny, tmp_path):
 def test_an_old_multilingual_t5_with_a_head_of_its_own(tiny, tmp_path, family):
     model = tiny(family).copy(tmp_path)
     edit_json(model.name / "config.json", tie_word_embeddings=False, scale_decoder_outputs=None)
-    edit_tensors(model.name, lambda tensors: tensors.update({"lm_head.weight": torch.randn_like(tensors["shared.weight"]) / 4}))
+    edit_tensors(
+        model.name, lambda tensors: tensors.update({"lm_head.weight": torch.randn_like(tensors["shared.weight"]) / 4})
+    )
     assert_logprobs_match(model)
 
 

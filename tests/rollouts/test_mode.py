@@ -36,7 +36,9 @@ def test_the_length_comes_from_the_request_or_the_set_up(tiny):
     with pytest.raises(InputError, match="a length must be given"):
         LLM(name, rollout=True).generate("one")
     for options, length in (({"rollout_max_tokens": 70}, 70), ({"max_model_len": 100}, 99)):
-        assert len(LLM(name, rollout=True, **options).generate([[5]], ignore_eos=True)[0].outputs[0].token_ids) == length
+        assert (
+            len(LLM(name, rollout=True, **options).generate([[5]], ignore_eos=True)[0].outputs[0].token_ids) == length
+        )
     with pytest.raises(InputError, match="needs rollout"):
         LLM(name, rollout_max_tokens=5)
 
@@ -51,7 +53,9 @@ def test_logprobs_are_the_trainers_whatever_the_filter(real, name):
     for output, score in zip(result.outputs, scored, strict=True):
         assert logprobs_of(output) == logprobs_of(score.outputs[0])
         rows = model.logprobs(before + output.token_ids, result.encoder_prompt_token_ids, 0.7)[len(before) - 1 :]
-        errors += [abs(own - float(row[t])) for own, t, row in zip(logprobs_of(output), output.token_ids, rows, strict=False)]
+        errors += [
+            abs(own - float(row[t])) for own, t, row in zip(logprobs_of(output), output.token_ids, rows, strict=False)
+        ]
     assert max(errors) < 1e-3
     assert np.mean(errors) < 1e-4
 
@@ -76,7 +80,10 @@ def test_update_sleep_and_wake_over_http(tiny, tmp_path, serve):
 
     def answer():
         reply = post("/v1/completions", {"prompt": "one", "logprobs": 0})
-        return reply.status == 200 and (reply.json["choices"][0]["logprobs"]["token_logprobs"], reply.json["weights_version"])
+        return reply.status == 200 and (
+            reply.json["choices"][0]["logprobs"]["token_logprobs"],
+            reply.json["weights_version"],
+        )
 
     before = answer()
     for path, data, status, words in [

@@ -25,10 +25,18 @@ def share_of_low_ids(completion_ids, **_):
 
 
 def make_trainer(model, folder, func=rollout_func, peft_config=None, prompts=PROMPTS, **changes):
-    settings = {"per_device_train_batch_size": 16, "num_generations": 8, "max_completion_length": 10, "logging_steps": 1}
+    settings = {
+        "per_device_train_batch_size": 16,
+        "num_generations": 8,
+        "max_completion_length": 10,
+        "logging_steps": 1,
+    }
     settings |= {"save_strategy": "no", "report_to": "none", "use_cpu": True, "bf16": False, "disable_tqdm": True}
     tokenizer = copy.deepcopy(model.tokenizer)
-    tokenizer.pad_token, tokenizer.chat_template = tokenizer.eos_token, "{% for m in messages %}{{ m.content }}!{% endfor %}"
+    tokenizer.pad_token, tokenizer.chat_template = (
+        tokenizer.eos_token,
+        "{% for m in messages %}{{ m.content }}!{% endfor %}",
+    )
     return GRPOTrainer(
         copy.deepcopy(model.theirs),
         share_of_low_ids,
@@ -42,7 +50,9 @@ def make_trainer(model, folder, func=rollout_func, peft_config=None, prompts=PRO
 
 def errors_against(trainer, rollouts):
     trainer.model.eval()
-    for prompt, completion, logprobs in zip(*map(rollouts.get, ("prompt_ids", "completion_ids", "logprobs")), strict=True):
+    for prompt, completion, logprobs in zip(
+        *map(rollouts.get, ("prompt_ids", "completion_ids", "logprobs")), strict=True
+    ):
         with torch.no_grad():
             logits = trainer.model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
         own = (logits / trainer.temperature).log_softmax(-1)[range(len(completion)), completion]
@@ -78,7 +88,9 @@ def test_each_step_samples_from_the_weights_just_trained_and_the_reward_rises(ti
 
 def test_each_entry_rank_and_call_has_its_own_draws_and_no_file_touches_them(tiny, tmp_path):
     prompts = [[{"role": "user", "content": text}] for text in ("one", "one", "one", "two", "one")]
-    plain, filtering = (make_trainer(model, tmp_path) for model in (tiny("llama"), tiny("llama").copy(tmp_path, **FILTERING)))
+    plain, filtering = (
+        make_trainer(model, tmp_path) for model in (tiny("llama"), tiny("llama").copy(tmp_path, **FILTERING))
+    )
     first = rollout_func(prompts, plain)
     assert filtering.model.generation_config.top_k == 2
     assert rollout_func(prompts, filtering) == first
@@ -92,7 +104,9 @@ def test_each_entry_rank_and_call_has_its_own_draws_and_no_file_touches_them(tin
 def test_wrappers_are_stripped_and_merging_leaves_the_model_as_it_was(tiny):
     base = copy.deepcopy(tiny("llama").theirs).bfloat16()
     names = {name for name, _ in base.named_parameters()}
-    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj", "embed_tokens"], init_lora_weights=False))
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(target_modules=["q_proj", "embed_tokens"], init_lora_weights=False)
+    )
     before = copy.deepcopy(model.state_dict())
     merged = plain_weights(torch.nn.DataParallel(torch.compile(model)))
     assert merged.keys() == names

@@ -26,7 +26,11 @@ def parameters(model, only=""):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        *((family, options) for family in ALL_FAMILIES for options in ({}, {"backend": "torch"}, {"quantization": "int8"})),
+        *(
+            (family, options)
+            for family in ALL_FAMILIES
+            for options in ({}, {"backend": "torch"}, {"quantization": "int8"})
+        ),
         *((family, {"backend": "transformers"}) for family in FAMILIES),
         *(("llama", {"backend": backend, "dtype": "bfloat16"}) for backend in ("cpu", "torch", "transformers")),
     ],
@@ -64,7 +68,9 @@ def test_no_cache_outlives_the_weights_of_a_real_model(real, tmp_path, name):
 
 
 @BACKENDS
-@pytest.mark.parametrize(("family", "only"), [("llama", "0.self_attn.k_proj"), ("t5", ".v."), ("bart", "q_proj.bias"), ("gpt2", "ln_")])
+@pytest.mark.parametrize(
+    ("family", "only"), [("llama", "0.self_attn.k_proj"), ("t5", ".v."), ("bart", "q_proj.bias"), ("gpt2", "ln_")]
+)
 def test_some_weights_without_the_checkpoint_at_hand(tiny, tmp_path, backend, family, only):
     old = tiny(family).copy(tmp_path)
     edit_tensors(old.name, lambda tensors: [tensor.copy_(tensor.bfloat16()) for tensor in tensors.values()])
@@ -84,7 +90,10 @@ def test_the_forms_that_tensors_come_in(tiny, tmp_path):
         buffer = torch.empty(max(tensor.numel() for tensor in rounded.values()))
         return ((name, buffer[: t.numel()].view_as(t).copy_(t)) for name, t in rounded.items())
 
-    as_numpy = {name.removeprefix("model."): np.asfortranarray(t.float().numpy().astype(ml_dtypes.bfloat16)) for name, t in rounded.items()}
+    as_numpy = {
+        name.removeprefix("model."): np.asfortranarray(t.float().numpy().astype(ml_dtypes.bfloat16))
+        for name, t in rounded.items()
+    }
     expected = behaviour(LLM(new.name, dtype="bfloat16"))
     for weights in (rounded, through_one_buffer(), as_numpy):
         with LLM(tiny("llama").name) as llm:
@@ -174,7 +183,9 @@ def test_it_never_wakes_into_older_weights(tiny, tmp_path, backend):
         with pytest.raises(InputError, match="asleep"):
             await llm.generate("one")
         await llm.wake_up(["kv_cache"])
-        assert (await llm.generate([LONG_PROMPT], max_tokens=12, ignore_eos=True))[0].outputs[0].token_ids == after[0][0][0][0]
+        assert (await llm.generate([LONG_PROMPT], max_tokens=12, ignore_eos=True))[0].outputs[0].token_ids == after[0][
+            0
+        ][0][0]
 
     asyncio.run(scenario(AsyncLLM(tiny("bart").name, backend=backend)))
     with LLM(tiny("bart").name, backend=backend) as llm:

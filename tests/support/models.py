@@ -70,7 +70,12 @@ def own_tokenizer(family, folder):
     if family == "gemma3_text":
         specials = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{byte:02X}>" for byte in range(256))]
         return hf.GemmaTokenizer(**_merged("▁", [*specials, "▁", *_LETTERS]), add_bos_token=True)
-    kind = {"marian": "MarianTokenizer", "m2m_100": "M2M100Tokenizer", "mbart": "MBartTokenizer", "pegasus": "PegasusTokenizer"}[family]
+    kind = {
+        "marian": "MarianTokenizer",
+        "m2m_100": "M2M100Tokenizer",
+        "mbart": "MBartTokenizer",
+        "pegasus": "PegasusTokenizer",
+    }[family]
     return getattr(hf, kind).from_pretrained(save_pieces(folder, kind))
 
 

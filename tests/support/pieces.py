@@ -10,7 +10,7 @@ import sentencepiece
 
 NLLB_CODES = ["deu_Latn", "eng_Latn", "fra_Latn", "zho_Hans"]
 
-_WORDS = "the red fish one two yes no and is Who are you".split()
+_WORDS = ["the", "red", "fish", "one", "two", "yes", "no", "and", "is", "Who", "are", "you"]
 _T5_IDS = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
 _LLAMA = {"byte_fallback": True, "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
 # Each class's file, how it is trained, and its settings.

@@ -10,7 +10,14 @@ from tests.support.models import Model
 from tests.support.requests import bits
 
 LONG_PROMPT = list(range(5, 45))
-FILTERING = {"do_sample": True, "top_p": 0.5, "top_k": 2, "repetition_penalty": 1.7, "temperature": 0.3, "max_length": 9}
+FILTERING = {
+    "do_sample": True,
+    "top_p": 0.5,
+    "top_k": 2,
+    "repetition_penalty": 1.7,
+    "temperature": 0.3,
+    "max_length": 9,
+}
 
 
 def trained(model, folder, only="", seed=0):

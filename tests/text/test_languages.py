@@ -51,7 +51,11 @@ def test_the_codes_go_where_transformers_puts_them(multilingual, backend, family
 
 def test_an_unknown_code_gets_the_nearest(multilingual, tiny):
     model = multilingual("m2m_100", "NllbTokenizer")
-    for name, code, nearest in [("tgt_lang", "de", "deu_Latn"), ("src_lang", "fra-latn", "fra_Latn"), ("tgt_lang", "zh_CN", "zho_Hans")]:
+    for name, code, nearest in [
+        ("tgt_lang", "de", "deu_Latn"),
+        ("src_lang", "fra-latn", "fra_Latn"),
+        ("tgt_lang", "zh_CN", "zho_Hans"),
+    ]:
         with pytest.raises(InputError, match=f"{name} is '{code}'.* nearest codes: {nearest}"):
             model.llm.generate(TEXT, **{name: code})
     with pytest.raises(InputError, match="no language codes"):
@@ -74,6 +78,9 @@ def test_a_tokenizer_that_strips_its_text_streams_that_text(tiny, family, backen
     llm, space = LLM(model.name, backend=backend), model.tokenizer.convert_tokens_to_ids("▁")
     for seed in range(20):
         allowed = [space, *rng.sample(range(5, 80), 3)]
-        pieces = [each.outputs[0] for each in llm.stream(TEXT, temperature=100, seed=seed, allowed_token_ids=allowed, max_tokens=8)]
+        pieces = [
+            each.outputs[0]
+            for each in llm.stream(TEXT, temperature=100, seed=seed, allowed_token_ids=allowed, max_tokens=8)
+        ]
         tokens = [token for piece in pieces for token in piece.token_ids]
         assert "".join(piece.text for piece in pieces) == model.tokenizer.decode(tokens, skip_special_tokens=True)

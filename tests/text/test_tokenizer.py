@@ -29,7 +29,9 @@ def test_ids_and_text_equal_transformers(tiny, real, name):
 @pytest.mark.parametrize("kind", CLASSES)
 def test_a_sentencepiece_file_alone_and_as_saved_again(tmp_path, kind):
     for _ in range(2):
-        theirs = getattr(hf, kind).from_pretrained(tmp_path if list(tmp_path.iterdir()) else save_pieces(tmp_path, kind))
+        theirs = getattr(hf, kind).from_pretrained(
+            tmp_path if list(tmp_path.iterdir()) else save_pieces(tmp_path, kind)
+        )
         ours = load_tokenizer_files(locate(tmp_path), None)
         assert_same(ours, theirs, texts=300)
         if kind == "MarianTokenizer":
@@ -39,7 +41,9 @@ def test_a_sentencepiece_file_alone_and_as_saved_again(tmp_path, kind):
 
 def test_t5s_real_sentencepiece_file(real, tmp_path):
     shutil.copy(locate(T5).path("spiece.model"), tmp_path)
-    assert_same(load_tokenizer_files(locate(tmp_path), "T5Tokenizer"), hf.T5Tokenizer.from_pretrained(tmp_path), texts=300)
+    assert_same(
+        load_tokenizer_files(locate(tmp_path), "T5Tokenizer"), hf.T5Tokenizer.from_pretrained(tmp_path), texts=300
+    )
 
 
 def assert_same(ours, theirs, texts=1500):

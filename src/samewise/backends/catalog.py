@@ -52,7 +52,8 @@ class Catalog:
             raise InputError("The update has no weights of this model. Give (name, tensor) pairs, or a folder.")
         if whole and (missing := sorted(self.shapes.keys() - admitted.keys() - self.buffers)):
             raise InputError(
-                f"Sleep at level 2 discarded the weights, so the update must have all of them. It lacks {some(missing)}."
+                "Sleep at level 2 discarded the weights, so the update must have all of them. "
+                f"It lacks {some(missing)}."
             )
         return admitted
 

@@ -45,7 +45,11 @@ def open_parquet(path: Path, wanted: Sequence[str], others: Sequence[str] | None
     if not all(find_column(name, header) for name in wanted):
         raise lacking(path, wanted, header)
     columns = name_columns(path, header, header)
-    read = None if others is None else [*{found: None for name in (*wanted, *others) if (found := find_column(name, columns))}]
+    read = (
+        None
+        if others is None
+        else [*{found: None for name in (*wanted, *others) if (found := find_column(name, columns))}]
+    )
 
     def records() -> Iterator[Record]:
         with _reading(path, "Parquet"):
@@ -74,7 +78,7 @@ def _find_sheet(path: Path, wanted: Sequence[str], given: str | None) -> tuple[s
         tops = {title: list(islice(book[title].values, HEADER_ROWS)) for title in ([given] if given else titles)}
         found = {title: index for title, top in tops.items() if (index := find_header(top, wanted)) is not None}
         if not found:
-            first = next((row for top in tops.values() for row in top if any(row)), [])
+            first: Sequence[Any] = next((row for top in tops.values() for row in top if any(row)), [])
             raise lacking(path, wanted, [str(cell) for cell in first if cell is not None])
         if len(found) > 1:
             raise InputError(f"The sheets {', '.join(map(brief, found))} of {path} all fit. Choose one with --sheet.")
@@ -83,7 +87,12 @@ def _find_sheet(path: Path, wanted: Sequence[str], given: str | None) -> tuple[s
         width = max(column for row in rows for column, cell in enumerate(row, 1) if cell is not None)
     header = ["" if cell is None else str(cell) for cell in [*tops[title][index], *[None] * width][:width]]
     notes = [f"The output holds the values of the sheet {brief(title)} alone."] * (len(titles) > 1)
-    return title, index, header, notes + [f"The header is in row {index + 1}; what stands above it is left out."] * bool(index)
+    return (
+        title,
+        index,
+        header,
+        notes + [f"The header is in row {index + 1}; what stands above it is left out."] * bool(index),
+    )
 
 
 def open_xlsx(path: Path, wanted: Sequence[str], sheet: str | None) -> Table:

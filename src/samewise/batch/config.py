@@ -64,7 +64,10 @@ class Config:
         """Removes its options from the others."""
         values: Mapping[str, Any] = {option.name: given.pop(option.name, None) for option in BATCH_OPTIONS}
         return cls(
-            **{o.name: o.default if values[o.name] is None else o.kind.parse(o.name, values[o.name]) for o in BATCH_OPTIONS}
+            **{
+                o.name: o.default if values[o.name] is None else o.kind.parse(o.name, values[o.name])
+                for o in BATCH_OPTIONS
+            }
         )
 
 

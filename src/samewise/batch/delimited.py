@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from samewise.batch.table import (
     HEADER_ROWS,
@@ -48,11 +48,13 @@ def _rows(lines: Lines, dialect: _Dialect) -> Iterator[_Row]:
             taken.append(line)
             yield line.removesuffix("\r\n") + "\n" if line.endswith("\r\n") else line
 
-    quoting = csv.QUOTE_MINIMAL if dialect.quotes else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if dialect.quotes else csv.QUOTE_NONE
     number = 1
     while True:
         taken.clear()
-        reader = csv.reader(feed(), delimiter=dialect.delimiter, quoting=quoting, skipinitialspace=dialect.pads, strict=True)
+        reader = csv.reader(
+            feed(), delimiter=dialect.delimiter, quoting=quoting, skipinitialspace=dialect.pads, strict=True
+        )
         try:
             if (cells := next(reader, None)) is None:
                 return
@@ -76,7 +78,8 @@ def _find_dialect(path: Path, lines: Lines, wanted: Sequence[str], delimiters: s
     found, widest = [], list[str]()
     for delimiter in delimiters:
         plain, padded = (
-            [row.cells for row in islice(_rows(lines, _Dialect(delimiter, pads=pads)), HEADER_ROWS)] for pads in (False, True)
+            [row.cells for row in islice(_rows(lines, _Dialect(delimiter, pads=pads)), HEADER_ROWS)]
+            for pads in (False, True)
         )
         widest = max(widest, next((row for row in plain if any(row)), []), key=len)
         if (header := find_header(padded, wanted)) is None:
@@ -117,7 +120,9 @@ def open_delimited(path: Path, lines: Lines, wanted: Sequence[str], kind: str, g
                     f"It has {len(cells)} cells, and the header has {len(columns)}. "
                     f"Put a text that holds {brief(dialect.delimiter)} or a line break in quotes."
                 )
-                cells[len(columns) - 1 :] = [dialect.delimiter.join(cells[len(columns) - 1 :])] * (len(cells) >= len(columns))
+                cells[len(columns) - 1 :] = [dialect.delimiter.join(cells[len(columns) - 1 :])] * (
+                    len(cells) >= len(columns)
+                )
             yield from blanks
             blanks.clear()
             yield Record(line, dict(zip(columns, cells + [""] * len(columns), strict=False)), error)

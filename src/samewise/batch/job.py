@@ -53,7 +53,13 @@ class Job:
             raise InputError(f"{model} has no chat template. Give --chat-template, or leave out --chat.")
         self.revision = profile.fingerprint()
         identity = {name: values[name] for name in _DECISIVE if values[name] != OPTIONS[name].default}
-        identity |= {"input": digest(source), "model": self.revision, "seed": self.seed, **self.settings, **asdict(config)}
+        identity |= {
+            "input": digest(source),
+            "model": self.revision,
+            "seed": self.seed,
+            **self.settings,
+            **asdict(config),
+        }
         identity |= {"input_format": kind, "output_format": self.format}
         self.identity: dict[str, Any] = json.loads(json.dumps({k: v for k, v in identity.items() if v is not None}))
 
@@ -84,7 +90,9 @@ class Job:
         if table.is_openai and self.format != "jsonl":
             raise InputError("The answers to an OpenAI batch file are JSON Lines. Give the output the ending .jsonl.")
         if table.is_openai and (config.column or config.template or config.split or config.chat):
-            raise InputError("An OpenAI batch file has whole requests. Leave out --column, --template, --split and --chat.")
+            raise InputError(
+                "An OpenAI batch file has whole requests. Leave out --column, --template, --split and --chat."
+            )
         if self.format != "txt" and not table.is_openai:
             new_columns(table.columns, config.output_column)
         if self.format == "xlsx" and self.rows > XLSX_ROWS:
@@ -108,4 +116,6 @@ def _check_paths(source: Path, target: Path) -> None:
     if not target.parent.is_dir():
         raise InputError(f"There is no folder {brief(str(target.parent))} for the output. Make it first.")
     if target.name in ("", "-") or (target.exists() and (not target.is_file() or target.samefile(source))):
-        raise InputError(f"The output {brief(str(target))} must be an ordinary file, and not the input. Choose another.")
+        raise InputError(
+            f"The output {brief(str(target))} must be an ordinary file, and not the input. Choose another."
+        )

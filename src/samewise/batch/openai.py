@@ -23,7 +23,9 @@ class Exchange:
             raise InputError("It has no custom_id.")
         method, url, body = line.take("method", str) or "POST", line.take("url", str), line.take("body", dict)
         if method != "POST" or url not in _DIALECTS:
-            raise HttpError(404, f"There is no route {brief(method)} {brief(url)}. Use POST to {' or '.join(_DIALECTS)}.")
+            raise HttpError(
+                404, f"There is no route {brief(method)} {brief(url)}. Use POST to {' or '.join(_DIALECTS)}."
+            )
         host = Host(service, Config.read({"served_model_name": name}))
         self._dialect = _DIALECTS[url](host, Fields(body or {}), str(task.position))
         self.prompts, settings, streams, is_chat = self._dialect.ask

@@ -150,7 +150,9 @@ class _Run:
         """For each row, the answer that stands."""
         state = self._state
         saved = (answer for answer, _ in read_journal(state.retry_journal if self._retries else state.journal))
-        earlier = (None if answer.error else answer for answer, _ in (read_journal(state.journal) if self._retries else ()))
+        earlier = (
+            None if answer.error else answer for answer, _ in (read_journal(state.journal) if self._retries else ())
+        )
         return islice(chain(islice(saved, done), islice(earlier, done, None), repeat(None)), total)
 
     def _counted(self, answer: Answer | None) -> Answer:

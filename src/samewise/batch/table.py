@@ -98,4 +98,6 @@ def library(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise InputError(f'This format needs {name}. Install the tables extra: pip install "samewise[tables]"') from error
+        raise InputError(
+            f'This format needs {name}. Install the tables extra: pip install "samewise[tables]"'
+        ) from error

@@ -53,11 +53,18 @@ class Prompter:
         try:
             parts = list(string.Formatter().parse(config.template or "{}"))
         except ValueError as error:
-            raise InputError(f"--template cannot be read ({error}). Write a brace of its own as {{{{ or }}}}.") from None
+            raise InputError(
+                f"--template cannot be read ({error}). Write a brace of its own as {{{{ or }}}}."
+            ) from None
         default = config.column or "prompt"
         # Whatever stands between the braces is a name, with its colons and dots.
         self._parts = [
-            (text, None if name is None else name + f"!{conversion}" * bool(conversion) + f":{spec}" * bool(spec) or default)
+            (
+                text,
+                None
+                if name is None
+                else name + f"!{conversion}" * bool(conversion) + f":{spec}" * bool(spec) or default,
+            )
             for text, name, spec, conversion in parts
         ]
         self.columns = list(dict.fromkeys(name for _, name in self._parts if name))
@@ -95,7 +102,9 @@ class Prompter:
         if isinstance(main, list | dict) and not (config.template or config.split):
             return Task(position, [main], is_chat=isinstance(main, list) and any(isinstance(m, dict) for m in main))
         texts = {name: as_text(value) for name, value in values.items()}
-        pieces, gaps = split_sentences(texts[self._main], config.language) if config.split else ([texts[self._main]], [])
+        pieces, gaps = (
+            split_sentences(texts[self._main], config.language) if config.split else ([texts[self._main]], [])
+        )
         prompts: list[Any] = [
             "".join(text + (piece if name == self._main else texts[name] if name else "") for text, name in self._parts)
             for piece in pieces
@@ -108,7 +117,9 @@ class Prompter:
     def _settings(self, cells: Mapping[str, Any]) -> dict[str, Any]:
         """A column of that name may be data too, such as a question's options. Only an object is settings."""
         name = self._config.options_column
-        value = None if name == "none" or find_column(name, self.columns) else cells.get(find_column(name, cells) or name)
+        value = (
+            None if name == "none" or find_column(name, self.columns) else cells.get(find_column(name, cells) or name)
+        )
         if isinstance(value, str) and value.lstrip().startswith("{"):
             return parse_object(value)
         return value if isinstance(value, dict) else {}

@@ -48,7 +48,8 @@ class Lines:
                 for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
                     if len(line) > MAX_ROW_CHARACTERS:
                         raise InputError(
-                            f"Line {number} of {self._path} passes the limit of {MAX_ROW_CHARACTERS} characters. Split it."
+                            f"Line {number} of {self._path} passes the limit of {MAX_ROW_CHARACTERS} "
+                            "characters. Split it."
                         )
                     # Joining files leaves marks inside, and DOS ends a file with Ctrl-Z.
                     if line := line.removeprefix("\ufeff").removesuffix("\x1a"):

@@ -82,7 +82,7 @@ class Worker(Service):
             return _Entry(answer=Answer(error=str(error), status=getattr(error, "status", 400)))
         jobs = [self._seeded(job, task.position, index) for index, job in enumerate(jobs)]
         entry = _Entry(lambda results: self._counted(finish(results), results))
-        entry.flight = Flight(self._engine, jobs, lambda *news: inbox.put((entry, *news)), streams=False)
+        entry.flight = Flight(self._engine, jobs, lambda index, news: inbox.put((entry, index, news)), streams=False)
         entry.flight.start()
         return entry
 
@@ -116,7 +116,11 @@ class Worker(Service):
         answer.finish_reason = "length" if any(output.finish_reason == "length" for output in outputs) else "stop"
         answer.has_unknown = any(notice.startswith(UNKNOWN_NOTICE) for notice in notices)
         answer.was_truncated = any(notice.startswith(TRUNCATION_NOTICE) for notice in notices)
-        if (tokenizer := self.get_tokenizer()).unk_token_id not in (None, tokenizer.eos_token_id, tokenizer.bos_token_id):
+        if (tokenizer := self.get_tokenizer()).unk_token_id not in (
+            None,
+            tokenizer.eos_token_id,
+            tokenizer.bos_token_id,
+        ):
             answer.has_unknown |= any(tokenizer.unk_token_id in output.token_ids for output in outputs)
         return answer
 

@@ -40,7 +40,9 @@ def new_columns(columns: list[str], name: str) -> list[str]:
 class Writer(ABC):
     def __init__(self, file: BinaryIO, table: Table, config: Config, kind: str) -> None:
         self.file, self.table, self.config, self.kind = file, table, config, kind
-        self.added = [] if kind == "txt" else new_columns([] if table.is_openai else table.columns, config.output_column)
+        self.added = (
+            [] if kind == "txt" else new_columns([] if table.is_openai else table.columns, config.output_column)
+        )
         self.altered = 0
         self.begin()
 
@@ -150,7 +152,7 @@ class _Parquet(Writer):
 
     def _flush(self) -> None:
         arrow = self._arrow
-        copied = [] if self._batch is None else self._batch.slice(0, len(self._rows)).columns
+        copied: list[Any] = [] if self._batch is None else self._batch.slice(0, len(self._rows)).columns
         texts = [arrow.array(column, arrow.string()) for column in zip(*self._rows, strict=True)]
         self._writer.write_batch(arrow.record_batch(copied + texts, schema=self._schema))
         self._rows.clear()
@@ -169,7 +171,10 @@ class _Xlsx(Writer):
     alteration = f"cells lost control characters or were cut at {_XLSX_CHARACTERS} characters, as xlsx demands"
 
     def begin(self) -> None:
-        self._book, self._new_cell = library("openpyxl").Workbook(write_only=True), library("openpyxl.cell").WriteOnlyCell
+        self._book, self._new_cell = (
+            library("openpyxl").Workbook(write_only=True),
+            library("openpyxl.cell").WriteOnlyCell,
+        )
         self._sheet = self._book.create_sheet("Sheet1")
         self._sheet.append(list(map(self._cell, self.table.header + self.added)))
 

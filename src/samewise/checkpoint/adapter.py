@@ -41,10 +41,15 @@ class Patch:
         if "A" not in self.parts:
             return weight
         merged = weight.astype(np.float32)
-        by_output, (down, up) = merged.T if transposed or self.is_embedding else merged, (self.parts[part] for part in "AB")
+        by_output, (down, up) = (
+            merged.T if transposed or self.is_embedding else merged,
+            (self.parts[part] for part in "AB"),
+        )
         rank, (outputs, inputs) = min(down.shape[:1], default=0), by_output.shape
         if not rank or (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
-            raise LoadError(f"{down.key} of {down.owner} does not fit {base.owner}. Use the model that it was trained on.")
+            raise LoadError(
+                f"{down.key} of {down.owner} does not fit {base.owner}. Use the model that it was trained on."
+            )
         a, b = (entry.read(entry.shape).astype(np.float32) for entry in (down, up))
         scale = np.float32(self.alpha / (math.sqrt(rank) if self.is_rank_stabilized else rank))
         # Rank by rank, since the order of a library's sums varies with the processor.
@@ -86,7 +91,11 @@ class Adapter:
             module, part = match.groups()
             patch = self.patches[f"{module.removeprefix(prefix)}.weight"]
             patch.parts["magnitude" if "magnitude" in part else "A" if "A" in part else "B"] = entry
-            own = (alpha for key, alpha in (config.get("alpha_pattern") or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module))
+            own = (
+                alpha
+                for key, alpha in (config.get("alpha_pattern") or {}).items()
+                if re.fullmatch(rf"(.*\.)?({key})", module)
+            )
             patch.alpha = float(next(own, config.get("lora_alpha", 8)))
             patch.is_rank_stabilized = bool(config.get("use_rslora"))
             patch.is_embedding |= "embedding" in part
@@ -104,7 +113,9 @@ def _read_config(files: Files) -> dict[str, Any]:
     if (config := files.read_json(CONFIG)) is None:
         raise files.missing(CONFIG)
     # These starts change the base model's weights too.
-    alters_base = str(config.get("init_lora_weights")).lower().startswith(("pissa", "olora", "corda", "loftq", "lora_ga"))
+    alters_base = (
+        str(config.get("init_lora_weights")).lower().startswith(("pissa", "olora", "corda", "loftq", "lora_ga"))
+    )
     keys = ["peft_type"] * (config.get("peft_type") != "LORA") + ["init_lora_weights"] * alters_base
     for key in [*keys, *filter(config.get, _UNSUPPORTED)]:
         raise LoadError(f"The adapter {files.name} has {key}={brief(config.get(key))}. {_MERGE}")

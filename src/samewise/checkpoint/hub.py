@@ -47,7 +47,9 @@ class _HubFiles(Files):
         if _has_safetensors(self):
             return self
         try:
-            requests = huggingface_hub.get_repo_discussions(self.name, author=_CONVERTER, discussion_type="pull_request")
+            requests = huggingface_hub.get_repo_discussions(
+                self.name, author=_CONVERTER, discussion_type="pull_request"
+            )
             for request in islice(requests, _CONVERSIONS_TRIED):
                 commits = huggingface_hub.list_repo_commits(self.name, revision=request.git_reference)
                 if request.author == _CONVERTER and commits[1].commit_id == self._commit:
@@ -71,7 +73,9 @@ class _CachedFiles(Files):
     def with_safetensors(self) -> Files:
         with suppress(OSError):
             if not _has_safetensors(self):
-                converted = _CachedFiles(self.name, self._folder.with_name(_conversion_note(self.name, self._folder.name).read_text()))
+                converted = _CachedFiles(
+                    self.name, self._folder.with_name(_conversion_note(self.name, self._folder.name).read_text())
+                )
                 return converted if _has_safetensors(converted) else self
         return self
 

@@ -38,7 +38,8 @@ class _Safetensors:
         with self._open() as reader:
             views = ((key, reader.get_slice(key)) for key in reader.keys())  # noqa: SIM118 (the reader is not iterable)
             self.contents = {
-                key: Stored(tuple(view.get_shape()), _TYPES.get(view.get_dtype(), view.get_dtype())) for key, view in views
+                key: Stored(tuple(view.get_shape()), _TYPES.get(view.get_dtype(), view.get_dtype()))
+                for key, view in views
             }
 
     def read(self, key: str) -> NDArray[Any]:
@@ -68,7 +69,8 @@ class _Pickle:
         self._files, self._name = files, name
         self._tensors: Any = None
         self.contents = {
-            key: Stored(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")) for key, tensor in self._load().items()
+            key: Stored(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+            for key, tensor in self._load().items()
         }
 
     def read(self, key: str) -> NDArray[Any]:

@@ -44,7 +44,9 @@ class Entry(NamedTuple):
                 f"{list(shape)}. Use the config.json that was saved with these weights."
             )
         if self.dtype not in _READ_AS:
-            raise LoadError(f"The tensor {self.key} of {self.owner} has type {self.dtype}. Use an unquantized checkpoint.")
+            raise LoadError(
+                f"The tensor {self.key} of {self.owner} has type {self.dtype}. Use an unquantized checkpoint."
+            )
         wanted = numpy_type(_READ_AS[self.dtype])
         return self.store.read(self.key).astype(wanted, copy=False)
 
@@ -58,7 +60,9 @@ class Tensors:
         if absent := [name for name in names if name not in files.names]:
             raise files.missing(", ".join(absent))
         stores = [open_store(files, name) for name in names]
-        self._entries = {key.removeprefix(prefix): Entry(files.name, store, key) for store in stores for key in store.contents}
+        self._entries = {
+            key.removeprefix(prefix): Entry(files.name, store, key) for store in stores for key in store.contents
+        }
         self._entries |= adapter.replacements if adapter else {}
         self._same: dict[frozenset[str], bool] = {}
         self._adapted: dict[str, str] = {}  # What each patched layer starts from.
@@ -102,5 +106,7 @@ class Tensors:
     def _are_same(self, first: str, second: str) -> bool:
         pair, a, b = frozenset((first, second)), self._entries[first], self._entries[second]
         if pair not in self._same:
-            self._same[pair] = (a.shape, a.dtype) == (b.shape, b.dtype) and np.array_equal(a.read(a.shape), b.read(b.shape))
+            self._same[pair] = (a.shape, a.dtype) == (b.shape, b.dtype) and np.array_equal(
+                a.read(a.shape), b.read(b.shape)
+            )
         return self._same[pair]

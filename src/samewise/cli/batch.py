@@ -31,7 +31,8 @@ def batch(
     settings: dict[str, Any],
     model: Model,
     source: Annotated[
-        Path, typer.Option("-i", "--input", "--input-file", help="Lines of text, JSON Lines, CSV, TSV, Parquet or xlsx.")
+        Path,
+        typer.Option("-i", "--input", "--input-file", help="Lines of text, JSON Lines, CSV, TSV, Parquet or xlsx."),
     ],
     target: Annotated[Path, typer.Option("-o", "--output", "--output-file", help="The same rows, with their answers.")],
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many rows.")] = None,
@@ -70,7 +71,8 @@ def batch(
         if isinstance(error, SamewiseError):
             raise
         raise SamewiseError(
-            f"Cannot write {target}: {error.strerror or error}. Mend that; the same command, without --overwrite, goes on."
+            f"Cannot write {target}: {error.strerror or error}. "
+            "Mend that; the same command, without --overwrite, goes on."
         ) from error
     _report(summary, job.rows, time.monotonic() - start)
     if summary.failed:
@@ -82,7 +84,8 @@ def _report(summary: "Summary", rows: int, seconds: float) -> None:
         say("error", error)
     say(
         "done",
-        f"{summary.rows} of {rows} rows; {summary.generated} in this run, with {summary.tokens} tokens in {seconds:.1f} s. "
+        f"{summary.rows} of {rows} rows; {summary.generated} in this run, with {summary.tokens} tokens in "
+        f"{seconds:.1f} s. "
         f"{summary.failed} failed, {summary.cut} were cut by the length limit, {summary.unknown} held unknown tokens.",
     )
     for applies, label, message in (

@@ -56,7 +56,10 @@ class Engine:
             raise GenerationError(self._end)
         pool = scheduler.cache.pool
         return Stats(
-            len(scheduler.running), len(scheduler.waiting) + len(scheduler.held), 1 - pool.available / pool.size, scheduler.preemptions
+            len(scheduler.running),
+            len(scheduler.waiting) + len(scheduler.held),
+            1 - pool.available / pool.size,
+            scheduler.preemptions,
         )
 
     def post(self, command: Command) -> None:
@@ -69,9 +72,7 @@ class Engine:
                 self._thread = threading.Thread(target=self._run, args=[self._scheduler], name="samewise", daemon=True)
                 self._thread.start()
 
-    def call(
-        self, function: Callable[[Scheduler], T], *, check: Command | None = None, abort: str | None = None
-    ) -> T:
+    def call(self, function: Callable[[Scheduler], T], *, check: Command | None = None, abort: str | None = None) -> T:
         """Runs it once the requests so far have ended and before any later one starts, and waits for the result.
 
         `check` may refuse before that wait. With `abort`, those requests then fail at once, with that message.

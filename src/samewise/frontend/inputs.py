@@ -105,7 +105,9 @@ def read_chat(profile: Profile, conversation: Any, style: ChatStyle) -> Input:
     return result
 
 
-def read_single(profile: Profile, prompt: Any, *, prefix: str = "", special_tokens: bool = True, is_target: bool = False) -> Input:
+def read_single(
+    profile: Profile, prompt: Any, *, prefix: str = "", special_tokens: bool = True, is_target: bool = False
+) -> Input:
     if isinstance(prompt, Mapping):
         text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
         special_tokens = bool(prompt.get("add_special_tokens", special_tokens))

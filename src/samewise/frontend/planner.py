@@ -197,7 +197,9 @@ class Planner:
         side = resolution["truncation_side"] or profile.tokenizer.truncation_side
         ids = profile.tokenizer.truncate(given.token_ids, length - prefix, side)
         if len(ids) < len(given.token_ids):
-            given.notices.append(f"{TRUNCATION_NOTICE} on the {side}, from {len(given.token_ids)} tokens to {len(ids)}.")
+            given.notices.append(
+                f"{TRUNCATION_NOTICE} on the {side}, from {len(given.token_ids)} tokens to {len(ids)}."
+            )
         return ids
 
     def _decoder_prompt(self, given: Input, resolution: Resolution) -> list[int]:

@@ -9,8 +9,8 @@ from samewise import models
 from samewise.backends.choice import choose_backend
 from samewise.checkpoint import Files, locate, read_config
 from samewise.checkpoint.adapter import CONFIG, base_of
-from samewise.checkpoint.locate import absent_parts, has_tokenizer
 from samewise.checkpoint.files import read_json, read_text
+from samewise.checkpoint.locate import absent_parts, has_tokenizer
 from samewise.checkpoint.stores import WEIGHT_FILES
 from samewise.errors import InputError, LoadError, brief, suggestion
 from samewise.settings import Defaults, Layer
@@ -87,7 +87,12 @@ class Profile:
         if self.family:
             is_own = self._tokenizer_files is self.files
             named = self._config.get("tokenizer_class") if is_own else None
-            return load_tokenizer_files(self._tokenizer_files, self.family.default_tokenizer, named, insists=is_own and self.family.insists_on_tokenizer)
+            return load_tokenizer_files(
+                self._tokenizer_files,
+                self.family.default_tokenizer,
+                named,
+                insists=is_own and self.family.insists_on_tokenizer,
+            )
         from samewise.backends.transformers.loading import load_tokenizer
         from samewise.backends.transformers.tokenizer import TransformersTokenizer
 
@@ -100,7 +105,11 @@ class Profile:
 
     def fingerprint(self) -> str:
         """The revisions of all that it loads from."""
-        return "+".join(files.fingerprint() for files in dict.fromkeys([self.files, self._tokenizer_files, self.adapter_files]) if files)
+        return "+".join(
+            files.fingerprint()
+            for files in dict.fromkeys([self.files, self._tokenizer_files, self.adapter_files])
+            if files
+        )
 
     def log_defaults(self) -> None:
         for layer in self.defaults.inherited:
@@ -183,7 +192,9 @@ class Profile:
         for layer in layers:
             ids = {name: value for name, value in layer.values.items() if name in _FRAMING and layer.source == "model"}
             kept.append(layer._replace(values=ids, unimplemented=(), is_own=True))
-            if dropped := {name: value for name, value in layer.values.items() if name not in ids and FIELDS[name].is_on(value)}:
+            if dropped := {
+                name: value for name, value in layer.values.items() if name not in ids and FIELDS[name].is_on(value)
+            }:
                 notices.append(f"Not applied in rollout mode: {in_words(dropped)} in {layer.origin}.")
         if options["defaults"] != "samewise":
             notices.append(f"Not applied in rollout mode: the defaults of {options['defaults']}.")
@@ -203,7 +214,9 @@ def _locate_with_adapter(model: str | os.PathLike[str], options: Mapping[str, An
     has_weights = any(name.startswith(WEIGHT_FILES) for name in files.names)
     if CONFIG not in files.names or ("config.json" in files.names and has_weights):
         if CONFIG in files.names and not options["adapter"]:
-            _log.warning("%s holds a whole model, so its adapter is not applied. To apply it, name it as `adapter`.", files.name)
+            _log.warning(
+                "%s holds a whole model, so its adapter is not applied. To apply it, name it as `adapter`.", files.name
+            )
         return files, options["adapter"] and locate(options["adapter"])
     if options["adapter"]:
         raise InputError(f"{files.name} is an adapter already. Give a whole model, or leave out `adapter`.")
@@ -212,7 +225,8 @@ def _locate_with_adapter(model: str | os.PathLike[str], options: Mapping[str, An
         return locate(base, revision), files
     except LoadError as error:
         raise LoadError(
-            f"The adapter {files.name} is for {brief(base)}. {error} Or give the base as the model, and this as `adapter`."
+            f"The adapter {files.name} is for {brief(base)}. "
+            f"{error} Or give the base as the model, and this as `adapter`."
         ) from error
 
 

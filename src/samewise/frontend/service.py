@@ -53,7 +53,12 @@ class Service:
         self._profile = profile = Profile(model, values)
         _ = profile.tokenizer, profile.chat_template  # A fault in these should show before the weights download.
         runner = open_runner(profile, values)
-        self._limits = limits = Limits(values["max_num_seqs"], values["max_num_batched_tokens"], values["enable_prefix_caching"], values["enable_speculation"])
+        self._limits = limits = Limits(
+            values["max_num_seqs"],
+            values["max_num_batched_tokens"],
+            values["enable_prefix_caching"],
+            values["enable_speculation"],
+        )
         self._engine = Engine(Scheduler(runner, limits))
         self._planner = Planner(profile, runner.pages, values["seed"])
         self._finalize = weakref.finalize(self, self._engine.close)

@@ -50,7 +50,9 @@ def _walk(module: Any, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
     if hasattr(type(module), "get_base_layer"):
         yield from ((prefix + name, tensor) for name, tensor in _merged(module).items())
         return
-    yield from ((prefix + name, tensor) for name, tensor in module.state_dict(keep_vars=True).items() if "." not in name)
+    yield from (
+        (prefix + name, tensor) for name, tensor in module.state_dict(keep_vars=True).items() if "." not in name
+    )
     for name, child in module.named_children():
         yield from _walk(child, f"{prefix}{name}.")
 

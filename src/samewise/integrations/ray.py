@@ -5,7 +5,9 @@ import os
 import pickle
 import secrets
 from collections.abc import Generator, Iterable, Mapping
+from contextlib import nullcontext
 from functools import partial
+from importlib.util import find_spec
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,7 @@ from samewise.batch.tasks import Answer, Prompter, Task
 from samewise.batch.worker import Worker
 from samewise.batch.writers import new_columns
 from samewise.errors import InputError, LoadError, SamewiseError, brief, first_line
+from samewise.integrations.local_ray import private_cluster
 from samewise.settings.fields import read_values
 
 if TYPE_CHECKING:
@@ -63,10 +66,12 @@ class Generate:
                 raise InputError(f"The dataset has no column {brief(name)}. Its columns: {', '.join(columns)}.")
         added = new_columns(list(columns), self._config.output_column)
         rows = [dict(zip(columns, map(_plain, cells), strict=True)) for cells in zip(*columns.values(), strict=True)]
-        name, first, self._rows = self._position_column, self._rows, self._rows + len(rows)
-        tasks = (self._prompter.task(int(row[name]) if name else i, row) for i, row in enumerate(rows, first))
+        key, first, self._rows = self._position_column, self._rows, self._rows + len(rows)
+        tasks = (self._prompter.task(int(row[key]) if key else i, row) for i, row in enumerate(rows, first))
         # Empty texts in place of nulls, so that every block has the same types.
-        answers = [(each.text or "", each.finish_reason or "", each.error or "") for each in self._worker.answers(tasks)]
+        answers = [
+            (each.text or "", each.finish_reason or "", each.error or "") for each in self._worker.answers(tasks)
+        ]
         return columns | {name: np.array([each[i] for each in answers], object) for i, name in enumerate(added)}
 
 
@@ -93,18 +98,23 @@ class _Answer:
 
 
 def on_cluster(address: str, cpus: int | None) -> "Answering":
+    if not find_spec("ray"):
+        raise InputError('--ray needs Ray. Install the ray extra: pip install "samewise[ray]"')
+    return partial(_on_cluster, address, cpus)
+
+
+def _on_cluster(
+    address: str, cpus: int | None, job: "Job", seed: int, tasks: Iterable[Task]
+) -> Generator[Answer, None, None]:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    if address == "local":
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any system, this keeps Ray on 127.0.0.1.
-    try:
-        import ray.data  # noqa: F401
-    except ImportError as error:
-        raise InputError('--ray needs Ray. Install the ray extra: pip install "samewise[ray]"') from error
-    return partial(_answers, address, cpus)
+    # Ray reads some of its variables when it is imported.
+    with private_cluster() if address == "local" else nullcontext():
+        _connect(address)
+        yield from _answers(cpus, job, seed, tasks)
 
 
 def _connect(address: str) -> None:
-    import ray
+    import ray.data
 
     local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if address == "local" else {}
     try:
@@ -126,14 +136,15 @@ def _share_out(cpus: int | None, *, uses_gpus: bool) -> tuple[int, dict[str, int
     cpus = cpus or min([_MOST_CPUS, *(max(cores // cards, 1) for cores, cards in rooms if cores and cards)])
     actors = sum(min(cores // cpus, cards if uses_gpus else cores) for cores, cards in rooms)
     if not actors:
-        raise InputError(f"No node of the cluster has {cpus} CPUs{' and a GPU' * uses_gpus}. Lower --ray-cpus, or add one.")
+        raise InputError(
+            f"No node of the cluster has {cpus} CPUs{' and a GPU' * uses_gpus}. Lower --ray-cpus, or add one."
+        )
     return actors, {"num_cpus": cpus, "num_gpus": int(uses_gpus)}
 
 
-def _answers(address: str, cpus: int | None, job: "Job", seed: int, tasks: Iterable[Task]) -> Generator[Answer, None, None]:
+def _answers(cpus: int | None, job: "Job", seed: int, tasks: Iterable[Task]) -> Generator[Answer, None, None]:
     import ray
 
-    _connect(address)
     try:
         actors, resources = _share_out(cpus, uses_gpus=job.options.get("device", "").startswith("cuda"))
         model = os.path.abspath(job.model) if os.path.isdir(job.model) else job.model  # noqa: PTH100, PTH112
@@ -155,6 +166,8 @@ def _answers(address: str, cpus: int | None, job: "Job", seed: int, tasks: Itera
                     yield answer
     except ray.exceptions.RayError as error:
         cause = str(error).strip().rpartition("\n")[2]
-        raise SamewiseError(f"Ray failed ({first_line(cause)}). Is samewise on every node? The same command goes on.") from error
+        raise SamewiseError(
+            f"Ray failed ({first_line(cause)}). Is samewise on every node? The same command goes on."
+        ) from error
     finally:
         ray.shutdown()

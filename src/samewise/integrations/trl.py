@@ -11,6 +11,7 @@ from typing import Any
 from samewise.errors import InputError
 from samewise.integrations.policy import plain_weights, save_plain
 from samewise.llm import LLM
+from samewise.prompts import TokensPrompt
 from samewise.settings import SamplingParams
 from samewise.settings.options import read_options
 
@@ -57,7 +58,7 @@ class _Engine:
             room = max(self.llm.model_info.max_model_len - len(ids), 1)
             length = min(settings["max_tokens"] or room, room)
             params.append(SamplingParams(**settings | {"max_tokens": length}, n=count, seed=seeds.getrandbits(53)))
-        results = self.llm.generate([{"prompt_token_ids": ids} for ids, _ in groups], params, use_tqdm=False)
+        results = self.llm.generate([TokensPrompt(prompt_token_ids=ids) for ids, _ in groups], params, use_tqdm=False)
         outputs = [output for result in results for output in result.outputs]
         return {
             "prompt_ids": [list(ids) for ids, count in groups for _ in range(count)],

@@ -76,7 +76,9 @@ class Bart(Family):
         return x
 
     def logits(self, ops: Ops[T], hidden: T) -> T:
-        head = Dense("lm_head", self.d_model, self.vocab_size, tied=self._tied("lm_head"), optional_bias="final_logits_bias")
+        head = Dense(
+            "lm_head", self.d_model, self.vocab_size, tied=self._tied("lm_head"), optional_bias="final_logits_bias"
+        )
         return ops.linear(self._norm(ops, hidden, "decoder.layer_norm", self.norms_first), head)
 
     def _tied(self, name: str) -> tuple[str, ...]:
@@ -99,7 +101,9 @@ class Bart(Family):
 
     def _feed_forward(self, ops: Ops[T], x: T, name: str, inner: int) -> T:
         h = self._norm(ops, x, f"{name}.final_layer_norm", self.norms_first)
-        h = ops.linear(h, Dense(f"{name}.fc1", self.d_model, inner, bias=True), activation=ACTIVATIONS[self.activation_function])
+        h = ops.linear(
+            h, Dense(f"{name}.fc1", self.d_model, inner, bias=True), activation=ACTIVATIONS[self.activation_function]
+        )
         x = ops.linear(h, Dense(f"{name}.fc2", inner, self.d_model, bias=True), residual=x)
         return self._norm(ops, x, f"{name}.final_layer_norm", not self.norms_first)
 

@@ -42,7 +42,12 @@ class Gemma3(PartlySliding):
         """The old keys scale only the layers without a window."""
         kinds = config["rope_parameters"] if isinstance(config.get("rope_parameters"), dict) else {}
         full = {"rope_theta": 1e6, **config, "rope_parameters": kinds.get("full_attention")}
-        local = {**config, "rope_theta": config.get("rope_local_base_freq"), "rope_scaling": kinds.get("sliding_attention"), "rope_parameters": None}
+        local = {
+            **config,
+            "rope_theta": config.get("rope_local_base_freq"),
+            "rope_scaling": kinds.get("sliding_attention"),
+            "rope_parameters": None,
+        }
         ropes = {"rope_parameters": full, "local_rope": local}
         return config | {name: gather_rope_parameters(each, cls.default_positions) for name, each in ropes.items()}
 

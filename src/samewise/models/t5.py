@@ -125,12 +125,22 @@ class T5(Family):
         buckets = self.relative_attention_num_buckets
         by_distance = relative_buckets(buckets, self.relative_attention_max_distance, both_ways=stack == "encoder")
         return RelativeBias(
-            f"{stack}.block.{layer if self.has_bias_in_each_layer else 0}.layer.0.SelfAttention.relative_attention_bias", buckets, self.num_heads, by_distance
+            f"{stack}.block.{layer if self.has_bias_in_each_layer else 0}.layer.0"
+            ".SelfAttention.relative_attention_bias",
+            buckets,
+            self.num_heads,
+            by_distance,
         )
 
 
 class Mt5(T5):
-    other_defaults: ClassVar[dict[str, Any]] = {"vocab_size": 250112, "d_ff": 1024, "num_layers": 8, "num_heads": 6, "feed_forward_proj": "gated-gelu"}
+    other_defaults: ClassVar[dict[str, Any]] = {
+        "vocab_size": 250112,
+        "d_ff": 1024,
+        "num_layers": 8,
+        "num_heads": 6,
+        "feed_forward_proj": "gated-gelu",
+    }
 
     @field_validator("scale_decoder_outputs")
     @classmethod

@@ -36,12 +36,14 @@ _LACKING = {
 def pipeline(task: str | None = None, model: Any = None, *, tokenizer: Any = None, **keywords: Any) -> Pipeline:
     """`task` is summarization, translation, translation_XX_to_YY, text2text-generation or text-generation.
 
-    `model` is a hub id, a folder, or a model of transformers'. `keywords` are options of `LLM`, and defaults for the calls.
+    `model` is a hub id, a folder or a loaded model. `keywords` are options of `LLM` and defaults for calls.
     """
     pair = _PAIR.fullmatch(task) if isinstance(task, str) else None
     kind = "translation" if pair else task
     if kind not in (*_TASKS, *([None] if model else [])):
-        raise InputError(f"The task is {brief(task)}, but must be one of {', '.join(_TASKS)}.{suggestion(str(task), _TASKS)}")
+        raise InputError(
+            f"The task is {brief(task)}, but must be one of {', '.join(_TASKS)}.{suggestion(str(task), _TASKS)}"
+        )
     if model is None and kind:
         model = _TASKS[kind][1]
         _log.warning("No model was given, so this is transformers' choice for the task: %s.", model)
@@ -71,7 +73,11 @@ def pipeline(task: str | None = None, model: Any = None, *, tokenizer: Any = Non
 
 
 def _split(keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    given = {name: value for name, value in ((keywords.pop("model_kwargs", None) or {}) | keywords).items() if value is not None}
+    given = {
+        name: value
+        for name, value in ((keywords.pop("model_kwargs", None) or {}) | keywords).items()
+        if value is not None
+    }
     for name in given.keys() & _LACKING:
         raise InputError(f"samewise's pipeline does not take {name}. {_LACKING[name]}")
     if "torch_dtype" in given:
@@ -93,7 +99,7 @@ def _on_disk(stack: ExitStack, given: Any) -> Any:
 
 def _own_task(profile: Profile, task: str) -> str | None:
     """The entry of the model's task_specific_params."""
-    pairs = [name for name in profile.tasks if _PAIR.fullmatch(name)]
+    pairs: list[str] = [name for name in profile.tasks if _PAIR.fullmatch(name)]
     if task == "translation" and pairs:
         _log.warning("The task translation is %s for this model. Name the pair for another.", pairs[0])
         return pairs[0]

@@ -10,6 +10,7 @@ from typing import Any
 from samewise.errors import InputError, brief
 from samewise.llm import LLM
 from samewise.outputs import CompletionOutput, RequestOutput
+from samewise.prompts import TextPrompt
 from samewise.settings.fields import read_values
 from samewise.settings.generation_file import generation_keys
 from samewise.settings.kinds import Integer
@@ -47,8 +48,8 @@ def _read(keywords: Mapping[str, Any]) -> tuple[_Style, dict[str, Any]]:
     style = _Style(**{field.name: settings.pop(field.name, None) for field in fields(_Style)})
     if style.batch_size is not None:
         Integer(1).parse("batch_size", style.batch_size)
-    if hasattr(config := settings.get("generation_config"), "to_diff_dict"):
-        del settings["generation_config"]
+    if hasattr(settings.get("generation_config"), "to_diff_dict"):
+        config = settings.pop("generation_config")
         settings = generation_keys(config.to_diff_dict()) | settings
     return style, read_values(settings)
 
@@ -86,7 +87,7 @@ class Pipeline(ABC):
             settings["truncate_prompt_tokens"] = longest if longest and longest < info.max_model_len else -1
         return settings
 
-    def _prompt(self, text: Any, style: _Style) -> dict[str, Any]:
+    def _prompt(self, text: Any, style: _Style) -> TextPrompt:
         if not isinstance(text, str):
             raise InputError(f"An input is {brief(text)}, but must be a text.")
         return {"prompt": (style.prefix or "") + text, "add_special_tokens": style.add_special_tokens is not False}
@@ -178,7 +179,10 @@ class TextGeneration(Pipeline):
             else output.text
             for output in result.outputs
         ]
-        return [{"generated_text": text if style.return_full_text is False else self._whole(given, text, style)} for text in texts]
+        return [
+            {"generated_text": text if style.return_full_text is False else self._whole(given, text, style)}
+            for text in texts
+        ]
 
     def _whole(self, given: Any, text: str, style: _Style) -> Any:
         if isinstance(given, str):

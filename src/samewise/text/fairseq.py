@@ -79,7 +79,11 @@ class _PieceTokenizer(Tokenizer):
             token = self._added[parts[index]]
             parts[index - 1] = parts[index - 1].rstrip() if token.lstrip else parts[index - 1]
             parts[index + 1] = parts[index + 1].lstrip() if token.rstrip else parts[index + 1]
-        return [piece for index, part in enumerate(parts) for piece in ([part] if index % 2 else self._cut_plain(part, model))]
+        return [
+            piece
+            for index, part in enumerate(parts)
+            for piece in ([part] if index % 2 else self._cut_plain(part, model))
+        ]
 
     def _cut_plain(self, text: str, model: Any) -> list[str]:
         return list(model.encode(text, out_type=str))
@@ -93,7 +97,9 @@ class MarianTokenizer(_PieceTokenizer):
 
     def __init__(self, files: Files, config: Config) -> None:
         if config.get("separate_vocabs"):
-            raise LoadError(f"{files.name} has a vocabulary for each language, which only the transformers backend reads.")
+            raise LoadError(
+                f"{files.name} has a vocabulary for each language, which only the transformers backend reads."
+            )
         super().__init__(files, {**_ENDS, **config}, ["source.spm", "target.spm"])
 
     def _cut_plain(self, text: str, model: Any) -> list[str]:

@@ -12,10 +12,14 @@ MBART = (
     "ar_AR cs_CZ de_DE en_XX es_XX et_EE fi_FI fr_XX gu_IN hi_IN it_IT ja_XX kk_KZ ko_KR lt_LT lv_LV my_MM ne_NP nl_XX "
     "ro_RO ru_RU si_LK tr_TR vi_VN zh_CN"
 ).split()
-MBART50 = MBART + (
-    "af_ZA az_AZ bn_IN fa_IR he_IL hr_HR id_ID ka_GE km_KH mk_MK ml_IN mn_MN mr_IN pl_PL ps_AF pt_XX sv_SE sw_KE ta_IN "
-    "te_IN th_TH tl_XX uk_UA ur_PK xh_ZA gl_ES sl_SI"
-).split()
+MBART50 = (
+    MBART
+    + (
+        "af_ZA az_AZ bn_IN fa_IR he_IL hr_HR id_ID ka_GE km_KH mk_MK ml_IN mn_MN mr_IN pl_PL ps_AF pt_XX "
+        "sv_SE sw_KE ta_IN "
+        "te_IN th_TH tl_XX uk_UA ur_PK xh_ZA gl_ES sl_SI"
+    ).split()
+)
 M2M100 = {
     "m2m100": (
         "af am ar ast az ba be bg bn br bs ca ceb cs cy da de el en es et fa ff fi fr fy ga gd gl gu ha he hi hr ht hu "
@@ -33,7 +37,9 @@ class Languages:
     """`frame` is what the tokenizer puts before and after a text, and `pieces` has the ids of all that may be codes."""
 
     def __init__(self, pieces: Mapping[str, int], frame: tuple[list[int], list[int]]) -> None:
-        framing = {match[1] or match[2]: id for piece, id in pieces.items() if (match := _FRAMING_CODE.fullmatch(piece))}
+        framing = {
+            match[1] or match[2]: id for piece, id in pieces.items() if (match := _FRAMING_CODE.fullmatch(piece))
+        }
         before, after = frame
         is_first, is_last = (any(id in framing.values() for id in part) for part in (before[:1], after[-1:]))
         self._place = 0 if is_first else -1 if is_last else None
@@ -58,7 +64,11 @@ class Languages:
 
         def nearness(other: str) -> tuple[bool, bool, float]:
             own = other.split("_")[0]
-            return own == start, own[:2] == start[:2], difflib.SequenceMatcher(None, code.lower(), other.lower()).ratio()
+            return (
+                own == start,
+                own[:2] == start[:2],
+                difflib.SequenceMatcher(None, code.lower(), other.lower()).ratio(),
+            )
 
         nearest = sorted(self.codes, key=nearness, reverse=True)[:5]
         raise InputError(f"{name} is {brief(code)}, which this model lacks. The nearest codes: {', '.join(nearest)}.")

@@ -7,7 +7,9 @@ from samewise.text.native import NativeTokenizer
 from samewise.text.tokenizer import Tokenizer
 
 
-def load_tokenizer_files(files: Files, default: str | None, named: object = None, *, insists: bool = False) -> Tokenizer:
+def load_tokenizer_files(
+    files: Files, default: str | None, named: object = None, *, insists: bool = False
+) -> Tokenizer:
     """`default` is the family's class, and `named` the one in config.json."""
     config = read_config(files)
     name = config.get("tokenizer_class") or named or default

@@ -35,7 +35,9 @@ def for_fairseq(pieces: Pieces, config: Config) -> Pieces:
 
 
 def for_mbart(pieces: Pieces, config: Config) -> Pieces:
-    return for_fairseq(pieces, config) + [(code, 0.0) for code in config["class_tokens"]] + _tokens(config, "mask_token")
+    return (
+        for_fairseq(pieces, config) + [(code, 0.0) for code in config["class_tokens"]] + _tokens(config, "mask_token")
+    )
 
 
 def _reserved(config: Config) -> list[str]:
@@ -61,7 +63,9 @@ def convert(files: Files, name: str, arrange: Arrange, config: Config) -> Tokeni
         ids = {piece: number for number, (piece, _) in enumerate(pieces)}
         # mBART's file is named for BPE, and is not.
         is_bpe = proto.trainer_spec.model_type == proto.trainer_spec.BPE and arrange is not for_mbart
-        model: Any = models.BPE(ids, _merges(ids)) if is_bpe else models.Unigram(pieces, ids[token_text(config["unk_token"])])
+        model: Any = (
+            models.BPE(ids, _merges(ids)) if is_bpe else models.Unigram(pieces, ids[token_text(config["unk_token"])])
+        )
         tokenizer = Tokenizer(model)
         if charsmap := proto.normalizer_spec.precompiled_charsmap:
             tokenizer.normalizer = normalizers.Precompiled(charsmap)

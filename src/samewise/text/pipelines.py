@@ -162,7 +162,9 @@ def build(files: Files, given: Config, name: str | None) -> tuple[Tokenizer, Con
     kind = _CLASSES.get(name or "", _AS_STORED)
     try:
         stored = _read(files, kind, _filled(kind, given))
-        if name == "LlamaTokenizer" and "ByteLevel" in json.dumps([_state(stored.pre_tokenizer), _state(stored.decoder)]):
+        if name == "LlamaTokenizer" and "ByteLevel" in json.dumps(
+            [_state(stored.pre_tokenizer), _state(stored.decoder)]
+        ):
             kind = _AS_STORED  # transformers too takes this for a mislabelled file.
         config = _filled(kind, given)
         if name not in _CLASSES and name not in _GENERIC_NAMES:
@@ -193,7 +195,11 @@ def _put_frame(tokenizer: Tokenizer, config: Config, frame: tuple[str, ...], *, 
     if frame == _CODE_FIRST and config.get("legacy_behaviour"):
         frame = _CODE_LAST
     if not (frame or has_own):
-        frame = (*["bos_token"] * bool(config.get("add_bos_token")), "$A", *["eos_token"] * bool(config.get("add_eos_token")))
+        frame = (
+            *["bos_token"] * bool(config.get("add_bos_token")),
+            "$A",
+            *["eos_token"] * bool(config.get("add_eos_token")),
+        )
     if len(frame) > 1:
         specials = [(role, tokenizer.token_to_id(token_text(config[role]))) for role in frame if role != "$A"]
         tokenizer.post_processor = processors.TemplateProcessing(single=list(frame), special_tokens=specials)

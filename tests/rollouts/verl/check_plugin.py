@@ -1,4 +1,4 @@
-"""The plugin's three parts under the real verl, on a local Ray cluster. `make test-verl` runs this in its own environment."""
+"""The plugin's three parts under the real verl, on a local Ray cluster. `make test-verl` runs this."""
 
 import asyncio
 import json
@@ -14,6 +14,7 @@ from verl.workers.config import HFModelConfig, RolloutConfig
 from verl.workers.rollout.base import get_rollout_class
 from verl.workers.rollout.replica import get_rollout_replica_class
 
+from samewise.integrations.local_ray import private_cluster
 from tests.support.weights import FILTERING, logprobs_of, trained
 
 PROMPT = list(range(5, 30))
@@ -22,9 +23,10 @@ SAMPLING = {"temperature": 1.0, "top_p": 1, "top_k": -1, "repetition_penalty": 1
 
 @pytest.fixture(autouse=True)
 def cluster():
-    ray.init("local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
-    yield
-    ray.shutdown()
+    with private_cluster():
+        ray.init("local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
+        yield
+        ray.shutdown()
 
 
 @ray.remote(num_cpus=0)
@@ -51,7 +53,9 @@ def test_a_training_step(tiny, tmp_path):
 
     async def check(replica, model, steps):
         answer = await ask(replica, seed=4)
-        [expected] = model.llm.generate([PROMPT], temperature=1.0, seed=4, max_tokens=60, ignore_eos=True, logprobs=0)[0].outputs
+        [expected] = model.llm.generate([PROMPT], temperature=1.0, seed=4, max_tokens=60, ignore_eos=True, logprobs=0)[
+            0
+        ].outputs
         assert (answer.token_ids, answer.log_probs) == (expected.token_ids, logprobs_of(expected))
         assert (answer.stop_reason, answer.extra_fields["global_steps"]) == ("completed", steps)
 
@@ -67,10 +71,18 @@ def test_a_training_step(tiny, tmp_path):
         await rollout.resume(["weights"])
         with pytest.raises(ValueError, match=r"lora\.merge"):
             await rollout.update_weights(iter([]), peft_config={})
-        await rollout.update_weights(iter(new.theirs.state_dict().items()), peft_config=None, base_sync_done=True, global_steps=3)
+        await rollout.update_weights(
+            iter(new.theirs.state_dict().items()), peft_config=None, base_sync_done=True, global_steps=3
+        )
         await rollout.resume(["kv_cache"])
         await check(replica, new, 3)
-        for call in (replica.clear_kv_cache, replica.release_kv_cache, replica.resume_kv_cache, replica.start_profile, replica.stop_profile):
+        for call in (
+            replica.clear_kv_cache,
+            replica.release_kv_cache,
+            replica.resume_kv_cache,
+            replica.start_profile,
+            replica.stop_profile,
+        ):
             await call()
         await check(replica, new, 3)
 
@@ -78,7 +90,9 @@ def test_a_training_step(tiny, tmp_path):
         assert len({tuple(answer.token_ids) for answer in group}) == 4
         assert len((await ask(replica, PROMPT * 3)).token_ids) == 25
         body = json.dumps({"model": str(old.name), "prompt": "one", "ignore_eos": True}).encode()
-        with build_opener(ProxyHandler({})).open(Request(f"http://{replica.server_address}/v1/completions", body)) as reply:
+        with build_opener(ProxyHandler({})).open(
+            Request(f"http://{replica.server_address}/v1/completions", body)
+        ) as reply:
             answer = json.load(reply)
         assert (answer["usage"]["completion_tokens"], answer["weights_version"]) == (60, 3)
 

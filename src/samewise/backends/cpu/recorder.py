@@ -26,9 +26,13 @@ class Recorder:
     def add(self, x: int, y: int) -> int:
         return self.program.add(x, y)
 
-    def rms_norm(self, x: int, name: str, epsilon: float, *, scale: float = 1.0, heads: int = 1, plus: float = 0.0) -> int:
+    def rms_norm(
+        self, x: int, name: str, epsilon: float, *, scale: float = 1.0, heads: int = 1, plus: float = 0.0
+    ) -> int:
         weight = self._layers.floats(f"{name}.weight", self.program.width(x) // heads)
-        return self.program.norm(x, weight + np.float32(plus) if plus else weight, None, epsilon, centred=False, scale=scale)
+        return self.program.norm(
+            x, weight + np.float32(plus) if plus else weight, None, epsilon, centred=False, scale=scale
+        )
 
     def layer_norm(self, x: int, name: str, epsilon: float) -> int:
         weight, bias = (self._layers.floats(f"{name}.{part}", self.program.width(x)) for part in ("weight", "bias"))

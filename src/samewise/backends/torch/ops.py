@@ -49,7 +49,9 @@ class TorchOps:
         self, x: Tensor, name: str, epsilon: float, *, scale: float = 1.0, heads: int = 1, plus: float = 0.0
     ) -> Tensor:
         weight = self._weights.vector(f"{name}.weight", x.shape[1] // heads)
-        y = functional.rms_norm(x.unflatten(1, (heads, -1)), weight.shape, weight + plus if plus else weight, epsilon).flatten(1)
+        y = functional.rms_norm(
+            x.unflatten(1, (heads, -1)), weight.shape, weight + plus if plus else weight, epsilon
+        ).flatten(1)
         return y if scale == 1 else y * scale
 
     def layer_norm(self, x: Tensor, name: str, epsilon: float) -> Tensor:
@@ -108,7 +110,9 @@ class TorchOps:
         _write(pages, segments, keys, values)
         return self._attend(queries, pages, segments, scale, bias, causal=False)
 
-    def paged_attention(self, queries: Tensor, layer: int, *, scale: float, bias: RelativeBias | None = None, window: int | None = None) -> Tensor:
+    def paged_attention(
+        self, queries: Tensor, layer: int, *, scale: float, bias: RelativeBias | None = None, window: int | None = None
+    ) -> Tensor:
         return self._attend(queries, self._pool[:, layer], self._rows.own, scale, bias, causal=True, window=window or 0)
 
     def cross_attention(self, queries: Tensor, layer: int, *, scale: float) -> Tensor:

@@ -37,7 +37,7 @@ class Rollout(BaseRollout):
             raise InputError(f"samewise takes whole tensors, not {wire_format}. Use another checkpoint engine.")
         if others.get("peft_config") is not None:
             raise InputError("samewise takes merged weights. Set actor_rollout_ref.model.lora.merge=true.")
-        server, bucket, size = self._server, {}, 0
+        server, bucket, size = self._server, dict[str, Any](), 0
         await server.begin_update.remote()
         async for name, tensor in ensure_async_iterator(weights):
             bucket |= read_given(iter([(name, tensor)]))
