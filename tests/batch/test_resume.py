@@ -2,7 +2,6 @@ import json
 import os
 import random
 import resource
-import shutil
 import signal
 import subprocess
 import sys
@@ -125,9 +124,10 @@ def test_what_has_changed_is_refused_by_name(batch, jsonl, tiny, tmp_path):
     write_rows(jsonl, 10)
     assert "input was" in refusal()
     write_rows(jsonl, 9)
+    original = (model / "generation_config.json").read_bytes()
     edit_json(model / "generation_config.json", num_beams=2)
     assert "model was 'sha256:" in refusal()
-    shutil.copy(tiny("t5").name / "generation_config.json", model)
+    (model / "generation_config.json").write_bytes(original)
     assert "6 in this run" in batch("in.jsonl", "out.jsonl", "--threads", 1, model=model)[1]
     assert "9 of 9 rows; 0 in this run" in batch("in.jsonl", "out.jsonl", "--limit", 2, model=model)[1]
     edit_json(Path("out.jsonl.samewise/manifest.json"), format_version=2)

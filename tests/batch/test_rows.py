@@ -48,12 +48,12 @@ def test_lines_stay_parallel_and_the_default_length_is_for_whole_texts(run, tiny
 
 
 def test_templates_and_sentences(batch, jsonl, answer):
-    jsonl("in.jsonl", [{"To": "red", "the.text": " One fish. Dr. Two is red!\n\nYes", "n": 3.0}])
+    jsonl("in.jsonl", [{"To": "red", "the.text": " One fish. Dr. Smith is red!\n\nYes", "n": 3.0}])
     template = "{{{to}}} {n}: {the.text}"
     assert (
         batch("in.jsonl", "out.jsonl", "--template", template, "--column", "the.text", "--split", "sentences")[0] == 0
     )
-    one, two, yes = (answer(f"{{red}} 3: {text}").strip() for text in ("One fish.", "Dr. Two is red!", "Yes"))
+    one, two, yes = (answer(f"{{red}} 3: {text}").strip() for text in ("One fish.", "Dr. Smith is red!", "Yes"))
     assert jsonl("out.jsonl")[0]["generated_text"] == f" {one} {two}\n\n{yes}"
 
 

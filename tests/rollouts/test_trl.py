@@ -64,7 +64,7 @@ def errors_against(trainer, rollouts):
     ("family", "adapter"),
     [
         ("llama", None),
-        ("llama", {"target_modules": "all-linear", "use_dora": True}),
+        ("llama", {"target_modules": "all-linear", "use_dora": True, "modules_to_save": ["lm_head"]}),
         ("gpt2", {"target_modules": ["c_attn"], "modules_to_save": ["lm_head"]}),
     ],
     ids=str,

@@ -7,9 +7,11 @@ import string
 from functools import cache
 
 import sentencepiece
+from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES
 
 NLLB_CODES = ["deu_Latn", "eng_Latn", "fra_Latn", "zho_Hans"]
 
+_M2M_CODES = [f"__{code}__" for code in FAIRSEQ_LANGUAGE_CODES["m2m100"]]
 _WORDS = ["the", "red", "fish", "one", "two", "yes", "no", "and", "is", "Who", "are", "you"]
 _T5_IDS = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
 _LLAMA = {"byte_fallback": True, "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
@@ -21,7 +23,7 @@ CLASSES = {
     "MBart50Tokenizer": ("sentencepiece.bpe.model", {}, {"src_lang": "de_DE"}),
     "NllbTokenizer": ("sentencepiece.bpe.model", {"model_type": "bpe"}, {"additional_special_tokens": NLLB_CODES}),
     "LlamaTokenizer": ("tokenizer.model", {"model_type": "bpe", **_LLAMA}, {"add_bos_token": True}),
-    "M2M100Tokenizer": ("sentencepiece.bpe.model", {"model_type": "bpe"}, {}),
+    "M2M100Tokenizer": ("sentencepiece.bpe.model", {"model_type": "bpe"}, {"additional_special_tokens": _M2M_CODES}),
     "MarianTokenizer": ("source.spm", {}, {}),
 }
 

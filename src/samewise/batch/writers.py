@@ -5,8 +5,11 @@ import datetime
 import io
 import json
 import re
+import tempfile
 import zipfile
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 from samewise.batch.binary_files import PARQUET_ROWS, parquet_batches
@@ -57,6 +60,9 @@ class Writer(ABC):
 
     def end(self) -> None:  # noqa: B027
         """After the last row."""
+
+    def close(self) -> None:  # noqa: B027
+        """Also after a failure."""
 
     def cells(self, record: Record) -> list[Any]:
         return [record.cells.get(column) for column in self.table.columns]
@@ -167,6 +173,17 @@ class _Archive(zipfile.ZipFile):
         return super().open(name, mode, pwd, force_zip64=force_zip64)
 
 
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    """openpyxl writes to the temporary folder first, through lxml if that is installed."""
+    try:
+        yield
+    except Exception as error:
+        if type(error).__name__ != "SerialisationError":
+            raise
+        raise OSError(f"{error} in {tempfile.gettempdir()}") from error
+
+
 class _Xlsx(Writer):
     alteration = f"cells lost control characters or were cut at {_XLSX_CHARACTERS} characters, as xlsx demands"
 
@@ -176,15 +193,25 @@ class _Xlsx(Writer):
             library("openpyxl.cell").WriteOnlyCell,
         )
         self._sheet = self._book.create_sheet("Sheet1")
-        self._sheet.append(list(map(self._cell, self.table.header + self.added)))
+        self._append(self.table.header + self.added)
 
     def write(self, position: int, record: Record, answer: Answer, error: str | None) -> None:
-        self._sheet.append(list(map(self._cell, [*self.cells(record), answer.text, answer.finish_reason, error])))
+        self._append([*self.cells(record), answer.text, answer.finish_reason, error])
 
     def end(self) -> None:
         self._book.properties.created = self._book.properties.modified = _EPOCH
-        with _Archive(self.file, "w", zipfile.ZIP_DEFLATED) as archive:
+        with _as_os_error(), _Archive(self.file, "w", zipfile.ZIP_DEFLATED) as archive:
             library("openpyxl.writer.excel").ExcelWriter(self._book, archive).save()
+
+    def close(self) -> None:
+        """Left to the collector, the sheet's two generators would print a full disk's error again."""
+        for name in ("_rows", "_writer"):
+            with suppress(Exception):
+                getattr(self._sheet, name).close()
+
+    def _append(self, values: list[Any]) -> None:
+        with _as_os_error():
+            self._sheet.append(list(map(self._cell, values)))
 
     def _cell(self, value: Any) -> Any:
         is_number = isinstance(value, int | float) and abs(value) < 1e15  # It keeps no more digits.

@@ -126,7 +126,8 @@ class Planner:
             )
         defaults = self._profile.defaults
         resolution = resolve(defaults, params, keywords, use)
-        settle_languages(resolution, self._profile.tokenizer, has_encoder=defaults.has_encoder)
+        if defaults.has_encoder or resolution["src_lang"] or resolution["tgt_lang"]:
+            settle_languages(resolution, self._profile.tokenizer)
         remarks = notices.describe(resolution, defaults, from_object=params is not None)
         for stop in (resolution["stop"] or ())[:_CHECKED_STOPS]:
             if not self._profile.tokenizer.can_write(stop):

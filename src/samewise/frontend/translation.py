@@ -6,10 +6,10 @@ from samewise.settings.resolve import Resolution
 from samewise.text import Tokenizer
 
 
-def settle_languages(resolution: Resolution, tokenizer: Tokenizer, *, has_encoder: bool) -> None:
+def settle_languages(resolution: Resolution, tokenizer: Tokenizer) -> None:
     """Checks the codes, and turns the target's into the token that starts the output."""
     source, target = resolution["src_lang"], resolution["tgt_lang"]
-    if not (source or target or (has_encoder and len(tokenizer.frame[0]) + len(tokenizer.frame[1]) > 1)):
+    if not (source or target or len(tokenizer.frame[0]) + len(tokenizer.frame[1]) > 1):
         return
     languages = tokenizer.languages
     if source and languages.codes and not languages.has_source:

@@ -27,7 +27,7 @@ class _PieceTokenizer(Tokenizer):
         try:
             self._ids |= {code: number for number, code in enumerate(codes, len(self._ids))}
             self._ids |= {token.content: number for number, token in listed_tokens(config).items()}
-            self._added = {token.content: token for token in added_tokens({}, {**config, "class_tokens": list(codes)})}
+            self._added = {token.content: token for token in added_tokens({}, config)}
             for text in self._added:
                 self._ids.setdefault(text, len(self._ids))
             self._pieces = {int(number): piece for piece, number in self._ids.items()}

@@ -129,6 +129,7 @@ class _Class(NamedTuple):
 
 
 _FAIRSEQ = dict(zip(ROLES, ("<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"), strict=True))
+_HUNGRY_MASK = {"content": "<mask>", "lstrip": True, "normalized": True}  # It takes the space before it.
 _ROBERTA = _Class(_roberta, _FAIRSEQ)
 _ENDS = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 _T5 = _Class(_t5, {**_ENDS, "extra_ids": 100}, ("$A", "eos_token"), pieces.for_t5)
@@ -151,7 +152,9 @@ _CLASSES = {
     "MBart50Tokenizer": _Class(
         _mbart50, {**_FAIRSEQ, "src_lang": "en_XX", "class_tokens": MBART50}, _CODE_FIRST, pieces.for_mbart
     ),
-    "NllbTokenizer": _Class(_nllb, {**_FAIRSEQ, "src_lang": "eng_Latn"}, _CODE_FIRST, pieces.for_fairseq),
+    "NllbTokenizer": _Class(
+        _nllb, {**_FAIRSEQ, "src_lang": "eng_Latn", "mask_token": _HUNGRY_MASK}, _CODE_FIRST, pieces.for_fairseq
+    ),
 }
 _AS_STORED = _Class(lambda stored, config: stored, {})
 _GENERIC_NAMES = (None, "PreTrainedTokenizer", "TokenizersBackend")
@@ -186,6 +189,9 @@ def build(files: Files, given: Config, name: str | None) -> tuple[Tokenizer, Con
 
 def _filled(kind: _Class, given: Config) -> dict[str, Any]:
     config = {**kind.defaults, **{name: value for name, value in given.items() if value or name != "src_lang"}}
+    for role in ROLES:
+        if isinstance(kind.defaults.get(role), dict) and isinstance(config[role], str):
+            config[role] = {**kind.defaults[role], "content": config[role]}
     if kind.arrange is pieces.for_pegasus:
         config["class_tokens"] = pieces.pegasus_tokens(config)
     return config

@@ -21,12 +21,17 @@ PROMPT = list(range(5, 30))
 SAMPLING = {"temperature": 1.0, "top_p": 1, "top_k": -1, "repetition_penalty": 1.0, "logprobs": True}
 
 
-@pytest.fixture(autouse=True)
-def cluster():
+@pytest.fixture(scope="module")
+def home():
     with private_cluster():
-        ray.init("local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
         yield
-        ray.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def cluster(home):
+    ray.init("local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
+    yield
+    ray.shutdown()
 
 
 @ray.remote(num_cpus=0)
