@@ -140,7 +140,9 @@ def test_int8_stays_near_float32(tiny, family):
     errors = [
         abs(a[t].logprob - b[t].logprob) for t, a, b in zip(ids[::-1], rounded.logprobs, exact.logprobs, strict=True)
     ]
-    assert 0 < np.mean(errors) < 0.1
+    # mT5 alone does not scale its output down, so its logits, and their errors, are that much larger.
+    scale = model.theirs.config.d_model**0.5 if family == "mt5" else 1
+    assert 0 < np.mean(errors) / scale < 0.1
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])

@@ -29,6 +29,7 @@ def test_lmi_equals_the_library_streamed_or_not(serve, family, parameters):
     assert served.call("/invocations", {"inputs": PROMPT, "parameters": parameters}).json == {
         "generated_text": expected.text,
         "notices": [],
+        "weights_version": 0,
     }
     details = served.call("/predictions/m", {"inputs": PROMPT, "parameters": {**parameters, "details": True}}).json[
         "details"
