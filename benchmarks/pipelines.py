@@ -18,7 +18,7 @@ def main() -> None:
             (lines[0], {}),
             (lines[1:4], greedy),
             (lines[4:6], {"num_return_sequences": 2}),
-            (iter(lines[6:8]), {"max_new_tokens": 12, "clean_up_tokenization_spaces": True}),
+            ((line for line in lines[6:8]), {"max_new_tokens": 12, "clean_up_tokenization_spaces": True}),
         ],
         ("summarization", "google-t5/t5-small"): [
             (article, {}),

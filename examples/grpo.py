@@ -20,8 +20,8 @@ def share_of_digits(completions: list[str], **_: object) -> list[float]:
 with tempfile.TemporaryDirectory() as folder:
     config = GRPOConfig(
         folder,
-        max_steps=12,
-        learning_rate=5e-5,
+        max_steps=24,
+        learning_rate=1e-4,
         per_device_train_batch_size=16,
         num_generations=8,
         max_completion_length=12,

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from samewise import InputError, pipeline
-from tests.support.models import T5
+from tests.support.models import T5, edit_json
 
 TEXTS = ["one fish", "the red fish is two"]
 
@@ -33,6 +33,13 @@ def test_a_text_a_list_and_an_iterator(tiny):
     assert list(itertools.islice(generate(itertools.cycle(TEXTS), max_length=6), 2)) == [[each] for each in expected]
     assert [len(each) for each in generate(TEXTS, num_return_sequences=3)] == [3, 3]
     assert generate([]) == []
+
+
+def test_the_configs_prefix_applies(tiny, tmp_path):
+    model = tiny("bart").copy(tmp_path)
+    edit_json(model.name / "config.json", prefix="the red ")
+    prefixed, plain = (pipeline("summarization", each.name, max_new_tokens=9) for each in (model, tiny("bart")))
+    assert prefixed("fish") == plain("the red fish") != plain("fish")
 
 
 def test_text_generation(tiny):

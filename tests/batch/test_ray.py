@@ -85,7 +85,7 @@ def test_a_local_cluster_listens_only_on_the_loopback_address(batch, jsonl, tiny
     assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
 
 
-def test_a_local_cluster_does_not_ask_which_cloud_it_is_in(monkeypatch, tmp_path):
+def test_a_local_cluster_neither_reports_nor_asks_which_cloud_it_is_in(monkeypatch, tmp_path):
     questions = []
     monkeypatch.setattr(usage_lib, "get_cloud_from_metadata_requests", lambda: questions.append(1) or "")
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -95,6 +95,7 @@ def test_a_local_cluster_does_not_ask_which_cloud_it_is_in(monkeypatch, tmp_path
 
     with private_cluster():
         start_reporting()
+        assert not usage_lib._usage_stats_report_url().startswith("http")
     assert not questions
     start_reporting()
     assert questions

@@ -34,9 +34,9 @@ class Profile:
         self._options = options
         override = read_values(options["override_generation_config"] or {})
         self.files, self.adapter_files = _locate_with_adapter(model, options)
-        self._config = read_config(self.files)
-        model_type = self._config.get("model_type")
-        self.backend = choose_backend(options["backend"], options["device"], models.obstacle(self._config))
+        self.config = read_config(self.files)
+        model_type = self.config.get("model_type")
+        self.backend = choose_backend(options["backend"], options["device"], models.obstacle(self.config))
         if self.adapter_files and self.backend.name == "transformers":
             raise InputError("The transformers backend takes no adapter. Call merge_and_unload(), and save the model.")
         if options["quantization"] and self.backend.name != "cpu":
@@ -50,11 +50,11 @@ class Profile:
 
             self.shape = loading.shape_of(loading.load_config(self.files.location, self.files.revision, model_type))
         else:
-            self.family = models.describe(self.files.name, self._config)
+            self.family = models.describe(self.files.name, self.config)
             self.shape = self.family.shape
         self.context = self._context()
         self._check_files()
-        tasks = self._config.get("task_specific_params")
+        tasks = self.config.get("task_specific_params")
         self.tasks = (
             {name: task for name, task in tasks.items() if isinstance(task, dict)} if isinstance(tasks, dict) else {}
         )
@@ -86,7 +86,7 @@ class Profile:
     def tokenizer(self) -> Tokenizer:
         if self.family:
             is_own = self._tokenizer_files is self.files
-            named = self._config.get("tokenizer_class") if is_own else None
+            named = self.config.get("tokenizer_class") if is_own else None
             return load_tokenizer_files(
                 self._tokenizer_files,
                 self.family.default_tokenizer,
@@ -162,13 +162,13 @@ class Profile:
         if mode not in ("auto", "none", "vllm"):
             inherited.append(layer(mode, _read_given_file(mode)))
         content = self.files.read_json(_FILE)
-        name, content = ("config.json", generation_keys(self._config)) if content is None else (_FILE, content)
+        name, content = ("config.json", generation_keys(self.config)) if content is None else (_FILE, content)
         own = layer(f"the model's {name}", content, in_use=mode == "auto")._replace(is_own=True)
         switched_off = [] if mode == "auto" else [own]
         inherited += [own] if mode == "auto" else []
 
         if not any("eos_token_id" in each.values for each in (*inherited[1:], own)):
-            origin, eos = "config.json", self._config.get("eos_token_id") if name == _FILE else None
+            origin, eos = "config.json", self.config.get("eos_token_id") if name == _FILE else None
             if eos is None:
                 origin, eos = "the tokenizer", self.tokenizer.eos_token_id
             inherited.append(fallback := layer(origin, {"eos_token_id": eos})._replace(is_own=True))

@@ -26,6 +26,7 @@ def private_cluster() -> Iterator[None]:
             "HF_HOME": HF_HOME,
             "PYTHONUSERBASE": site.getuserbase(),
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "none:",  # Some heads report even that the statistics are off.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps Ray on 127.0.0.1.
         }
         with patch.dict(os.environ, variables):

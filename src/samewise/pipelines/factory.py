@@ -62,7 +62,10 @@ def pipeline(task: str | None = None, model: Any = None, *, tokenizer: Any = Non
             fitting = "text2text-generation" if has_encoder else "text-generation"
             raise InputError(f"{profile.files.name} is no model for {kind}. Use the task {fitting}.")
         options["task"] = _own_task(profile, task or kind)
-        usual = _defaults_of(profile, profile.tasks.get(options["task"], {}))
+        own_task = profile.tasks.get(options["task"], {})
+        if "prefix" not in own_task and isinstance(prefix := profile.config.get("prefix"), str):
+            defaults = {"prefix": prefix, **defaults}  # bart-large-cnn's is a space, which changes its summaries.
+        usual = _defaults_of(profile, own_task)
         options["override_generation_config"] = usual | read_values(options.get("override_generation_config") or {})
         llm = LLM(model, **options)
     if pair and llm.get_tokenizer().languages.codes:

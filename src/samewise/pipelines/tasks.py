@@ -98,9 +98,10 @@ class Pipeline(ABC):
         return clean_up(text) if cleans_up else text
 
     def _report(self, results: list[RequestOutput]) -> list[RequestOutput]:
-        """A pipeline's results have no room for notices. What is inherited is expected here."""
+        """A pipeline's results have no room for notices. What is inherited, also from its own defaults, is no news."""
         for notice in (notice for result in results for notice in result.notices):
-            if notice not in self._said and len(self._said) < _MOST_NOTICES and not notice.startswith("From "):
+            is_expected = notice.startswith("From ") or "(override) has no effect" in notice
+            if notice not in self._said and len(self._said) < _MOST_NOTICES and not is_expected:
                 self._said.add(notice)
                 _log.warning("%s", notice)
         return results
