@@ -36,9 +36,11 @@ def test_a_text_a_list_and_an_iterator(tiny):
 
 
 def test_the_configs_prefix_applies(tiny, tmp_path):
-    model = tiny("bart").copy(tmp_path)
+    model = tiny("t5").copy(tmp_path)
     edit_json(model.name / "config.json", prefix="the red ")
-    prefixed, plain = (pipeline("summarization", each.name, max_new_tokens=9) for each in (model, tiny("bart")))
+    prefixed, plain = (
+        pipeline("summarization", each.name, max_new_tokens=9, return_tensors=True) for each in (model, tiny("t5"))
+    )
     assert prefixed("fish") == plain("the red fish") != plain("fish")
 
 
