@@ -5,7 +5,7 @@ CMAKE := PATH="$(CURDIR)/$(BIN):$$PATH" cmake
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test test-large test-verl test-kernels test-neon lint format docs bench check-cuda
+.PHONY: demo test test-large test-verl test-kernels test-neon test-sanitizers fuzz soak lint format docs bench check-cuda
 
 demo: .venv/built
 	$(BIN)/samewise generate google-t5/t5-small --max-tokens 60 \
@@ -41,6 +41,32 @@ test-neon: test-kernels
 	$(CMAKE) --build build/neon
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/kernel_tests > build/neon/digest
 	cmp build/kernels/digest build/neon/digest
+
+# With GCC on Linux. The thread sanitizer cannot follow a fork, nor start in every layout of the address space.
+SANITIZED := tests/engine tests/backends/test_cpu.py tests/decoding/test_sampling.py tests/decoding/test_logprobs.py \
+  tests/fuzz/test_bindings.py tests/test_llm.py tests/rollouts/test_updates.py
+test-sanitizers: sanitize-address sanitize-thread
+sanitize-address: FLAGS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+sanitize-address: RUNTIME := libasan.so
+sanitize-thread: FLAGS := -fsanitize=thread -Wno-tsan
+sanitize-thread: RUNTIME := libtsan.so
+sanitize-%: .venv/dev
+	for module in OFF ON; do \
+	  $(CMAKE) -S . -B build/$* -G Ninja --log-level=WARNING -DCMAKE_CXX_FLAGS="-O1 -g1 $(FLAGS)" -DSKBUILD=$$module \
+	    -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir) && \
+	  $(CMAKE) --build build/$* || exit 1; done
+	TSAN_OPTIONS=halt_on_error=1 setarch -R build/$*/kernel_tests > /dev/null
+	setarch -R env ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 TSAN_OPTIONS=halt_on_error=1 \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=$(RUNTIME)) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  SAMEWISE_TEST_NATIVE=build/$* OMP_NUM_THREADS=1 $(BIN)/python -m pytest -qx --capture=sys \
+	  -p tests.support.sanitized -k "not fork and not memory_back and not real_model and not torch" $(SANITIZED)
+
+# `make test` runs both, more briefly.
+fuzz: .venv/dev
+	SAMEWISE_TEST_EFFORT=20 $(BIN)/pytest -q --numprocesses 2 tests/fuzz
+
+soak: .venv/dev
+	SAMEWISE_TEST_EFFORT=5 $(BIN)/pytest -qs tests/server/test_soak.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -6,6 +6,10 @@
 #include <sys/mman.h>
 #endif
 
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
+
 #include <cstdint>
 #include <new>
 #include <utility>
@@ -34,11 +38,23 @@ void forget(void* address, size_t bytes) { madvise(address, bytes, MADV_DONTNEED
 
 #endif
 
+// The sanitizer takes all of a mapping for valid, unless it is told about the margins.
+void mark_margins([[maybe_unused]] void* reserved, [[maybe_unused]] char* data, [[maybe_unused]] size_t bytes,
+                  [[maybe_unused]] bool as_invalid) {
+#if defined(__SANITIZE_ADDRESS__)
+  const auto mark = as_invalid ? __asan_poison_memory_region : __asan_unpoison_memory_region;
+  const size_t before = data - static_cast<char*>(reserved);
+  mark(reserved, before);
+  mark(data + bytes, kHugePage - before);
+#endif
+}
+
 }  // namespace
 
 Mapping::Mapping(size_t bytes) : size_(bytes) {
   if (bytes > SIZE_MAX / 2 || !(reserved_ = reserve(bytes + kHugePage))) throw std::bad_alloc();
   data_ = reinterpret_cast<char*>(round_up(reinterpret_cast<uintptr_t>(reserved_), kHugePage));
+  mark_margins(reserved_, data_, size_, true);
 #if defined(MADV_HUGEPAGE)
   if (bytes >= 2 * kHugePage) madvise(data_, bytes, MADV_HUGEPAGE);
 #endif
@@ -59,7 +75,9 @@ void Mapping::discard(char* start, size_t bytes) const {
 }
 
 Mapping::~Mapping() {
-  if (reserved_) release(reserved_, size_ + kHugePage);
+  if (!reserved_) return;
+  mark_margins(reserved_, data_, size_, false);
+  release(reserved_, size_ + kHugePage);
 }
 
 }  // namespace samewise

@@ -4,6 +4,12 @@
 
 namespace samewise {
 
+#if defined(__SANITIZE_ADDRESS__)
+constexpr size_t kGrowth = 1;  // Room to spare would hide an overrun.
+#else
+constexpr size_t kGrowth = 2;
+#endif
+
 // Zeroed address space, aligned to at least 4 KiB, that takes up memory only as it is touched.
 class Mapping {
  public:
@@ -23,7 +29,7 @@ class Mapping {
   // Makes room for `count` floats. Growing loses the contents.
   float* hold_floats(size_t count) { return reinterpret_cast<float*>(hold_bytes(count * sizeof(float))); }
   char* hold_bytes(size_t count) {
-    if (count > size_) *this = Mapping(2 * count);
+    if (count > size_) *this = Mapping(kGrowth * count);
     return data_;
   }
 

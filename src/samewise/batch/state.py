@@ -13,9 +13,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from filelock import FileLock, Timeout
+from pydantic import Field, TypeAdapter
 
 from samewise.batch.tasks import Answer
 from samewise.errors import InputError, brief
@@ -30,7 +31,7 @@ class Manifest:
     identity: dict[str, Any]
     """All that decides the output: the input, the model's revision, the settings."""
     seed: int
-    finished_rows: int | None = None
+    finished_rows: Annotated[int, Field(ge=0, lt=1 << 62)] | None = None
     """If the last run reached its end."""
     outputs: list[str] = field(default_factory=list)
     """The SHA-256 of the outputs that it may replace, being its own."""
@@ -38,6 +39,9 @@ class Manifest:
     """The identity of a retry that is under way."""
     past_retries: list[dict[str, Any]] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
+
+
+_MANIFEST, _ANSWER = TypeAdapter(Manifest), TypeAdapter(Answer)
 
 
 def digest(path: Path) -> str:
@@ -79,9 +83,7 @@ class State:
             content = json.loads(self._manifest.read_bytes())
             if (version := content["format_version"]) != FORMAT_VERSION:
                 raise InputError(f"{self._manifest} has format {brief(version)}, which needs a newer samewise.")
-            manifest = Manifest(**content)
-            if not (isinstance(manifest.identity, dict) and isinstance(manifest.seed, int)):
-                raise TypeError
+            manifest = _MANIFEST.validate_python(content)
         except InputError:
             raise
         except (ValueError, TypeError, KeyError, RecursionError) as error:
@@ -108,8 +110,8 @@ def read_journal(path: Path) -> Iterator[tuple[Answer, int]]:
     with path.open("rb") as file:
         for line in file:
             try:
-                answer = Answer(**json.loads(line))
-            except (ValueError, TypeError):
+                answer = _ANSWER.validate_python(json.loads(line))
+            except (ValueError, RecursionError):
                 return
             if line.endswith(b"\n"):
                 yield answer, file.tell()

@@ -1,0 +1,46 @@
+"""No body gets a 500, or a reply that is not strict JSON."""
+
+import json
+import logging
+
+import pytest
+
+from samewise.settings.fields import BY_ANY_NAME
+from tests.support.engines import inspect, is_empty
+from tests.support.mutations import damaged, mutated, rounds
+
+NAMES = [*BY_ANY_NAME, "echo", "stream_options", "tools", "tool_choice", "truncate", "details", "explain", "grammar"]
+NAMES += ["response_format", "top_logprobs", "top_n_tokens", "decoder_input_details", "chat_template_kwargs", "model"]
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer", "maximum": 9}}, "required": ["a"]}
+SETTINGS = {"max_tokens": 4, "temperature": 0.5, "stop": ["x"], "logit_bias": {"5": 1.0}, "bad_words_ids": [[5, 6]]}
+MESSAGES = [{"role": "user", "content": [{"type": "text", "text": "one"}]}]
+FORMAT = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
+BODIES = [
+    ("/v1/completions", {"prompt": ["one", "two"], "logprobs": 2, "n": 2, "stream": False, **SETTINGS}),
+    ("/v1/completions", {"prompt": [5, 6], "structured_outputs": {"choice": ["a", "b"]}, "num_beams": 2}),
+    ("/v1/chat/completions", {"messages": MESSAGES, "response_format": FORMAT, "stream": True, "max_tokens": 4}),
+    ("/invocations", {"inputs": ["one"], "parameters": {"details": True, **SETTINGS}, "stream": False}),
+    ("/generate", {"inputs": "one", "parameters": {"grammar": {"type": "regex", "value": "a+"}, **SETTINGS}}),
+    ("/generate_stream", {"inputs": "one", "parameters": {"top_n_tokens": 2, **SETTINGS}}),
+    ("/tokenize", {"prompt": "one", "add_special_tokens": True}),
+    ("/tokenize", {"messages": MESSAGES}),
+    ("/detokenize", {"tokens": [5, 6]}),
+]
+
+
+@pytest.mark.parametrize("family", ["t5", "llama"])
+def test_bodies(serve, caplog, family):
+    served, statuses = serve(family, max_model_len=64, threads=1, chat_template="{{ messages[0].content }}"), set()
+    for rng in rounds(family, 1200):
+        path, body = rng.choice(BODIES)
+        for _ in range(rng.choice([1, 1, 2, 3])):
+            body = mutated(rng, body, NAMES)
+        data = json.dumps(body).encode()
+        reply = served.call(path, damaged(rng, data) if rng.random() < 0.1 else data)
+        assert reply.status < 500, (path, body, reply.text)
+        assert reply.chunks
+        assert "The engine failed" not in reply.text, (path, body, reply.text)
+        statuses.add(reply.status)
+    assert {200, 400, 422, 424} <= statuses
+    assert inspect(served.llm, is_empty)
+    assert [record for record in caplog.records if record.levelno >= logging.ERROR] == []
