@@ -9,13 +9,20 @@ include_directories(csrc)
 
 # Contraction would fuse a multiply and an add on some processors and not on others.
 if(MSVC)
-  add_compile_options(/fp:precise)
+  if(MSVC_VERSION LESS 1930)
+    message(FATAL_ERROR "samewise needs Visual Studio 2022 or newer: older ones contract even with /fp:precise.")
+  endif()
+  # In C++17 mode, MSVC's default lambdas do not see the constexpr values around them as constants.
+  add_compile_options(/fp:precise /permissive- /Zc:lambda)
   set(flags_avx2 /arch:AVX2)
   set(flags_avx2vnni /arch:AVX2)
   set(flags_avx512 /arch:AVX512)
   set(flags_avx512vnni /arch:AVX512)
 else()
   add_compile_options(-ffp-contract=off -fno-fast-math -fno-math-errno -fno-trapping-math -Wall)
+  if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
+    add_compile_options(-Wno-for-loop-analysis)  # It misses what a lambda changes.
+  endif()
   set(flags_avx2 -mavx2 -mfma -mf16c)
   set(flags_avx2vnni -mavxvnni ${flags_avx2})
   set(flags_avx512 -mavx512f -mavx512bw ${flags_avx2})

@@ -75,7 +75,7 @@ void keep_likely(Scores scores, const Distribution& distribution, double thresho
   const float safe = lowest_of_best(scores, keep), least = static_cast<float>(threshold);
   const float* probability = distribution.probability.data();
   scores.transform(
-      [=](float score, int token) { return (probability[token] < least) & (score < safe) ? -INFINITY : score; });
+      [=](float score, int token) { return ((probability[token] < least) & (score < safe)) ? -INFINITY : score; });
 }
 
 }  // namespace
