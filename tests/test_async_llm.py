@@ -1,6 +1,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from samewise import AsyncLLM, BeamSearchParams, GenerationError, InputError, SamplingParams
@@ -69,3 +70,41 @@ def test_cancelling_or_leaving_stops_the_work(llm):
 
     run(main())
     assert inspect(llm, is_empty)
+
+
+def test_changes_keep_the_order_of_their_calls(llm, tiny):
+    async def scenario():
+        norm = {"decoder.final_layer_norm.weight": np.ones(40)}
+        for _ in range(10):
+            await asyncio.gather(llm.update_weights(tiny("t5").name, version=1), llm.update_weights(norm, version=2))
+            await asyncio.gather(llm.sleep(), llm.wake_up())
+            assert (llm.weights_version, llm.is_sleeping()) == (2, False)
+        with await llm.submit(PROMPT, **ENDLESS):
+            await llm.wake_up()  # Awake, it has nothing to wait for.
+            waiting = asyncio.gather(llm.sleep(), llm.wake_up())
+            while len(inspect(llm, lambda scheduler: scheduler.held)) < 2:
+                await asyncio.sleep(0.001)
+        await waiting
+        assert not llm.is_sleeping()
+
+    run(scenario())
+
+
+def test_a_cancelled_update_is_never_made_and_closing_ends_a_waiting_one(llm, tiny):
+    async def scenario():
+        with await llm.submit(PROMPT, **ENDLESS), pytest.raises(TimeoutError):
+            await asyncio.wait_for(llm.update_weights(tiny("t5").name), 0.2)
+        assert (await llm.generate(PROMPT))[0].weights_version == 0
+        with await llm.submit(PROMPT, **ENDLESS) as call:
+            await llm.sleep(mode="abort")
+            with pytest.raises(GenerationError, match="went to sleep"):
+                await anext(aiter(call))
+        await llm.wake_up()
+        with await llm.submit(PROMPT, **ENDLESS):
+            waiting = asyncio.ensure_future(llm.sleep())
+            await asyncio.sleep(0.05)
+            llm.close()
+            with pytest.raises(InputError, match="closed"):
+                await waiting
+
+    run(scenario())

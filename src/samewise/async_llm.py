@@ -1,11 +1,13 @@
 """The public API for asyncio."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from samewise.checkpoint.given import Given
+from samewise.engine import Change
+from samewise.frontend import changes
 from samewise.frontend.async_calls import Call, Mailboxes
 from samewise.frontend.planner import Params
 from samewise.frontend.service import Service
@@ -16,17 +18,6 @@ from samewise.settings import BeamSearchParams, SamplingParams
 
 __all__ = ["AsyncLLM"]
 
-T = TypeVar("T")
-
-
-async def _in_own_thread(wait: Callable[[], T]) -> T:
-    """A change may wait long for requests, which need the loop's shared threads. Cancelling does not stop it."""
-    threads = ThreadPoolExecutor(1)
-    try:
-        return await asyncio.wrap_future(threads.submit(wait))
-    finally:
-        threads.shutdown(wait=False)
-
 
 class AsyncLLM(Service):
     """`LLM` for asyncio: the same options, arguments and results. Cancelling a call stops its work.
@@ -34,8 +25,8 @@ class AsyncLLM(Service):
     Making one loads the model, and blocks meanwhile.
     """
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        super().__init__(model, **options)
         self._mailboxes = Mailboxes()
 
     async def generate(
@@ -74,19 +65,31 @@ class AsyncLLM(Service):
         return await self._start(lambda: plan(prompts, sampling_params, settings), streams=stream)
 
     async def update_weights(self, weights: Given, *, version: int | None = None, abort: bool = False) -> int:
-        return await _in_own_thread(lambda: self._update_weights(weights, version, abort))
+        return int(await self._make(lambda: changes.update(weights, version, abort)))
 
-    async def sleep(self, level: int = 1, *, abort: bool = False) -> None:
-        await _in_own_thread(lambda: self._sleep(level, abort))
+    async def sleep(self, level: int = 1, mode: str = "wait") -> None:
+        await self._make(lambda: changes.sleep(level, mode))
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        await _in_own_thread(lambda: self._wake_up(tags))
+        await self._make(lambda: changes.wake_up(tags))
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
+
+    async def _make(self, prepare: Callable[[], Change]) -> Any:
+        async with self._mailboxes.current().turn:  # Changes queue in the order of their calls.
+            future = self._engine.queue(await asyncio.to_thread(prepare))
+        result = asyncio.wrap_future(future)
+        try:
+            return await asyncio.shield(result)
+        except asyncio.CancelledError:
+            # One that has begun still reads the caller's tensors.
+            if not future.cancel():
+                await asyncio.wait([result])
+            raise
 
     async def _start(self, plan: Callable[[], Work], *, streams: bool) -> Call:
         # Tokenizing a long prompt or compiling a grammar would stall the loop.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from samewise.checkpoint.given import Given
-from samewise.frontend import calls
+from samewise.frontend import calls, changes
 from samewise.frontend.calls import Bar
 from samewise.frontend.planner import Params
 from samewise.frontend.service import Service
@@ -77,18 +77,21 @@ class LLM(Service):
     def update_weights(self, weights: Given, *, version: int | None = None, abort: bool = False) -> int:
         """Takes all of these weights or none, and returns their version: by default one more than the last.
 
-        They are (name, tensor) pairs under transformers' names, a state dict, or a folder with safetensors.
+        They are (name, tensor) pairs under transformers' names, a state dict, or a safetensors file or folder.
         Requests in flight finish on the old weights first, or with `abort` fail.
         """
-        return self._update_weights(weights, version, abort)
+        return int(calls.make(self._engine, changes.update(weights, version, abort)))
 
-    def sleep(self, level: int = 1, *, abort: bool = False) -> None:
-        """Level 1 frees the cache, and moves the weights off a GPU. Level 2 discards the weights too."""
-        self._sleep(level, abort)
+    def sleep(self, level: int = 1, mode: str = "wait") -> None:
+        """Level 1 frees the cache, and moves the weights off a GPU. Level 2 discards the weights too.
+
+        Requests in flight finish first, or with the mode "abort" fail.
+        """
+        calls.make(self._engine, changes.sleep(level, mode))
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Requests run again once both "weights" and "kv_cache" are awake, and after level 2 once there are weights."""
-        self._wake_up(tags)
+        calls.make(self._engine, changes.wake_up(tags))
 
     def _stream(self, work: Work) -> Iterator[RequestOutput]:
         # As a method, it keeps this LLM alive while the stream is.

@@ -40,7 +40,7 @@ class Report:
 
 def measure(llm: LLM, calls: Sequence[Sequence[str]], settings: Mapping[str, Any]) -> Report:
     """Makes the calls twice, and times the second round."""
-    scheduler = llm._engine.call(lambda scheduler: scheduler)
+    scheduler = llm._engine.scheduler
     if not isinstance(runner := scheduler.runner, CpuRunner):
         raise InputError(f"Only the cpu backend has a profile, and this is {llm.model_info.backend}. Use PyTorch's.")
 

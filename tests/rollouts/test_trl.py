@@ -101,6 +101,14 @@ def test_each_entry_rank_and_call_has_its_own_draws_and_no_file_touches_them(tin
     assert len({tuple(ids) for rollouts in (first, again, elsewhere) for ids in rollouts["completion_ids"]}) == 15
 
 
+def test_an_evaluation_uses_up_none_of_the_training_draws(tiny, tmp_path):
+    evaluated, other = (make_trainer(tiny("llama"), tmp_path) for _ in range(2))
+    evaluated.model.eval()
+    rollout_func(PROMPTS, evaluated)
+    evaluated.model.train(), other.model.train()
+    assert rollout_func(PROMPTS, evaluated) == rollout_func(PROMPTS, other)
+
+
 def test_wrappers_are_stripped_and_merging_leaves_the_model_as_it_was(tiny):
     base = copy.deepcopy(tiny("llama").theirs).bfloat16()
     names = {name for name, _ in base.named_parameters()}

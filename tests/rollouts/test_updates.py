@@ -118,7 +118,7 @@ def test_a_refused_update_changes_nothing(tiny, tmp_path, backend):
             ([*good.items(), (last, good[last])], "twice"),
             ([], "no weights"),
             (tiny("gpt2").theirs, "must be .* pairs"),
-            (tmp_path / "absent", "no folder"),
+            (tmp_path / "absent", "no weights at"),
         ]:
             with pytest.raises(ValueError, match=message):
                 llm.update_weights(bad)
@@ -192,11 +192,14 @@ def test_it_never_wakes_into_older_weights(tiny, tmp_path, backend):
         llm.sleep(2)
         llm.sleep(1)
         llm.wake_up()
+        assert llm.is_sleeping()
+        with pytest.raises(InputError, match="no weights at"):
+            llm.update_weights(tmp_path)
         with pytest.raises(InputError, match="must have all of them"):
             llm.update_weights(parameters(new, "decoder"))
         with pytest.raises(InputError, match="discarded the weights"):
             llm.generate("one")
-        llm.update_weights(parameters(new))
+        llm.update_weights(new.name / "model.safetensors")
         assert behaviour(llm) == after
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samewise.checkpoint.files import Files
+from samewise.checkpoint.stores import weight_files
 from samewise.checkpoint.tensors import Tensors
 from samewise.errors import InputError, brief, first_line
 
 Given = Mapping[str, Any] | Iterable[tuple[str, Any]] | str | os.PathLike[str]
 
-_FORMS = "(name, tensor) pairs, a state dict, or a folder with safetensors"
+_FORMS = "(name, tensor) pairs, a state dict, or a safetensors file or folder"
 
 
 def read_given(weights: Given) -> dict[str, NDArray[Any]]:
     if isinstance(weights, str | os.PathLike):
-        if not os.path.isdir(folder := os.path.expanduser(weights)):  # noqa: PTH111, PTH112 (pathlib raises on long names)
-            raise InputError(f"There is no folder {brief(folder)}. Give {_FORMS}.")
-        return Tensors(Files(folder, Path(folder))).read_all()
+        return _read_stored(os.path.expanduser(weights))  # noqa: PTH111 (pathlib raises on long names)
     if not isinstance(weights, Iterable):
         raise InputError(f"The weights are {brief(weights)}, but must be {_FORMS}.")
     # A generator may hand out one buffer again and again.
@@ -35,6 +35,17 @@ def read_given(weights: Given) -> dict[str, NDArray[Any]]:
         array = _as_array(*pair)
         arrays[pair[0]] = array.copy() if copies else array
     return arrays
+
+
+def _read_stored(name: str) -> dict[str, NDArray[Any]]:
+    if name.endswith(".safetensors") and os.path.isfile(name):  # noqa: PTH113
+        tensors = Tensors(Files(name, Path(name).parent), only=Path(name).name)
+    elif os.path.isdir(name) and (files := Files(name, Path(name))).names.issuperset(weight_files(files)):  # noqa: PTH112
+        tensors = Tensors(files)
+    else:
+        raise InputError(f"There are no weights at {brief(name)}. Give {_FORMS}.")
+    with closing(tensors):
+        return tensors.read_all()
 
 
 def _as_array(name: str, tensor: Any) -> NDArray[Any]:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from samewise.engine.cache import Cache
+from samewise.errors import InputError, LoadError
 from samewise.plan import Runner
 
 TAGS = ("weights", "kv_cache")
@@ -22,8 +23,14 @@ class Lifecycle:
             return "Sleep at level 2 discarded the weights. Call update_weights with all of them, and wake_up."
         return "The engine is asleep. Call wake_up, without tags, first." if self.asleep else None
 
+    def check(self, weights: Mapping[str, Any]) -> None:
+        self._runner.check(weights)
+
     def update(self, weights: Mapping[str, Any], version: int | None) -> int:
-        self._runner.update(weights)
+        try:
+            self._runner.update(weights)
+        except LoadError as error:
+            raise InputError(str(error)) from error
         self._cache.forget()
         self.version, self._has_weights = self.version + 1 if version is None else version, True
         self.wake(())

@@ -3,19 +3,19 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+from samewise.engine.change import Change
 from samewise.engine.group import Group, Progress
-from samewise.engine.lifecycle import Lifecycle
 from samewise.engine.scheduler import Scheduler
 from samewise.errors import AsleepError, GenerationError, InputError, first_line
 
 _log = logging.getLogger("samewise")
 
-T = TypeVar("T")
 Command = Callable[[Scheduler], None]
 
 
@@ -37,12 +37,13 @@ class Engine:
         self._posting = threading.RLock()  # Reentrant, since the collector may close a stream anywhere.
         self._resumed = threading.Event()
         self._submitted: weakref.WeakSet[Group] = weakref.WeakSet()
+        self._changes: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
         self._end = "This LLM is closed, and takes no more requests."
         _ENGINES.add(self)
 
     def submit(self, groups: Sequence[Group]) -> None:
         with self._posting:
-            if refusal := self.lifecycle.refusal:
+            if refusal := self.scheduler.lifecycle.refusal:
                 raise AsleepError(refusal)
             self._submitted.update(groups)
             self.post(lambda scheduler: scheduler.add(groups))
@@ -72,46 +73,22 @@ class Engine:
                 self._thread = threading.Thread(target=self._run, args=[self._scheduler], name="samewise", daemon=True)
                 self._thread.start()
 
-    def call(self, function: Callable[[Scheduler], T], *, check: Command | None = None, abort: str | None = None) -> T:
-        """Runs it once the requests so far have ended and before any later one starts, and waits for the result.
-
-        `check` may refuse before that wait. With `abort`, those requests then fail at once, with that message.
-        """
-        future: Future[T] = Future()
-
-        def run(scheduler: Scheduler) -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function(scheduler))
-                except Exception as error:
-                    future.set_exception(error)
-
-        def queue(scheduler: Scheduler) -> None:
-            try:
-                if check and (scheduler.running or scheduler.waiting):
-                    check(scheduler)
-            except Exception as error:
-                if future.set_running_or_notify_cancel():
-                    future.set_exception(error)
-                return
-            if abort and not future.cancelled():
-                scheduler.fail_all(GenerationError(abort))
-            scheduler.when_idle(partial(run, scheduler))
-
-        try:
-            self.post(queue)
-            while not wait([future], timeout=0.1).done:
-                if self._scheduler is None:
-                    raise InputError(self._end)
-        finally:
-            future.cancel()  # After Ctrl-C, what has not begun never does.
-        return future.result()
+    def queue(self, change: Change) -> Future[Any]:
+        """It is made once the requests so far have ended, and before any later one starts, unless it is cancelled."""
+        future: Future[Any] = Future()
+        with self._posting:
+            if self._scheduler is None:
+                raise InputError(self._end)
+            self._changes.add(future)
+            self.post(partial(change.take_place, future))
+        return future
 
     @property
-    def lifecycle(self) -> Lifecycle:
+    def scheduler(self) -> Scheduler:
+        """Only to read."""
         if (scheduler := self._scheduler) is None:
             raise InputError(self._end)
-        return scheduler.lifecycle
+        return scheduler
 
     def close(self) -> None:
         with self._posting:
@@ -130,6 +107,9 @@ class Engine:
                 self._end = f"The engine has died ({type(cause).__name__}: {first_line(cause)}). Restart it."
                 groups = list(self._submitted)
             _fail(groups, self._end)
+        for future in list(self._changes):
+            with suppress(InvalidStateError):
+                future.set_exception(InputError(self._end))
 
     def _work(self, scheduler: Scheduler) -> None:
         commands = self._commands

@@ -22,6 +22,7 @@ class Mailbox:
         self._loop = weakref.ref(loop)
         self._letters: deque[tuple[Inbox, int, Progress]] = deque()
         self._is_waking = False
+        self.turn = asyncio.Lock()
 
     def post(self, inbox: Inbox, index: int, progress: Progress) -> None:
         self._letters.append((inbox, index, progress))
@@ -43,7 +44,7 @@ class Mailboxes:
 
     def current(self) -> Mailbox:
         loop = asyncio.get_running_loop()
-        return self._by_loop.setdefault(loop, Mailbox(loop))
+        return self._by_loop.get(loop) or self._by_loop.setdefault(loop, Mailbox(loop))
 
 
 class Call:

@@ -6,7 +6,7 @@ from contextlib import closing
 from queue import SimpleQueue
 from typing import Any
 
-from samewise.engine import Engine, Progress
+from samewise.engine import Change, Engine, Progress
 from samewise.errors import GenerationError
 from samewise.frontend.work import Flight, Outcome, Work
 from samewise.outputs import RequestOutput
@@ -25,6 +25,14 @@ def stream(engine: Engine, work: Work) -> Iterator[RequestOutput]:
 def complete(engine: Engine, work: Work, bar: Bar) -> list[Any]:
     with closing(_outcomes(engine, work, streams=False)) as outcomes:
         return work.results(dict(_with_bar(outcomes, len(work.jobs), bar)))
+
+
+def make(engine: Engine, change: Change) -> Any:
+    future = engine.queue(change)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # After Ctrl-C, what has not begun never does.
 
 
 def _outcomes(engine: Engine, work: Work, *, streams: bool) -> Generator[tuple[int, Outcome], None, None]:

@@ -3,13 +3,12 @@
 import logging
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-from samewise.checkpoint.given import Given, read_given
-from samewise.engine import TAGS, Engine, Limits, Scheduler, Stats
-from samewise.errors import InputError, LoadError, brief
+from samewise.engine import Engine, Limits, Scheduler, Stats
+from samewise.errors import InputError, brief
 from samewise.frontend import shapes
 from samewise.frontend.inputs import ChatStyle, as_prompts, read_chat
 from samewise.frontend.planner import Params, Planner
@@ -19,7 +18,6 @@ from samewise.frontend.work import Work
 from samewise.prompts import Conversation, Prompt
 from samewise.settings import BeamSearchParams, SamplingParams
 from samewise.settings.explanation import Explanation
-from samewise.settings.kinds import Flag, Integer, Many, OneOf
 from samewise.settings.notices import inherited_params
 from samewise.settings.options import read_options
 from samewise.text import Tokenizer
@@ -122,10 +120,11 @@ class Service:
 
     @property
     def weights_version(self) -> int:
-        return self._engine.lifecycle.version
+        return self._engine.scheduler.lifecycle.version
 
     def is_sleeping(self) -> bool:
-        return bool(self._engine.lifecycle.asleep)
+        """Whether it refuses requests: also after a waking, for as long as its weights are discarded."""
+        return self._engine.scheduler.lifecycle.refusal is not None
 
     def close(self) -> None:
         """Frees the weights and the threads. Requests in flight fail."""
@@ -136,29 +135,6 @@ class Service:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _update_weights(self, weights: Given, version: int | None, abort: bool) -> int:
-        version = None if version is None else Integer(0, 1 << 53).parse("version", version)
-        reason = "The request was aborted for an update of the weights." if Flag().parse("abort", abort) else None
-        arrays = read_given(weights)
-        try:
-            return self._engine.call(
-                lambda scheduler: scheduler.lifecycle.update(arrays, version),
-                check=lambda scheduler: scheduler.runner.check(arrays),
-                abort=reason,
-            )
-        except LoadError as error:
-            raise InputError(str(error)) from error
-
-    def _sleep(self, level: int, abort: bool) -> None:
-        discards = Integer(1, 2).parse("level", level) == 2
-        reason = "The request was aborted, as the engine went to sleep." if Flag().parse("abort", abort) else None
-        self._engine.call(lambda scheduler: scheduler.lifecycle.sleep(discards=discards), abort=reason)
-
-    def _wake_up(self, tags: Sequence[str] | None) -> None:
-        woken = TAGS if tags is None else Many(OneOf(*TAGS), "a list of weights and kv_cache").parse("tags", tags)
-        if self.is_sleeping():
-            self._engine.call(lambda scheduler: scheduler.lifecycle.wake(woken))
 
     def _completions(self, prompts: Any, params: Params, settings: Mapping[str, Any]) -> Work:
         return Work(self._planner.completions(as_prompts(prompts), params, settings))

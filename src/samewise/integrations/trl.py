@@ -2,6 +2,7 @@
 
 import random
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -47,7 +48,7 @@ class _Engine:
         with TemporaryDirectory(prefix="samewise-") as folder:
             save_plain(trainer.model, trainer.processing_class, Path(folder))
             self.llm = LLM(folder, **options)
-        self._step, self._calls = -1, 0
+        self._step, self._calls = -1, Counter[bool]()
 
     def roll_out(self, prompts: Sequence[Any], trainer: Any) -> dict[str, Any]:
         # TRL has repeated each prompt already. A run of copies is one request, whose samples share its prefill.
@@ -71,9 +72,12 @@ class _Engine:
 
     def _seeds(self, trainer: Any) -> random.Random:
         """Each rank and call has its own, and a run that resumes at a step draws what the unbroken one drew."""
-        step = trainer.state.global_step
-        self._step, self._calls = step, self._calls + 1 if step == self._step else 0
-        return random.Random(f"{trainer.args.seed} {trainer.accelerator.process_index} {step} {self._calls}")
+        step, trains = trainer.state.global_step, bool(trainer.model.training)
+        if step != self._step:
+            self._step, self._calls = step, Counter()
+        self._calls[trains] += 1  # Evaluation counts apart, since a resumed run skips the one before it.
+        rank = trainer.accelerator.process_index
+        return random.Random(f"{trainer.args.seed} {rank} {step} {trains} {self._calls[trains]}")
 
 
 def _settings(trainer: Any) -> dict[str, Any]:

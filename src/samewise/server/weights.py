@@ -8,11 +8,9 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from samewise.errors import InputError, LoadError, brief, first_line
+from samewise.frontend.changes import KINDS
 from samewise.server.bodies import json_response, read_parts
 from samewise.server.dialect import HttpError, Site
-from samewise.settings.kinds import Flag, Integer, Kind
-
-_KINDS: dict[str, Kind] = {"version": Integer(0, 1 << 53), "level": Integer(1, 2), "abort": Flag()}
 
 
 def _parameters(request: Request, *names: str) -> dict[str, Any]:
@@ -23,7 +21,7 @@ def _parameters(request: Request, *names: str) -> dict[str, Any]:
         if name == "tags":
             values.setdefault(name, []).append(text)
         else:
-            values[name] = _KINDS[name].parse(name, _KINDS[name].from_text(text.lower()))
+            values[name] = KINDS[name].parse(name, KINDS[name].from_text(text.lower()))
     return values
 
 
@@ -50,7 +48,7 @@ def routes(site: Site) -> APIRouter:
 
     @router.post("/sleep")
     async def sleep(request: Request) -> Response:
-        await llm.sleep(**_parameters(request, "level", "abort"))
+        await llm.sleep(**_parameters(request, "level", "mode"))
         return state()
 
     @router.post("/wake_up")

@@ -46,7 +46,8 @@ class Weights:
 
     def _rounded(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         if self._dtype in ("auto", "float32"):
-            return tensor
+            # On AMD, MKL's sums depend on the alignment, which in a mapped checkpoint is the file's.
+            return tensor.clone() if tensor.data_ptr() % 64 else tensor
         rounded = tensor.to(getattr(torch, self._dtype))
         if (rounded.isinf() & tensor.isfinite()).any():
             raise too_large(name, self._dtype)
