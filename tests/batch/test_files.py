@@ -75,6 +75,7 @@ def test_lines_in_any_encoding_give_the_same_or_a_message(batch, jsonl, encoding
         ),
         ("in.csv", b"prompt\none, two\n\nred\n\n", ["one, two", "", "red"], []),
         ("in.tsv", b'id\tprompt\n1\t"Yes," he said\n2\t"No', ['"Yes," he said', '"No'], []),
+        ("in.tsv", b'id\tprompt\n1\t"Yes\n2\tand\n3\tno."', ['"Yes', "and", 'no."'], []),
         ("in.txt", "é\n".encode() + b"\xff\n" + "\ufeffé".encode(), ["é", "\ufffd", "é"], [2]),
     ],
 )
@@ -84,6 +85,26 @@ def test_a_broken_row_takes_no_other_with_it(batch, jsonl, name, content, prompt
     rows = jsonl("out.jsonl")
     assert [row["prompt"] for row in rows] == prompts
     assert [int(row["error"].split()[1][:-1]) for row in rows if row["error"]] == failed_lines
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("in.txt", "id\tprompt\r\n1\tone\r\n".encode("utf-16"), "--input-format csv"),
+        ("in.csv", b"id,kind,text\n1,answer,one\n2,prompt,two\n3,answer,red", "no column 'prompt'"),
+    ],
+)
+def test_a_header_is_not_taken_for_data_nor_data_for_a_header(batch, name, content, words):
+    Path(name).write_bytes(content)
+    status, err = batch(name, "out.jsonl")
+    assert (status, words in err) == (2, True)
+
+
+def test_one_column_comes_out_with_commas_and_quotes_can_be_letters(batch):
+    Path("in.csv").write_text('prompt\none, two\n"red"\n')
+    batch("in.csv", "out.csv", "--no-quotes")
+    rows = csv.reader(io.StringIO(Path("out.csv").read_text("utf-8-sig")))
+    assert [row[0] for row in rows] == ["prompt", "one, two", '"red"']
 
 
 def test_a_csv_opens_rightly_in_a_spreadsheet(batch, tiny):
@@ -108,7 +129,7 @@ def test_parquet_keeps_its_types(batch, answer):
         "when": pa.array(range(count), pa.timestamp("ns")),
         "tags": [[1]] * count,
     }
-    source = pa.table(columns | {"options": [{"max_tokens": 1, "top_k": None}] * count})
+    source = pa.table(columns | {"settings": [{"max_tokens": 1, "top_k": None}] * count})
     pq.write_table(source, "in.parquet", row_group_size=700)
     assert batch("in.parquet", "out.parquet", "--limit", 1100)[0] == batch("in.parquet", "out.parquet")[0] == 0
     result = pq.read_table("out.parquet")

@@ -6,8 +6,10 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from filelock import FileLock
 
@@ -134,6 +136,48 @@ def test_what_has_changed_is_refused_by_name(batch, jsonl, tiny, tmp_path):
     assert "newer samewise" in batch("in.jsonl", "out.jsonl", model=model)[1]
 
 
+@pytest.mark.parametrize(
+    ("flag", "contents"), [("--chat-template", ("{{ 1 }}", "{{ 2 }}")), ("--generation-config", ("{}", '{"top_k": 2}'))]
+)
+def test_a_file_among_the_settings_may_not_change(batch, jsonl, flag, contents):
+    write_rows(jsonl, 4)
+    for content, status in zip(contents, (0, 2), strict=True):
+        Path("file").write_text(content)
+        assert batch("in.jsonl", "out.jsonl", flag, "file", "--limit", 2)[0] == status
+
+
+def test_an_engine_that_does_not_start_costs_nothing(batch, jsonl):
+    write_rows(jsonl, 4)
+    assert batch("in.jsonl", "out.jsonl", "--quantization", "int8", "--kv-cache-memory-bytes", 9)[0] == 2
+    assert batch("in.jsonl", "out.jsonl")[0] == 0
+    assert batch("in.jsonl", "out.jsonl", "--overwrite", "--kv-cache-memory-bytes", 9)[0] == 2
+    assert len(jsonl("out.jsonl")) == 4
+
+
+def test_the_rest_may_take_the_settings_of_a_retry(batch, jsonl):
+    jsonl("in.jsonl", [{"prompt": "one " * 5000}] * 3)
+    truncating = ("--truncate-prompt-tokens", 9)
+    runs = [("--limit", 1), ("--retry-failed", *truncating), truncating]
+    assert [batch("in.jsonl", "out.jsonl", *flags)[0] for flags in runs] == [3, 0, 0]
+    assert [row["error"] for row in jsonl("out.jsonl")] == [None] * 3
+
+
+def test_memory_does_not_grow_with_the_file(tiny, jsonl, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    peaks = []
+    for count in (1000, 10_000):
+        jsonl("in.jsonl", [{"prompt": "one", "ballast": "x" * 3000}] * count)
+        with start(tiny, f"{count}.jsonl", "--max-tokens", 1) as job:
+            peak = 0
+            while job.poll() is None:  # rusage would count this process, from before the exec.
+                with suppress(psutil.Error):
+                    peak = max(peak, psutil.Process(job.pid).memory_info().rss)
+                time.sleep(0.01)
+        assert job.returncode == 0
+        peaks.append(peak)
+    assert peaks[1] < 1.1 * peaks[0]
+
+
 @pytest.mark.parametrize("target", ["out.csv", "out.xlsx"])
 def test_no_file_of_anothers_is_overwritten(batch, jsonl, target):
     write_rows(jsonl, 3)
@@ -149,8 +193,14 @@ def test_a_job_in_format_1_goes_on(batch, jsonl, tiny):
     jsonl("in.jsonl", [{"prompt": "one"}] * 3)
     batch("in.jsonl", "probe.jsonl")
     probed = json.loads(Path("probe.jsonl.samewise/manifest.json").read_text())["identity"]
-    identity = {"input": probed["input"], "model": probed["model"], "max_tokens": 8, "language": "en", "chat": False}
-    identity |= {"options_column": "options", "output_column": "generated_text", "escape_formulas": True}
+    identity = {
+        "input": probed["input"],
+        "model": probed["model"],
+        "max_tokens": 8,
+        "split_language": "en",
+        "chat": False,
+    }
+    identity |= {"settings_column": "settings", "output_column": "generated_text", "escape_formulas": True}
     identity |= {"input_format": "jsonl", "output_format": "jsonl"}
     manifest = {
         "identity": identity,

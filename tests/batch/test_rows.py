@@ -11,11 +11,11 @@ from samewise.batch.tasks import join_sentences, split_sentences
 def test_a_bad_row_gets_its_error_in_its_place(batch, jsonl, answer):
     rows = [{"id": i, "prompt": f"fish {i}"} for i in range(12)]
     rows[2] = '{"prompt": "one'
-    rows[4]["options"] = {"temprature": 0.5}
-    rows[5]["options"] = {"num_beams": 3, "max_new_tokens": 4}
+    rows[4]["settings"] = {"temprature": 0.5}
+    rows[5]["settings"] = {"num_beams": 3, "max_new_tokens": 4}
     rows[6] = {"id": 6, "text": "one"}
     rows[7]["prompt"], rows[8]["prompt"], rows[9]["prompt"] = "", "one " * 5000, "中"
-    rows[10]["options"] = ["a", "b"]
+    rows[10]["options"] = {"A": "yes", "B": "no"}
     rows[11] = "[" * 100_000
     jsonl("in.jsonl", rows)
     status, err = batch("in.jsonl", "out.jsonl")
@@ -36,6 +36,14 @@ def test_a_bad_row_gets_its_error_in_its_place(batch, jsonl, answer):
     assert out[0] == {**rows[0], "generated_text": answer("fish 0"), "finish_reason": "length", "error": None}
     assert out[5]["generated_text"] == answer("fish 5", num_beams=3, max_tokens=4)
     assert (out[7]["generated_text"], out[7]["error"], out[10]["error"]) == ("", None, None)
+
+
+def test_a_rows_length_beats_the_flags_and_its_settings_must_be_an_object(batch, jsonl, answer):
+    jsonl("in.jsonl", [{"prompt": "one", "settings": each} for each in ({"max_length": 3}, "max_tokens=3", "")])
+    batch("in.jsonl", "out.jsonl")
+    short, bad, plain = jsonl("out.jsonl")
+    assert (short["generated_text"], plain["generated_text"]) == (answer("one", max_tokens=2), answer("one"))
+    assert "--settings-column none" in bad["error"]
 
 
 def test_lines_stay_parallel_and_the_default_length_is_for_whole_texts(run, tiny, tmp_path):
@@ -68,7 +76,7 @@ def test_a_translation_gets_the_spaces_that_its_source_lacks():
 
 
 def test_sampled_rows_differ_and_follow_the_jobs_seed_and_their_position(batch, jsonl, answer):
-    jsonl("in.jsonl", [{"prompt": "one"}] * 5 + [{"prompt": "one", "options": {"seed": 9}}])
+    jsonl("in.jsonl", [{"prompt": "one"}] * 5 + [{"prompt": "one", "settings": {"seed": 9}}])
     for name, flags in {"a": (1,), "b": (1, "--max-num-seqs", 1), "c": (2,)}.items():
         batch("in.jsonl", f"{name}.txt", "--temperature", 50, "--seed", *flags)
     a, b, c = (Path(f"{name}.txt").read_text().splitlines() for name in "abc")
@@ -83,17 +91,19 @@ def test_an_openai_batch_file(batch, jsonl, tiny):
 
     rows = []
     for i in range(5):
-        rows.append(request(prompt=f"fish {i}", max_tokens=3))
+        rows.append(request(prompt=f"fish {i}", max_tokens=3, store=True))
     rows.append(request("/v1/chat/completions", messages=[{"role": "user", "content": "one"}], logprobs=True))
     rows.append(request(prompt=["one", "two"], n=2, seed=1))
     rows.append(request("/v1/embeddings", input="one"))
     rows.append(request(prompt="one", model="other"))
+    rows.append(request(prompt="one", temprature=0.5))
     jsonl("in.jsonl", [*rows, "{broken"])
     assert batch("in.jsonl", "out.jsonl", "--served-model-name", "m")[0] == 3
     out = jsonl("out.jsonl")
     assert [line["custom_id"] for line in out] == [*(row["custom_id"] for row in rows), None]
-    assert [line["response"]["status_code"] for line in out] == [200] * 7 + [404, 404, 400]
-    assert [line["error"]["message"].split(":")[0] for line in out[7:]] == ["Line 8", "Line 9", "Line 10"]
+    assert [line["response"]["status_code"] for line in out] == [200] * 7 + [404, 404, 400, 400]
+    assert [line["error"]["message"].split(":")[0] for line in out[7:]] == ["Line 8", "Line 9", "Line 10", "Line 11"]
+    assert "Did you mean temperature?" in out[9]["error"]["message"]
     [choice] = Completion.model_validate(out[0]["response"]["body"]).choices
     assert choice.text == tiny("t5").llm.generate("fish 0", max_tokens=3)[0].outputs[0].text
     assert len(ChatCompletion.model_validate(out[5]["response"]["body"]).choices[0].logprobs.content) == 8

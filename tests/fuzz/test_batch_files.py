@@ -14,7 +14,7 @@ import pytest
 
 from tests.support.mutations import damaged, mutated, rounds
 
-ROWS = [{"id": i, "prompt": text, "options": '{"max_tokens": 2}'} for i, text in enumerate(["é", 'a, "b"\nc', "=1"])]
+ROWS = [{"id": i, "prompt": text, "settings": '{"max_tokens": 2}'} for i, text in enumerate(["é", 'a, "b"\nc', "=1"])]
 REQUEST = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {"prompt": "a", "max_tokens": 2}}
 
 
@@ -52,7 +52,7 @@ MAKERS = {
     "in.txt": lambda _: "one\né two\n\nred".encode(),
     "in.csv": delimited,
     "in.tsv": delimited,
-    "in.jsonl": lambda rng: json_lines(rng, [*ROWS, {"prompt": [{"role": "user"}], "options": {"stop": ["a"]}}]),
+    "in.jsonl": lambda rng: json_lines(rng, [*ROWS, {"prompt": [{"role": "user"}], "settings": {"stop": ["a"]}}]),
     "openai.jsonl": lambda rng: json_lines(rng, [REQUEST] * 4),
     "in.parquet": parquet,
     "in.xlsx": xlsx,

@@ -21,15 +21,16 @@ BATCH_OPTIONS = [
     Field("column", Text(), None, "The column that holds the prompt. Unset: prompt."),
     Field("template", Text(1 << 16), None, 'Makes the prompt from columns, such as "summarize: {article}".'),
     Field("split", OneOf("sentences"), None, "Answer each sentence of the cell on its own, and join the answers."),
-    Field("language", Text(16), "en", "The language whose sentences --split finds."),
+    Field("split_language", Text(16), "en", "The language whose sentences --split finds."),
     Field("chat", Flag(), False, "Send each prompt as a user's message."),
     Field("system", Text(1 << 16), None, "The system message for --chat."),
-    Field("options_column", Text(), "options", "The column with a row's own settings, as a JSON object; or none."),
+    Field("settings_column", Text(), "settings", "The column with a row's own settings, as a JSON object; or none."),
     Field("output_column", Text(), "generated_text", "The name of the new column."),
     Field("input_format", _FORMAT, None, "Unset: by the file's ending, or else lines of text."),
     Field("output_format", _FORMAT, None, "Unset: by the file's ending, or else the input's."),
     Field("encoding", Text(40), None, "Of a text file, such as cp1252. Unset: UTF-8, or what its mark says."),
     Field("delimiter", Text(3), None, "Of a CSV input: one character, or tab. Unset: found from the header."),
+    Field("quotes", Flag(), None, "Whether quotes enclose the cells of a CSV or TSV input. Unset: found out."),
     Field("sheet", Text(), None, "Of an xlsx input. Unset: the only one that has the columns."),
     Field("escape_formulas", Flag(), True, "In CSV and TSV, put ' before a text that a spreadsheet would run."),
     Field("served_model_name", Text(), None, "What an OpenAI batch file calls the model. Unset: MODEL."),
@@ -42,15 +43,16 @@ class Config:
     column: str | None
     template: str | None
     split: str | None
-    language: str
+    split_language: str
     chat: bool
     system: str | None
-    options_column: str
+    settings_column: str
     output_column: str
     input_format: str | None
     output_format: str | None
     encoding: str | None
     delimiter: str | None
+    quotes: bool | None
     sheet: str | None
     escape_formulas: bool
     served_model_name: str | None

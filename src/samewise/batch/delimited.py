@@ -8,7 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from samewise.batch.config import Config
 from samewise.batch.table import (
+    DELIMITERS,
     HEADER_ROWS,
     MAX_ROW_CHARACTERS,
     Record,
@@ -22,7 +24,6 @@ from samewise.batch.table import (
 from samewise.batch.text_files import Lines, mended, undecodable
 from samewise.errors import InputError, brief
 
-_DELIMITERS = ",;\t|"
 _MAX_CELL_LINES = 10_000  # An open quote is given up after this many.
 
 
@@ -68,12 +69,21 @@ def _rows(lines: Lines, dialect: _Dialect) -> Iterator[_Row]:
 
 
 def _misfits(lines: Lines, dialect: _Dialect, header: int) -> int:
+    """A cell with line breaks and delimiters counts too: a quotation that runs over several rows looks like one."""
     rows = islice(_rows(lines, dialect), header, None)
     width = len(next(rows).cells)
-    return sum(bool(row.error) or not all(map(is_blank, row.cells[width:])) for row in rows)
+    return sum(
+        bool(error)
+        or 0 < len(cells) < width
+        or not all(map(is_blank, cells[width:]))
+        or any("\n" in cell and dialect.delimiter in cell for cell in cells)
+        for _, cells, error in rows
+    )
 
 
-def _find_dialect(path: Path, lines: Lines, wanted: Sequence[str], delimiters: str) -> tuple[_Dialect, int]:
+def _find_dialect(
+    path: Path, lines: Lines, wanted: Sequence[str], delimiters: str, quotes: bool | None
+) -> tuple[_Dialect, int]:
     """The one under which the header has the most columns, and then the fewest rows fail to fit it."""
     found, widest = [], list[str]()
     for delimiter in delimiters:
@@ -86,23 +96,23 @@ def _find_dialect(path: Path, lines: Lines, wanted: Sequence[str], delimiters: s
             continue
         others = plain[header][1:] if header < len(plain) else []
         dialect = _Dialect(delimiter, pads=bool(others) and all(cell.startswith(" ") for cell in others))
-        found.append((len(padded[header]), dialect, header))
-        if delimiter == "\t":  # Some write TSV with CSV's quotes, and some take a quote for a letter.
-            found.append((len(padded[header]), dialect._replace(quotes=False), header))
+        # Some write TSV with CSV's quotes, and some take a quote for a letter.
+        for choice in [quotes] if quotes is not None else [True, False] if delimiter == "\t" else [True]:
+            found.append((len(padded[header]), dialect._replace(quotes=choice), header))
     if not found:
         raise lacking(path, wanted, widest)
     best = [(dialect, header) for width, dialect, header in found if width == max(found)[0]]
     return best[0] if len(best) == 1 else min(best, key=lambda choice: _misfits(lines, *choice))
 
 
-def open_delimited(path: Path, lines: Lines, wanted: Sequence[str], kind: str, given: str | None) -> Table:
+def open_delimited(path: Path, lines: Lines, wanted: Sequence[str], kind: str, config: Config) -> Table:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    given = "\t" if given in ("tab", "\\t") else given
+    given = "\t" if config.delimiter in ("tab", "\\t") else config.delimiter
     if given and (len(given) > 1 or given in '"\r\n '):
         raise InputError(f"--delimiter is {brief(given)}, but must be one character, or tab.")
     declared = re.fullmatch(r'"?sep=([,;|\t])"?\s*', next(iter(lines), ""))
-    delimiters = given or (declared and declared[1]) or ("\t" if kind == "tsv" else _DELIMITERS)
-    dialect, index = _find_dialect(path, lines, wanted, delimiters)
+    delimiters = given or (declared and declared[1]) or ("\t" if kind == "tsv" else DELIMITERS)
+    dialect, index = _find_dialect(path, lines, wanted, delimiters, config.quotes)
     start, header, _ = next(islice(_rows(lines, dialect), index, None))
     columns = name_columns(path, header, wanted)
     needed = 1 + max(columns.index(find_column(name, columns) or "") for name in wanted)
@@ -128,4 +138,5 @@ def open_delimited(path: Path, lines: Lines, wanted: Sequence[str], kind: str, g
             yield Record(line, dict(zip(columns, cells + [""] * len(columns), strict=False)), error)
 
     notes = [f"The header is on line {start}; what stands above it is left out."] if index > bool(declared) else []
-    return Table(path, kind, records, columns, header, dialect.delimiter, lines.has_mark, notes=notes)
+    written = "," if len(columns) == 1 and delimiters == DELIMITERS else dialect.delimiter
+    return Table(path, kind, records, columns, header, written, lines.has_mark, notes=notes)

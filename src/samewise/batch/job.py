@@ -1,6 +1,8 @@
 """A job as the user asked for it, checked whole before anything is written."""
 
+import hashlib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -12,7 +14,7 @@ from samewise.batch.delimited import open_delimited
 from samewise.batch.state import digest
 from samewise.batch.table import Record, Table, find_column, library
 from samewise.batch.tasks import Prompter, Task
-from samewise.batch.text_files import Lines, open_json_lines, open_text
+from samewise.batch.text_files import Lines, open_json_lines, open_text, refuse_hidden_table
 from samewise.batch.worker import check_single
 from samewise.batch.writers import XLSX_ROWS, new_columns
 from samewise.errors import InputError, brief
@@ -20,11 +22,11 @@ from samewise.frontend import Planner, Profile
 from samewise.settings.fields import BY_ANY_NAME, read_values
 from samewise.settings.options import MEANING_OPTIONS, OPTIONS, read_options
 
-# The others change no output, so a job may go on with other values.
-_DECISIVE = [option.name for option in MEANING_OPTIONS if "revision" not in option.name and option.name != "adapter"]
+# The others change no output, or are part of the model's revision.
+_DECISIVE = [option.name for option in MEANING_OPTIONS if not re.search("revision|adapter|tokenizer", option.name)]
 _DECISIVE += ["backend", "device", "dtype", "quantization"]
 # A retry may change all else, but not which rows there are and where their answers go.
-FIXED = ("input", "model", "input_format", "output_format", "output_column", "encoding", "delimiter", "sheet")
+FIXED = "input model input_format output_format output_column encoding delimiter sheet quotes name_of_the_lines".split()
 
 
 class Job:
@@ -61,6 +63,8 @@ class Job:
             **asdict(config),
         }
         identity |= {"input_format": kind, "output_format": self.format}
+        identity |= {"name_of_the_lines": self.table.columns[0] if kind == "txt" != self.format else None}
+        identity |= {name: hashlib.sha256(text.encode()).hexdigest() for name, text in profile.given_texts().items()}
         self.identity: dict[str, Any] = json.loads(json.dumps({k: v for k, v in identity.items() if v is not None}))
 
     def task(self, position: int, record: Record) -> Task:
@@ -77,12 +81,14 @@ class Job:
     def _open(self, kind: str) -> Table:
         config, path, wanted = self.config, self.source, self._prompter.columns
         if kind == "parquet":
-            return open_parquet(path, wanted, [config.options_column] if self.format in ("parquet", "txt") else None)
+            return open_parquet(path, wanted, [config.settings_column] if self.format in ("parquet", "txt") else None)
         if kind == "xlsx":
             return open_xlsx(path, wanted, config.sheet)
         lines = Lines(path, config.encoding)
         if kind in ("csv", "tsv"):
-            return open_delimited(path, lines, wanted, kind, config.delimiter)
+            return open_delimited(path, lines, wanted, kind, config)
+        if kind == "txt" and not config.input_format:
+            refuse_hidden_table(path, lines, wanted)
         return (open_text if kind == "txt" else open_json_lines)(path, lines, wanted)
 
     def _check_output(self) -> None:
@@ -99,10 +105,12 @@ class Job:
             raise InputError(f"There are {self.rows} rows, and xlsx holds {XLSX_ROWS}. Write CSV or Parquet.")
         if needed := {"xlsx": "openpyxl", "parquet": "pyarrow.parquet"}.get(self.format):
             library(needed)
-        if config.options_column not in ("options", "none") and not find_column(config.options_column, table.columns):
-            raise InputError(f"{self.source} has no column {brief(config.options_column)}. Mend --options-column.")
+        if config.settings_column not in ("settings", "none") and not find_column(
+            config.settings_column, table.columns
+        ):
+            raise InputError(f"{self.source} has no column {brief(config.settings_column)}. Mend --settings-column.")
         if idle := [name for name in table.columns if name in BY_ANY_NAME and name not in self._prompter.columns]:
-            table.notes.append(f"The column {idle[0]} is only copied. A row's settings go in the column options.")
+            table.notes.append(f"The column {idle[0]} is only copied. A row's settings go in the column settings.")
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -27,7 +27,8 @@ class Exchange:
                 404, f"There is no route {brief(method)} {brief(url)}. Use POST to {' or '.join(_DIALECTS)}."
             )
         host = Host(service, Config.read({"served_model_name": name}))
-        self._dialect = _DIALECTS[url](host, Fields(body or {}), str(task.position))
+        # Nobody reads the notices of a whole file.
+        self._dialect = _DIALECTS[url](host, Fields(body or {}, refuses_misspellings=True), str(task.position))
         self.prompts, settings, streams, is_chat = self._dialect.ask
         if streams:
             raise InputError("A batch file cannot stream. Leave out stream.")

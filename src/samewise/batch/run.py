@@ -4,7 +4,7 @@ import logging
 import secrets
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice, repeat
 from typing import Any
@@ -19,8 +19,9 @@ from samewise.batch.worker import Worker
 from samewise.batch.writers import BINARY_FORMATS, WRITERS
 from samewise.errors import InputError
 
-Answering = Callable[[Job, int, Iterable[Task]], Generator[Answer, None, None]]
+Answering = Callable[[Iterable[Task], int], Generator[Answer, None, None]]
 """Given the job's seed, answers tasks in their order."""
+Starting = Callable[[Job], AbstractContextManager[Answering]]
 
 _log = logging.getLogger("samewise")
 
@@ -51,22 +52,37 @@ class Summary:
             self.errors.append(error)
 
 
-def in_this_process(job: Job, seed: int, tasks: Iterable[Task]) -> Generator[Answer, None, None]:
-    with Worker(job.model, job.options, job.settings, seed, job.config.served_model_name) as worker:
-        yield from worker.answers(tasks)
+@contextmanager
+def in_this_process(job: Job) -> Iterator[Answering]:
+    with Worker(job.model, job.options, job.settings, job.config.served_model_name) as worker:
+        yield worker.answers
 
 
-def run(job: Job, answering: Answering, *, limit: int | None, overwrite: bool, retries: bool) -> Summary:
+def run(job: Job, start: Starting, *, limit: int | None, overwrite: bool, retries: bool) -> Summary:
     state = State(job.target)
     if overwrite and retries:
         raise InputError("--overwrite starts again, and --retry-failed goes on. Give one of them.")
+    if limit and retries:
+        raise InputError("--retry-failed redoes all the rows that failed. Leave out --limit.")
     if not state.folder.exists():
         _check_fresh(job, overwrite=overwrite, retries=retries)
     with state.locked():
-        manifest = _settle_manifest(job, state, overwrite=overwrite, retries=retries)
+        if manifest := None if overwrite else state.read():
+            _check_same(job, manifest, retries=retries)
+        else:
+            _check_fresh(job, overwrite=overwrite, retries=retries)
         for note in job.table.notes:
             _log.warning("%s", note)
-        return _Run(job, state, manifest, retries=retries).complete(answering, limit)
+        # Nothing is deleted or written for an engine that does not start.
+        with start(job) as answering:
+            if manifest is None:
+                job.target.unlink(missing_ok=True)
+                state.clear()
+                manifest = Manifest(job.identity, secrets.randbits(48) if job.seed is None else job.seed)
+            elif retries and manifest.retry != job.identity:
+                state.retry_journal.unlink(missing_ok=True)
+                manifest.retry = job.identity
+            return _Run(job, state, manifest, retries=retries).complete(answering, limit)
 
 
 def _check_fresh(job: Job, *, overwrite: bool, retries: bool) -> None:
@@ -76,27 +92,18 @@ def _check_fresh(job: Job, *, overwrite: bool, retries: bool) -> None:
         raise InputError(f"{job.target} exists, and is no job's output. Choose another name, or give --overwrite.")
 
 
-def _settle_manifest(job: Job, state: State, *, overwrite: bool, retries: bool) -> Manifest:
-    if (manifest := None if overwrite else state.read()) is None:
-        _check_fresh(job, overwrite=overwrite, retries=retries)
-        job.target.unlink(missing_ok=True)
-        state.clear()
-        return Manifest(job.identity, secrets.randbits(48) if job.seed is None else job.seed)
+def _check_same(job: Job, manifest: Manifest, *, retries: bool) -> None:
     before, now = (
         {name: value for name, value in identity.items() if name in FIXED or not retries}
         for identity in (manifest.identity, job.identity)
     )
-    if changed := differences(before, now):
+    if (changed := differences(before, now)) and job.identity not in manifest.past_retries:
         raise InputError(
             f"{job.target} belongs to a job that differs: {'; '.join(changed)}. Change that back to go on, "
             "choose another output, or start again with --overwrite."
         )
     if retries and manifest.finished_rows is None:
         raise InputError(f"The job for {job.target} has not finished. Run it to its end, and then retry.")
-    if retries and manifest.retry != job.identity:
-        state.retry_journal.unlink(missing_ok=True)
-        manifest.retry = job.identity
-    return manifest
 
 
 class _Run:
@@ -142,7 +149,7 @@ class _Run:
         ahead = enumerate(zip(job.table.records(), self._known(done, total), strict=False))
         tasks = (job.task(position, record) for position, (record, kept) in ahead if kept is None)
         seed = self._manifest.seed if job.seed is None else job.seed
-        with closing(answering(job, seed, tasks)) as answers:
+        with closing(answering(tasks, seed)) as answers:
             for record, kept in zip(job.table.records(), self._known(done, total), strict=False):
                 yield record, kept or self._counted(next(answers, None))
 

@@ -11,6 +11,7 @@ from samewise.errors import InputError, brief, suggestion
 
 MAX_ROW_CHARACTERS = 1 << 24
 MAX_COLUMNS = 1 << 14
+DELIMITERS = ",;\t|"
 HEADER_ROWS = 20
 """How far down a header may be."""
 
@@ -74,8 +75,13 @@ def find_header(rows: Sequence[Sequence[Any]], wanted: Sequence[str]) -> int | N
     names = {index: {folded(cell) for cell in rows[index] if not is_blank(cell)} for index in filled}
     fitting = [index for index in filled if names[index].issuperset(map(folded, wanted))]
     if len(fitting) > 1 and len(names[fitting[0]]) == 1 < len(names[fitting[1]]) and filled.index(fitting[1]) == 1:
-        return fitting[1]
-    return next(iter(fitting), None)
+        fitting.pop(0)
+    # What is as full as the header is no title, but the header, and this a row of data.
+    if not fitting or any(
+        len(names[index]) >= max(len(names[fitting[0]]), 2) for index in filled if index < fitting[0]
+    ):
+        return None
+    return fitting[0]
 
 
 def name_columns(path: Path, header: Sequence[str], wanted: Sequence[str]) -> list[str]:

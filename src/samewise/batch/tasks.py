@@ -103,7 +103,7 @@ class Prompter:
             return Task(position, [main], is_chat=isinstance(main, list) and any(isinstance(m, dict) for m in main))
         texts = {name: as_text(value) for name, value in values.items()}
         pieces, gaps = (
-            split_sentences(texts[self._main], config.language) if config.split else ([texts[self._main]], [])
+            split_sentences(texts[self._main], config.split_language) if config.split else ([texts[self._main]], [])
         )
         prompts: list[Any] = [
             "".join(text + (piece if name == self._main else texts[name] if name else "") for text, name in self._parts)
@@ -115,13 +115,17 @@ class Prompter:
         return Task(position, prompts, gaps, is_chat=config.chat)
 
     def _settings(self, cells: Mapping[str, Any]) -> dict[str, Any]:
-        """A column of that name may be data too, such as a question's options. Only an object is settings."""
-        name = self._config.options_column
+        name = self._config.settings_column
         value = (
             None if name == "none" or find_column(name, self.columns) else cells.get(find_column(name, cells) or name)
         )
         if isinstance(value, str) and value.lstrip().startswith("{"):
             return parse_object(value)
+        if not (isinstance(value, dict) or is_blank(value) or value != value):
+            raise InputError(
+                f"Its {name} is {brief(value)}, but must be a JSON object. If that column is data, give "
+                "--settings-column none."
+            )
         return value if isinstance(value, dict) else {}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from samewise.batch.table import MAX_COLUMNS, MAX_ROW_CHARACTERS, Record, Table, find_column, lacking
+from samewise.batch.table import DELIMITERS, MAX_COLUMNS, MAX_ROW_CHARACTERS, Record, Table, find_column, lacking
 from samewise.errors import InputError, brief, first_line
 from samewise.marks import encoding_by_mark
 from samewise.settings.kinds import MAX_JSON_DEPTH, depth_of, is_text
@@ -74,6 +74,13 @@ class Lines:
 
 def undecodable(text: str) -> str | None:
     return None if is_text(text) else "It has bytes that are not valid in the file's encoding. Save it as UTF-8."
+
+
+def refuse_hidden_table(path: Path, lines: Lines, wanted: Sequence[str]) -> None:
+    """Excel saves its tab-delimited text with the ending .txt."""
+    first = next(iter(lines), "").replace('"', "")
+    if any(mark in first and find_column(wanted[0], set(first.split(mark))) for mark in DELIMITERS):
+        raise InputError(f"The first line of {path} looks like a header. Say what it is: --input-format csv, or txt.")
 
 
 def open_text(path: Path, lines: Lines, wanted: Sequence[str]) -> Table:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from queue import SimpleQueue
@@ -22,6 +22,7 @@ from samewise.frontend.work import Flight, Outcome
 from samewise.outputs import RequestOutput
 from samewise.server.dialect import HttpError
 from samewise.settings.fields import read_values
+from samewise.settings.resolve import beneath
 
 _log = logging.getLogger("samewise")
 
@@ -38,13 +39,13 @@ class _Entry:
 
 
 class Worker(Service):
-    """`settings` lie under each row's own. Sampled rows take their seeds from `seed` and their position."""
+    """`settings` lie under each row's own."""
 
     def __init__(
-        self, model: str, options: Mapping[str, Any], settings: Mapping[str, Any], seed: int, name: str | None = None
+        self, model: str, options: Mapping[str, Any], settings: Mapping[str, Any], name: str | None = None
     ) -> None:
         super().__init__(model, **options)
-        self._settings, self._seed, self._name = read_values(settings), seed, name or model
+        self._settings, self._name = read_values(settings), name or model
         self._plans = lru_cache(maxsize=64)(self._plan)
         self._said: set[str] = set()
 
@@ -52,7 +53,8 @@ class Worker(Service):
     def revision(self) -> str:
         return self._profile.fingerprint()
 
-    def answers(self, tasks: Iterable[Task]) -> Iterator[Answer]:
+    def answers(self, tasks: Iterable[Task], seed: int) -> Generator[Answer, None, None]:
+        """Sampled rows take their seeds from `seed` and their position."""
         inbox: SimpleQueue[tuple[_Entry, int, Progress]] = SimpleQueue()
         entries, remaining, unfinished = deque[_Entry](), iter(tasks), 0
         try:
@@ -61,7 +63,7 @@ class Worker(Service):
                     yield entries.popleft().answer  # type: ignore[misc]
                 has_room = unfinished < 2 * self._limits.rows and len(entries) < _MOST_WAITING
                 if has_room and (task := next(remaining, None)):
-                    entries.append(entry := self._start(task, inbox))
+                    entries.append(entry := self._start(task, seed, inbox))
                     unfinished += len(entry.flight.pending) if entry.flight else 0
                 elif entries:
                     _hear(*inbox.get())
@@ -73,14 +75,14 @@ class Worker(Service):
                 if entry.flight:
                     entry.flight.stop()
 
-    def _start(self, task: Task, inbox: SimpleQueue[tuple[_Entry, int, Progress]]) -> _Entry:
+    def _start(self, task: Task, seed: int, inbox: SimpleQueue[tuple[_Entry, int, Progress]]) -> _Entry:
         if task.error or not (task.prompts or task.request):
             return _Entry(answer=Answer(None if task.error else "", error=task.error))
         try:
             jobs, finish = self._request_jobs(task) if task.request else self._row_jobs(task)
         except (InputError, HttpError) as error:
             return _Entry(answer=Answer(error=str(error), status=getattr(error, "status", 400)))
-        jobs = [self._seeded(job, task.position, index) for index, job in enumerate(jobs)]
+        jobs = [_seeded(job, seed, task.position, index) for index, job in enumerate(jobs)]
         entry = _Entry(lambda results: self._counted(finish(results), results))
         entry.flight = Flight(self._engine, jobs, lambda index, news: inbox.put((entry, index, news)), streams=False)
         entry.flight.start()
@@ -98,16 +100,14 @@ class Worker(Service):
         return [self._planner.job(prompt, plan, exchange.style) for prompt in exchange.prompts], exchange.answer
 
     def _plan(self, own: str, is_chat: bool) -> Plan:
-        plan = self._planner.plan(None, self._settings | read_values(json.loads(own)), "chat" if is_chat else "file")
+        plan = self._planner.plan(
+            None, beneath(self._settings, read_values(json.loads(own))), "chat" if is_chat else "file"
+        )
         for notice in plan.notices:
             if notice not in self._said and len(self._said) < _MOST_NOTICES:
                 self._said.add(notice)
                 _log.warning("%s", notice)
         return plan
-
-    def _seeded(self, job: Job, position: int, part: int) -> Job:
-        digest = hashlib.blake2b(b"%d %d %d" % (self._seed, position, part), digest_size=6).digest()
-        return replace(with_seed(job, lambda: int.from_bytes(digest)), id=str(position))
 
     def _counted(self, answer: Answer, results: list[RequestOutput]) -> Answer:
         outputs = [output for result in results for output in result.outputs]
@@ -131,6 +131,11 @@ def check_single(plan: Plan) -> None:
             f"A row has room for one text, but there is {plan.resolution.cite('n')}. "
             "Use best_of, repeat the row, or use an OpenAI batch file."
         )
+
+
+def _seeded(job: Job, seed: int, position: int, part: int) -> Job:
+    digest = hashlib.blake2b(b"%d %d %d" % (seed, position, part), digest_size=6).digest()
+    return replace(with_seed(job, lambda: int.from_bytes(digest)), id=str(position))
 
 
 def _joined(gaps: list[str], results: list[RequestOutput]) -> Answer:

@@ -52,18 +52,18 @@ def batch(
     Example: samewise batch google-t5/t5-small -i news.csv -o out.csv --template "summarize: {article}"
     """
     from samewise.batch.job import Job
-    from samewise.batch.run import Answering, in_this_process, run
+    from samewise.batch.run import Starting, in_this_process, run
 
-    answering: Answering = in_this_process
+    starting: Starting = in_this_process
     if ray:
         from samewise.integrations.ray import on_cluster
 
-        answering = on_cluster(ray, ray_cpus)
+        starting = on_cluster(ray, ray_cpus)
     elif ray_cpus:
         raise InputError("--ray-cpus needs --ray. On one machine, use --threads.")
     start, job = time.monotonic(), Job(model, source, target, options, settings)
     try:
-        summary = run(job, answering, limit=limit, overwrite=overwrite, retries=retry_failed)
+        summary = run(job, starting, limit=limit, overwrite=overwrite, retries=retry_failed)
     except KeyboardInterrupt:
         say("note", "Stopped. The same command, without --overwrite, goes on from here.")
         raise

@@ -4,8 +4,8 @@ import logging
 import os
 import pickle
 import secrets
-from collections.abc import Generator, Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from itertools import islice
@@ -24,20 +24,23 @@ from samewise.settings.fields import read_values
 
 if TYPE_CHECKING:
     from samewise.batch.job import Job
-    from samewise.batch.run import Answering
+    from samewise.batch.run import Answering, Starting
 
 __all__ = ["Generate"]
 
 _DATASET_ROWS = 1 << 16  # Bounds the driver's memory. The engines load again for each so many rows.
 _MOST_BATCH_ROWS = 512
 _MOST_CPUS = 8
+_PATHS = ("adapter", "tokenizer", "chat_template", "generation_config")
 
 
 def _sized(options: Mapping[str, Any]) -> dict[str, Any]:
     """To what Ray has given this actor."""
     import ray
 
-    given = ray.get_runtime_context().get_assigned_resources()
+    if not ray.is_initialized() or not (context := ray.get_runtime_context()).get_actor_id():
+        return dict(options)
+    given = context.get_assigned_resources()
     sized = {"threads": max(1, int(given.get("CPU", 1))), **({"device": "cuda"} if given.get("GPU") else {})}
     return {**sized, **options}
 
@@ -56,8 +59,8 @@ class Generate:
         self._prompter, values = Prompter(self._config), read_values(settings or {})
         if (seed := values.pop("seed", -1)) != -1 and position_column is None:
             raise InputError("A seed needs position_column, since Ray's batches do not say which rows they hold.")
-        self._worker = Worker(model, _sized(options), values, secrets.randbits(48) if seed == -1 else seed)
-        self._rows = 0
+        self._worker = Worker(model, _sized(options), values)
+        self._seed, self._rows = secrets.randbits(48) if seed == -1 else seed, 0
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         columns = {name: batch[name] for name in batch}
@@ -66,11 +69,15 @@ class Generate:
                 raise InputError(f"The dataset has no column {brief(name)}. Its columns: {', '.join(columns)}.")
         added = new_columns(list(columns), self._config.output_column)
         rows = [dict(zip(columns, map(_plain, cells), strict=True)) for cells in zip(*columns.values(), strict=True)]
-        key, first, self._rows = self._position_column, self._rows, self._rows + len(rows)
-        tasks = (self._prompter.task(int(row[key]) if key else i, row) for i, row in enumerate(rows, first))
+        first, self._rows = self._rows, self._rows + len(rows)
+        key = self._position_column and find_column(self._position_column, columns)
+        if key and not all(isinstance(row[key], int) for row in rows):
+            raise InputError(f"The position_column {brief(key)} must hold an integer in every row.")
+        tasks = (self._prompter.task(row[key] if key else i, row) for i, row in enumerate(rows, first))
         # Empty texts in place of nulls, so that every block has the same types.
         answers = [
-            (each.text or "", each.finish_reason or "", each.error or "") for each in self._worker.answers(tasks)
+            (each.text or "", each.finish_reason or "", each.error or "")
+            for each in self._worker.answers(tasks, self._seed)
         ]
         return columns | {name: np.array([each[i] for each in answers], object) for i, name in enumerate(added)}
 
@@ -91,26 +98,43 @@ class _Answer:
         except SamewiseError as error:
             self._worker = error
 
-    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def __call__(self, batch: Mapping[str, Any], seed: int) -> dict[str, Any]:
         tasks = [pickle.loads(task) for task in batch["task"]]
-        answers = [self._worker] if isinstance(self._worker, SamewiseError) else self._worker.answers(tasks)
+        answers = [self._worker] if isinstance(self._worker, SamewiseError) else self._worker.answers(tasks, seed)
         return {"answer": np.array([pickle.dumps(answer) for answer in answers], object)}
 
 
-def on_cluster(address: str, cpus: int | None) -> "Answering":
+def on_cluster(address: str, cpus: int | None) -> "Starting":
     if not find_spec("ray"):
         raise InputError('--ray needs Ray. Install the ray extra: pip install "samewise[ray]"')
     return partial(_on_cluster, address, cpus)
 
 
-def _on_cluster(
-    address: str, cpus: int | None, job: "Job", seed: int, tasks: Iterable[Task]
-) -> Generator[Answer, None, None]:
+@contextmanager
+def _on_cluster(address: str, cpus: int | None, job: "Job") -> Iterator["Answering"]:
+    options = {name: _absolute(value) if name in _PATHS else value for name, value in job.options.items()}
+    arguments = (job.revision, _absolute(job.model), options, job.settings, job.config.served_model_name or job.model)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    # Ray reads some of its variables when it is imported.
     with private_cluster() if address == "local" else nullcontext():
+        import ray  # Only now, since it reads some of its variables at once.
+
         _connect(address)
-        yield from _answers(cpus, job, seed, tasks)
+        try:
+            actors, resources = _share_out(cpus, uses_gpus=job.options.get("device", "").startswith("cuda"))
+            yield partial(_answers, actors, resources, arguments)
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().rpartition("\n")[2]
+            raise SamewiseError(
+                f"Ray failed ({first_line(cause)}). Is samewise on every node? The same command goes on."
+            ) from error
+        finally:
+            ray.shutdown()
+
+
+def _absolute(name: str) -> str:
+    """An actor has another folder and home than the driver."""
+    path = os.path.expanduser(name)  # noqa: PTH111 (pathlib raises on long names)
+    return os.path.abspath(path) if os.path.exists(path) else name  # noqa: PTH100, PTH110
 
 
 def _connect(address: str) -> None:
@@ -142,32 +166,24 @@ def _share_out(cpus: int | None, *, uses_gpus: bool) -> tuple[int, dict[str, int
     return actors, {"num_cpus": cpus, "num_gpus": int(uses_gpus)}
 
 
-def _answers(cpus: int | None, job: "Job", seed: int, tasks: Iterable[Task]) -> Generator[Answer, None, None]:
+def _answers(
+    actors: int, resources: dict[str, int], arguments: tuple[Any, ...], tasks: Iterable[Task], seed: int
+) -> Generator[Answer, None, None]:
     import ray
 
-    try:
-        actors, resources = _share_out(cpus, uses_gpus=job.options.get("device", "").startswith("cuda"))
-        model = os.path.abspath(job.model) if os.path.isdir(job.model) else job.model  # noqa: PTH100, PTH112
-        arguments = (job.revision, model, job.options, job.settings, seed, job.config.served_model_name or job.model)
-        remaining = iter(tasks)
-        while rows := [{"task": pickle.dumps(task)} for task in islice(remaining, _DATASET_ROWS)]:
-            blocks = min(len(rows), max(4 * actors, -(-len(rows) // _MOST_BATCH_ROWS)))
-            dataset = ray.data.from_items(rows, override_num_blocks=blocks).map_batches(
-                _Answer,
-                fn_constructor_args=arguments,
-                batch_size=None,
-                compute=ray.data.ActorPoolStrategy(size=min(actors, blocks)),
-                **resources,
-            )
-            for batch in dataset.iter_batches(batch_size=None):
-                for answer in map(pickle.loads, batch["answer"]):
-                    if isinstance(answer, SamewiseError):
-                        raise answer
-                    yield answer
-    except ray.exceptions.RayError as error:
-        cause = str(error).strip().rpartition("\n")[2]
-        raise SamewiseError(
-            f"Ray failed ({first_line(cause)}). Is samewise on every node? The same command goes on."
-        ) from error
-    finally:
-        ray.shutdown()
+    remaining = iter(tasks)
+    while rows := [{"task": pickle.dumps(task)} for task in islice(remaining, _DATASET_ROWS)]:
+        blocks = min(len(rows), max(4 * actors, -(-len(rows) // _MOST_BATCH_ROWS)))
+        dataset = ray.data.from_items(rows, override_num_blocks=blocks).map_batches(
+            _Answer,
+            fn_args=(seed,),
+            fn_constructor_args=arguments,
+            batch_size=None,
+            compute=ray.data.ActorPoolStrategy(size=min(actors, blocks)),
+            **resources,
+        )
+        for batch in dataset.iter_batches(batch_size=None):
+            for answer in map(pickle.loads, batch["answer"]):
+                if isinstance(answer, SamewiseError):
+                    raise answer
+                yield answer

@@ -75,8 +75,9 @@ class Site(Host):
 class Fields:
     """A JSON object whose fields are taken one by one. What is left over must be settings."""
 
-    def __init__(self, given: Mapping[str, Any]) -> None:
+    def __init__(self, given: Mapping[str, Any], *, refuses_misspellings: bool = False) -> None:
         self._left = {name: value for name, value in given.items() if value is not None}
+        self._refuses_misspellings = refuses_misspellings
 
     def take(self, name: str, kind: type[T]) -> T | None:
         value = self._left.pop(name, None)
@@ -98,9 +99,10 @@ class Fields:
             if self._left.pop(name, None):
                 raise InputError(f"{name} is not supported. {advice}")
         unknown = [name for name in self._left if name not in BY_ANY_NAME and name not in FOREIGN]
-        notices += [
-            f"The field {brief(name)} is ignored.{suggestion(name, BY_ANY_NAME)}" for name in unknown[:_MOST_NAMED]
-        ]
+        for name in unknown[:_MOST_NAMED]:
+            if (hint := suggestion(name, BY_ANY_NAME)) and self._refuses_misspellings:
+                raise InputError(f"There is no field {brief(name)}.{hint}")
+            notices.append(f"The field {brief(name)} is ignored.{hint}")
         if len(unknown) > _MOST_NAMED:
             notices.append(f"{len(unknown) - _MOST_NAMED} more fields are ignored.")
         return read_values(

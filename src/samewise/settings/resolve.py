@@ -178,3 +178,9 @@ def _check(resolution: Resolution, vocabulary: int) -> None:
             raise InputError(
                 f"{name} is {resolution[name]}, but must be from -1 to {vocabulary}, the vocabulary's size."
             )
+
+
+def beneath(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """Two sets of settings as one. A length in the upper one replaces both forms of it in the lower."""
+    replaced = {name for pair in LENGTH_PAIRS if upper.keys() & pair for name in pair}
+    return {**{name: value for name, value in lower.items() if name not in replaced}, **upper}
