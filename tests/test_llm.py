@@ -277,3 +277,18 @@ sys.modules["torch"] = sys.modules["transformers"] = None
 samewise.LLM({str(tiny("t5").name)!r}).generate("one", structured_outputs={{"regex": "a"}})
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr == ""
+
+
+def test_a_refused_id_leaves_a_running_stream_unchanged(tiny):
+    llm, long = tiny("gpt2").llm, {"max_tokens": 200, "ignore_eos": True}
+    stream = llm.stream("one", **long)
+    ids = next(stream).outputs[0].token_ids
+    for prompt, settings in [
+        ("one", {"stop_token_ids": [70_000], "min_tokens": 2}),
+        ("one", {"logit_bias": {70_000: 1}}),
+        ([70_000], {}),
+    ]:
+        with pytest.raises(InputError, match="70000"):
+            llm.generate(prompt, **settings)
+    ids += [token for piece in stream for token in piece.outputs[0].token_ids]
+    assert ids == llm.generate("one", **long)[0].outputs[0].token_ids

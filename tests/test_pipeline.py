@@ -58,6 +58,18 @@ def test_text_generation(tiny):
     assert (asked, answered["role"], answered["content"].strip()) == (chat, "assistant", reply.strip())
 
 
+def test_long_and_empty_prompts_of_a_decoder(tiny):
+    generate = pipeline(model=tiny("gpt2").name, do_sample=False, return_tensors=True, max_new_tokens=2)
+
+    def prompt_of(text, **keywords):
+        return generate(text, min_new_tokens=2, **keywords)[0]["generated_token_ids"][:-2]
+
+    ids = tiny("gpt2").tokenizer(text := "the red fish " * 200).input_ids
+    assert prompt_of(text, truncation=True, max_length=8, max_new_tokens=2) == ids[:8]
+    assert prompt_of(text, handle_long_generation="hole", tokenizer=generate.tokenizer) == ids[-254:]
+    assert prompt_of("") == [tiny("gpt2").tokenizer.bos_token_id]
+
+
 def test_what_it_cannot_do_is_refused_with_the_alternative(tiny):
     name = tiny("t5").name
     for call, words in [

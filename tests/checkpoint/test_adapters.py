@@ -80,3 +80,13 @@ def test_an_adapter_for_another_model(tiny, tmp_path):
             LLM(model.name, adapter=tmp_path)
     with pytest.raises(InputError, match="takes no adapter"):
         LLM(tmp_path, backend="transformers")
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_an_adapter_may_have_added_tokens(tiny, tmp_path, family):
+    base = Model(tiny(family).name)
+    base.theirs.resize_token_embeddings(size := base.theirs.config.vocab_size + 6, mean_resizing=False)
+    model = adapted(base, tmp_path, modules_to_save=["embed_tokens", "wte", "lm_head"])
+    ids = [size - 1, 5, size - 2]
+    [result] = LLM(tiny(family).name, adapter=str(tmp_path)).generate([ids], max_tokens=1, logprobs=0)
+    assert result.outputs[0].cumulative_logprob == pytest.approx(float(model.logprobs(ids)[-1].max()), abs=1e-4)

@@ -10,12 +10,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-COMMITS = {"main": "a" * 40, "v2": "b" * 40}
+COMMITS = {"main": "a" * 40, "v2": "b" * 40, "pickled": "c" * 40, "refs%2Fpr%2F1": "d" * 40}
 
 
 @pytest.fixture
 def hub(tiny, tmp_path):
     folders = {COMMITS["main"]: tiny("gpt2").name, COMMITS["v2"]: tiny("llama").name}
+    folders[COMMITS["pickled"]] = pickled = tiny("gpt2").copy(tmp_path).name
+    (pickled / "model.safetensors").rename(pickled / "pytorch_model.bin")  # Reading it would fail.
+    (pickled / "generation_config.json").unlink()
+    folders["d" * 40] = tiny("gpt2").name
+    today = "2026-01-01T00:00:00.000Z"
 
     class Handler(BaseHTTPRequestHandler):
         def reply(self, status, body=b"{}", **headers):
@@ -28,9 +33,18 @@ def hub(tiny, tmp_path):
         def do_GET(self):
             is_api = self.path.startswith("/api/")
             _, name, *rest = self.path.split("?")[0].removeprefix("/api/models").strip("/").split("/")
-            revision = rest[1] if rest else "main"
+            revision = rest[1] if rest[1:] else "main"
             commit = COMMITS.get(revision, revision)
-            if name == "absent":
+            if is_api and self.server.busy:
+                self.reply(self.server.busy.pop())
+            elif rest[:1] == ["discussions"]:
+                entry = {"title": "", "num": 1, "author": {"name": "SFconvertbot"}, "createdAt": today}
+                entry |= {"status": "open", "isPullRequest": True, "repo": {"name": "org/model", "type": "model"}}
+                self.reply(200, json.dumps({"count": 1, "start": 0, "discussions": [entry]}).encode())
+            elif rest[:1] == ["commits"]:
+                commits = [{"id": x * 40, "authors": [], "date": today, "title": "", "message": ""} for x in "dc"]
+                self.reply(200, json.dumps(commits).encode())
+            elif name == "absent":
                 self.reply(401, X_Error_Code="RepoNotFound")
             elif name == "gated" and not is_api:
                 self.reply(401, X_Error_Code="GatedRepo")
@@ -39,6 +53,8 @@ def hub(tiny, tmp_path):
             elif is_api:
                 siblings = [{"rfilename": path.name} for path in folders[commit].iterdir()]
                 self.reply(200, json.dumps({"id": f"org/{name}", "sha": commit, "siblings": siblings}).encode())
+            elif not (folders[commit] / rest[2]).exists():
+                self.reply(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
             else:
                 body = (folders[commit] / rest[2]).read_bytes()
                 self.server.fetched.append(rest[2])
@@ -62,7 +78,7 @@ def hub(tiny, tmp_path):
                 [sys.executable, "-m", "samewise", *arguments], env=variables, capture_output=True, text=True
             )
 
-        server.run, server.fetched = run, []
+        server.run, server.fetched, server.busy = run, [], []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -82,6 +98,21 @@ def test_each_revision_loads_and_then_loads_without_the_hub(hub, tiny):
             hub.run(*call, "--json", **({"HF_HUB_OFFLINE": "1"} if family == "gpt2" else {})).stdout == online[family]
         )
     assert "the hub is out of reach" in hub.run("generate", "org/other", "one").stderr
+
+
+def test_a_pickled_model_takes_the_hubs_conversion_also_offline(hub):
+    call = ("generate", "org/model", "one", "--revision", "pickled")
+    online = hub.run(*call)
+    offline = hub.run(*call, HF_HUB_OFFLINE="1")
+    assert (online.returncode, offline.stdout, offline.stderr) == (0, online.stdout, online.stderr), online.stderr
+    assert "pytorch_model.bin" not in hub.fetched
+
+
+def test_a_busy_hub_is_asked_again_and_a_partial_cache_is_not_silent(hub, tmp_path):
+    hub.busy += [429]
+    assert hub.run("explain", "org/model").returncode == 0
+    next(tmp_path.glob("hub/*/snapshots/*/generation_config.json")).unlink()
+    assert "The cache has no generation_config.json" in hub.run("explain", "org/model", HF_HUB_OFFLINE="1").stderr
 
 
 def test_explain_fetches_no_weights(hub):

@@ -119,3 +119,10 @@ def test_a_text_that_a_stop_string_cuts_gets_a_notice(tiny):
     assert (
         "may not match" in tiny("gpt2").llm.generate("a", structured_outputs={"regex": "a,b"}, stop=",")[0].notices[0]
     )
+
+
+def test_control_characters_and_an_eos_that_the_grammar_needs(tiny):
+    llm = tiny("gpt2").llm
+    assert llm.generate("one", structured_outputs={"choice": ["a\x7f\0"]})[0].outputs[0].text == "a\x7f\0"
+    with pytest.raises(InputError, match="is an EOS here"):
+        llm.generate("one", structured_outputs={"choice": ["a.b"]}, eos_token_id=llm.get_tokenizer().encode("."))

@@ -69,6 +69,8 @@ def test_a_cache_hit_skips_no_prompt_logprob(tiny):
     assert llm.generate(prompt)[0].num_cached_tokens == 96
     assert first == second
     assert [next(iter(entries)) for entries in first[1:]] == prompt[1:]
+    for token, entries, row in zip(prompt[1:], second[1:], tiny("llama").logprobs(prompt), strict=False):
+        assert scores_agree(entries[token].logprob, float(row[token]))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

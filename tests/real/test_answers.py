@@ -98,7 +98,7 @@ def test_a_neighbour_uses_up_no_randomness(real):
 
 
 def test_staggered_copies_among_other_traffic_have_the_same_bits(real):
-    llm, settings = real(SMOL).llm, {"max_tokens": 60, "ignore_eos": True, "logprobs": 0}
+    llm, settings = real(SMOL).llm, {"max_tokens": 200, "ignore_eos": True, "logprobs": 0}
     [alone] = llm.generate("Explain tides.", **settings)[0].outputs
     streams = []
     for index in range(8):
@@ -181,13 +181,16 @@ def test_bart_summarises_under_its_own_file():
         model.llm.generate(ARTICLE, max_tokens=1100)
     with pytest.raises(InputError, match="1500 tokens, and the limit is 1024"):
         model.llm.generate([5] * 1500)
-    assert model.llm.explain(prompt=[5] * 1000, max_tokens=100).settings["max_tokens"].value == 100
+    [longest] = model.llm.generate([5] * 1000, max_tokens=100, min_tokens=99, num_beams=1)[0].outputs
+    assert len(longest.token_ids) == 100
 
 
 @large
 def test_t5_large_does_not_overflow_in_float16():
     model, llm = Model("google-t5/t5-large"), LLM("google-t5/t5-large", dtype="float16")
-    for prompt in ("translate English to German: The ferry leaves at noon.", "summarize: " + ARTICLE * 6):
+    article = "summarize: " + ARTICLE * 6
+    assert len(model.tokenizer(article).input_ids) >= 500
+    for prompt in ("translate English to German: The ferry leaves at noon.", article):
         [result] = llm.generate(prompt, logprobs=0)
         assert -100 < result.outputs[0].cumulative_logprob < 0
         assert judge(model.reference(prompt, max_new_tokens=30), result.outputs).passes

@@ -140,6 +140,22 @@ def test_minus_infinity_is_strict_json(serve, stream):
     ] * 3
 
 
+@pytest.mark.parametrize("route", ["/invocations", "/generate", "/generate_stream"])
+def test_minus_infinity_is_strict_json_in_the_other_dialects(serve, route):
+    parameters = {"top_k": 2, "top_n_tokens": 5, "logprobs_mode": "processed_logprobs", "max_new_tokens": 1}
+    [chunk] = serve("llama").call(route, {"inputs": PROMPT, "parameters": {**parameters, "details": True}}).chunks
+    likeliest = chunk["top_tokens"] if "stream" in route else chunk["details"]["top_tokens"][0]
+    assert [token["logprob"] for token in likeliest][2:] == [-9999] * 3
+
+
+def test_a_chat_has_one_bos_though_the_tokenizer_and_the_template_both_add_it(serve):
+    served = serve("llama", chat_template=(template := "{{ bos_token }}" + TEMPLATE))
+    expected = served.model.tokenizer.apply_chat_template(HI, chat_template=template, add_generation_prompt=True)
+    reply = served.call("/v1/chat/completions", {"messages": HI, "max_tokens": 1, "return_token_ids": True}).json
+    assert reply["prompt_token_ids"] == expected["input_ids"]
+    assert reply["prompt_token_ids"].count(served.model.tokenizer.bos_token_id) == 1
+
+
 def test_response_format(serve):
     wanted = {
         "type": "json_schema",

@@ -7,6 +7,7 @@ import os
 import random
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -15,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from samewise.server import generation
+from samewise.server import generation, protocol
 from tests.support.engines import cache_bytes, inspect, is_empty
 from tests.support.http import ENDLESS, Served
 
@@ -167,6 +168,17 @@ def test_past_the_queue_limit_requests_are_refused_and_the_accepted_ones_finish(
         blocker.close()
         assert [future.result().status for future in accepted] == [200] * 3
     assert served.call(COMPLETIONS, {"prompt": ["a"] * 4}).status == 200
+
+
+def test_a_head_has_a_limit_on_its_size_and_its_time(serve, monkeypatch):
+    served = serve("t5")
+    with socket.create_connection(("127.0.0.1", served.port), 30) as connection, pytest.raises(ConnectionError):
+        connection.sendall(b"GET /health HTTP/1.1\r\n" + b"a: %s\r\n" % (b"b" * 1000) * 40_000)
+    monkeypatch.setattr(protocol, "HEAD_SECONDS", 0.1)
+    with socket.create_connection(("127.0.0.1", served.port), 30) as connection:
+        connection.sendall(b"GET /health HTT")
+        assert connection.recv(1) == b""
+    assert served.call(COMPLETIONS, {"prompt": "a", "max_tokens": 3000, "ignore_eos": True}).status == 200
 
 
 def test_a_dead_engine_fails_health_and_every_waiting_request(serve):

@@ -46,15 +46,14 @@ class Served:
         finally:
             connection.close()
 
-    def begin(self, path, body, receive_buffer=None):
+    def begin(self, path, body, receive_buffer=None, headers=()):
         """Sends a request, and leaves the socket open and unread."""
         data, connection = json.dumps(body).encode(), socket.socket()
         if receive_buffer:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
         connection.connect(("127.0.0.1", self.port))
-        connection.sendall(
-            b"POST %s HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (path.encode(), len(data), data)
-        )
+        head = "".join(f"{name}: {value}\r\n" for name, value in dict(headers, host="x").items())
+        connection.sendall(f"POST {path} HTTP/1.1\r\n{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
         return connection
 
     def wait_for(self, running, waiting=0):

@@ -7,6 +7,7 @@ import string
 from functools import cache
 
 import sentencepiece
+import transformers as hf
 from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES
 
 NLLB_CODES = ["deu_Latn", "eng_Latn", "fra_Latn", "zho_Hans"]
@@ -56,3 +57,10 @@ def save_pieces(folder, kind):
         return folder
     (folder / "vocab.json").write_text(json.dumps({piece: number for number, piece in enumerate(pieces)}))
     return folder
+
+
+def with_own_tokenizer(model, kind):
+    for path in [*model.name.glob("*token*"), *model.name.glob("vocab.json")]:
+        path.unlink()
+    getattr(hf, kind).from_pretrained(save_pieces(model.name, kind)).save_pretrained(model.name)
+    return model

@@ -1,25 +1,17 @@
 import random
 
 import pytest
-import transformers as hf
 
 from samewise import LLM, InputError, pipeline
 from samewise.compare.judge import judge
-from tests.support.pieces import save_pieces
+from tests.support.pieces import with_own_tokenizer
 
 TEXT = "the red fish is one"
 
 
 @pytest.fixture
 def multilingual(tiny, tmp_path):
-    def make(family, kind):
-        model = tiny(family, vocab_size=240).copy(tmp_path)
-        for path in [*model.name.glob("*token*"), *model.name.glob("vocab.json")]:
-            path.unlink()
-        getattr(hf, kind).from_pretrained(save_pieces(model.name, kind)).save_pretrained(model.name)
-        return model
-
-    return make
+    return lambda family, kind: with_own_tokenizer(tiny(family, vocab_size=240).copy(tmp_path), kind)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "transformers"])
@@ -84,3 +76,13 @@ def test_a_tokenizer_that_strips_its_text_streams_that_text(tiny, family, backen
         ]
         tokens = [token for piece in pieces for token in piece.token_ids]
         assert "".join(piece.text for piece in pieces) == model.tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def test_marian_gets_its_code_once_and_none_from_a_tasks_name(tiny):
+    llm = tiny("marian").llm
+    [coded, plain] = llm.generate([">>fra<< one", "one"], tgt_lang="fra")
+    assert coded.prompt_token_ids == plain.prompt_token_ids
+    with pytest.raises(InputError, match="contradicts the prompt's >>deu<<"):
+        llm.generate(">>deu<< one", tgt_lang="fra")
+    translate, general = (pipeline(task, tiny("marian").name) for task in ("translation_en_to_fr", "translation"))
+    assert translate("one", max_length=5) == general("one", max_length=5)

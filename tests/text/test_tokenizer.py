@@ -2,13 +2,15 @@ import random
 import shutil
 
 import pytest
+import tokenizers
 import transformers as hf
 
+from samewise import LoadError
 from samewise.checkpoint import locate
 from samewise.frontend import Profile
 from samewise.settings.options import read_options
 from samewise.text import load_tokenizer_files
-from tests.support.models import ALL_FAMILIES, BART, FAMILIES, FLAN, GPT2, SMOL, T5
+from tests.support.models import ALL_FAMILIES, BART, FAMILIES, FLAN, GPT2, SMOL, T5, edit_json
 from tests.support.pieces import CLASSES, save_pieces
 
 FRAGMENTS = [
@@ -44,6 +46,45 @@ def test_t5s_real_sentencepiece_file(real, tmp_path):
     assert_same(
         load_tokenizer_files(locate(tmp_path), "T5Tokenizer"), hf.T5Tokenizer.from_pretrained(tmp_path), texts=300
     )
+
+
+def old_t5(folder):
+    for name in ("config.json", "spiece.model"):
+        shutil.copy(locate(T5).path(name), folder)
+    edit_json(folder / "added_tokens.json", **{"<hl>": 32101, "<sep>": 32100})
+
+
+def old_gpt2(folder):
+    shutil.copy(locate(GPT2).path("config.json"), folder)
+    tokenizers.Tokenizer.from_file(str(locate(GPT2).path("tokenizer.json"))).model.save(str(folder))
+    edit_json(folder / "added_tokens.json", **{"<hl>": 50258, "<sep>": 50257})
+    edit_json(folder / "special_tokens_map.json", additional_special_tokens=["<hl>", "<sep>"])
+
+
+def mbart50_named_by_the_config(folder):
+    edit_json(save_pieces(folder, "MBart50Tokenizer") / "tokenizer_config.json", tokenizer_class=None)
+    hf.MBartConfig(tokenizer_class="MBart50Tokenizer").save_pretrained(folder)
+
+
+def mistral_with_only_pieces(folder):
+    hf.MistralConfig().save_pretrained(save_pieces(folder, "LlamaTokenizer"))
+
+
+@pytest.mark.parametrize("save", [old_t5, old_gpt2, mbart50_named_by_the_config, mistral_with_only_pieces])
+def test_older_layouts_also_as_another_models_tokenizer(tiny, tmp_path, save):
+    save(tmp_path)
+    ours = Profile(tiny("llama").name, read_options({"tokenizer": str(tmp_path)})[0]).tokenizer
+    theirs = hf.AutoTokenizer.from_pretrained(tmp_path)
+    for text in ("a <hl> b<sep> one", " one", "<s>one</s> two"):
+        assert ours.encode(text) == (ids := theirs(text).input_ids)
+        assert ours.decode(ids, True) == theirs.decode(ids, skip_special_tokens=True)
+
+
+def test_a_file_that_makes_the_library_panic_is_a_load_error(tiny, tmp_path):
+    folder = tiny("t5").copy(tmp_path).name
+    edit_json(folder / "tokenizer.json", normalizer={"type": "Precompiled", "precompiled_charsmap": None})
+    with pytest.raises(LoadError, match="damaged"):
+        load_tokenizer_files(locate(folder), None)
 
 
 def assert_same(ours, theirs, texts=1500):

@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,7 @@ CONFIG = "adapter_config.json"
 
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _PART = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|embedding_A|embedding_B|magnitude_vector(?:\.weight)?)")
+_EMBEDDING = re.compile(r"\.(embed_tokens|wte|shared)(\.base_layer)?\.weight$")
 _UNSUPPORTED = (
     *("layer_replication", "target_parameters", "trainable_token_indices", "alora_invocation_tokens"),
     *("use_qalora", "lora_bias", "arrow_config", "use_bdlora", "megatron_config", "ensure_weight_tying"),
@@ -69,12 +71,24 @@ def base_of(files: Files) -> tuple[str, str | None]:
     return base, config["revision"] if isinstance(config.get("revision"), str) else None
 
 
+def vocabulary_of(files: Files) -> int | None:
+    """An adapter that added tokens holds the whole embedding, with more rows than its base has."""
+    _read_config(files)
+    with closing(open_store(files, _weights_file(files))) as store:
+        shapes = (tensor.shape for key, tensor in store.contents.items() if _EMBEDDING.search(key))
+        return next((shape[0] for shape in shapes if len(shape) == 2), None)
+
+
+def _weights_file(files: Files) -> str:
+    if not (file := next((name for name in _FILES if name in files.names), None)):
+        raise files.missing(_FILES[0])
+    return file
+
+
 class Adapter:
     def __init__(self, files: Files, prefix: str) -> None:
         self.name, config = files.name, _read_config(files)
-        if not (file := next((name for name in _FILES if name in files.names), None)):
-            raise files.missing(_FILES[0])
-        store = open_store(files, file)
+        store = open_store(files, file := _weights_file(files))
         self.replacements: dict[str, Entry] = {}
         """Trained biases and norms, and embeddings that were saved with it."""
         self.patches: defaultdict[str, Patch] = defaultdict(Patch)

@@ -1,11 +1,12 @@
 import hashlib
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from samewise.errors import LoadError, first_line
+from samewise.errors import LoadError, SamewiseError, first_line
 
 MAX_SETTINGS_BYTES = 32 << 20
 
@@ -56,6 +57,16 @@ class Files:
             f"{file} in {self.name} is cut off or damaged ({first_line(error)}). "
             f"Delete {self._folder / file} and copy or download it again."
         )
+
+    @contextmanager
+    def reading(self, file: str) -> Iterator[None]:
+        """Around another library's reader, which may raise anything. A panic in Rust is not even an Exception."""
+        try:
+            yield
+        except (SamewiseError, KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:
+            raise self.damaged(file, error) from error
 
     def read_json(self, file: str) -> dict[str, Any] | None:
         """None if there is no such file."""

@@ -1,20 +1,24 @@
 """Models on the Hugging Face hub, through its cache."""
 
 import logging
+import time
 from contextlib import suppress
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from samewise.checkpoint.files import Files
 from samewise.errors import LoadError, brief, first_line
 
 _log = logging.getLogger("samewise")
 
-_LOOKUP_SECONDS = 10
-_FIRST_FILES = ("config.json", "tokenizer.json", "adapter_config.json")
+_PAUSES = (1, 2, 4)  # Seconds between lookups, while the hub is busy.
+_GENERATION = "generation_config.json"
+_FIRST_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "adapter_config.json")
 _CONVERTER, _CONVERSIONS_TRIED = "SFconvertbot", 5
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
@@ -42,7 +46,17 @@ class _HubFiles(Files):
     def fingerprint(self) -> str:
         return self._commit
 
+    def read_json(self, file: str) -> dict[str, Any] | None:
+        if file == _GENERATION and file not in self.names and not _is_known(self.name, self._commit, file):
+            with suppress(Exception):  # The cache notes that there is none.
+                huggingface_hub.hf_hub_download(self.name, file, revision=self._commit)
+        return super().read_json(file)
+
     def with_safetensors(self) -> Files:
+        return self._converted
+
+    @cached_property
+    def _converted(self) -> Files:
         """The hub's bot offers conversions as pull requests. Only one that was made from this very commit will do."""
         if _has_safetensors(self):
             return self
@@ -70,6 +84,13 @@ class _CachedFiles(Files):
         """A snapshot's folder is named after its commit."""
         return self._folder.name
 
+    def read_json(self, file: str) -> dict[str, Any] | None:
+        if file == _GENERATION and not _is_known(self.name, self._folder.name, file):
+            _log.warning(
+                "The cache has no %s for %s. If the hub has one, answers differ. Load it online.", file, self.name
+            )
+        return super().read_json(file)
+
     def with_safetensors(self) -> Files:
         with suppress(OSError):
             if not _has_safetensors(self):
@@ -85,7 +106,7 @@ class _CachedFiles(Files):
 
 def locate_on_hub(name: str, revision: str | None) -> Files:
     try:
-        info = huggingface_hub.model_info(name, revision=revision, timeout=_LOOKUP_SECONDS)
+        info = _look_up(name, revision)
     except errors.HFValidationError as error:
         raise LoadError(f"There is no folder {brief(name)}, and that is not a valid hub id.") from error
     except Exception as error:  # The HTTP library's error types differ between the hub's versions.
@@ -95,6 +116,24 @@ def locate_on_hub(name: str, revision: str | None) -> Files:
         _log.info("Using the cached copy of %s: %s", name, first_line(error))
         return _CachedFiles(name, folder)
     return _HubFiles(name, revision, info.sha or revision or "main", [file.rfilename for file in info.siblings or []])
+
+
+def _look_up(name: str, revision: str | None) -> Any:
+    """The library retries a download, but not this."""
+    ask = partial(huggingface_hub.model_info, name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    for pause in _PAUSES:
+        try:
+            return ask()
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code not in (429, 500, 502, 503, 504):
+                raise
+            time.sleep(pause)
+    return ask()
+
+
+def _is_known(name: str, commit: str, file: str) -> bool:
+    """Whether the cache has the file, or knows that there is none."""
+    return huggingface_hub.try_to_load_from_cache(name, file, revision=commit) is not None
 
 
 def _has_safetensors(files: Files) -> bool:
@@ -124,6 +163,8 @@ def _explain(name: str, revision: str | None, error: BaseException) -> LoadError
             f"{name} is neither a folder nor a hub model that you can read. "
             f"Check the spelling; if it is private, {_LOG_IN}."
         )
+    elif status == 429:
+        message = f"The hub limits the rate of your requests for {name}. Try again later, or {_LOG_IN}."
     elif isinstance(error, errors.OfflineModeIsEnabled):
         message = f"{name} is not in the cache, and HF_HUB_OFFLINE is set. Unset it, or give a folder."
     elif isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):

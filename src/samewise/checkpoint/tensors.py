@@ -54,9 +54,11 @@ class Entry(NamedTuple):
 class Tensors:
     """Names lose `prefix`, which a checkpoint has or lacks depending on the class that saved it."""
 
-    def __init__(self, files: Files, prefix: str = "", adapter: "Adapter | None" = None) -> None:
+    def __init__(
+        self, files: Files, prefix: str = "", adapter: "Adapter | None" = None, only: str | None = None
+    ) -> None:
         self.prefix, self.adapter, files = prefix, adapter, files.with_safetensors()
-        names = weight_files(files)
+        names = [only] if only else weight_files(files)
         if absent := [name for name in names if name not in files.names]:
             raise files.missing(", ".join(absent))
         stores = [open_store(files, name) for name in names]

@@ -46,6 +46,8 @@ def compare(
     """Check the answers against transformers'. Exits with 1 if any differ.
 
     Here --dtype and --backend take lists, such as float16,bfloat16,float32.
+
+    Example: samewise compare google-t5/t5-small --dtype float16,float32 --prompt "Who are you?"
     """
     from samewise.backends.choice import require_torch
 

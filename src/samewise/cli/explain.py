@@ -27,7 +27,10 @@ def explain(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
-    """Show each setting, its source and what it overrode. Reads no weights."""
+    """Show each setting, its source and what it overrode. Reads no weights.
+
+    Example: samewise explain google-t5/t5-small --task summarization --max-tokens 60
+    """
     from samewise.frontend import Planner, Profile
 
     read_values(settings)

@@ -31,7 +31,10 @@ def generate(
     whole: Annotated[bool, typer.Option("--whole", help="Take all of stdin as one prompt.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print each whole output as a line of JSON.")] = False,
 ) -> None:
-    """Generate text for each prompt."""
+    """Generate text for each prompt.
+
+    Example: samewise generate google-t5/t5-small "translate English to German: Thank you." --num-beams 4
+    """
     read_values(settings)
     if system is not None and not chat:
         raise InputError("--system needs --chat.")

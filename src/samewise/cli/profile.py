@@ -20,7 +20,10 @@ def profile(
     one_by_one: Annotated[bool, typer.Option("--one-by-one", help="Make a call for each prompt.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
-    """Show where the time of the cpu backend's steps goes, and how near each kernel is to the machine's limits."""
+    """Show where the time of the cpu backend's steps goes, and how near each kernel is to the machine's limits.
+
+    Example: samewise profile google-t5/t5-small "translate English to German: Thank you."
+    """
     from samewise.profiling import measure
 
     read_values(settings)

@@ -25,7 +25,10 @@ def serve(
         bool, typer.Option("--sagemaker", help="Listen on 0.0.0.0:8080, and look for the model in /opt/ml/model.")
     ] = False,
 ) -> None:
-    """Serve OpenAI, LMI and TGI clients."""
+    """Serve OpenAI, LMI and TGI clients.
+
+    Example: samewise serve google-t5/t5-small --task translation_en_to_de --port 8000
+    """
     from samewise.server import app, properties
 
     if model is None:

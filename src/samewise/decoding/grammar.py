@@ -42,7 +42,7 @@ class Grammar:
         needed = self._matcher.compute_ff_bytes() or bytes(
             byte for i, byte in enumerate(missing) if allowed >> (size + i) & 1
         )
-        return f"structured_outputs needs {brief(needed.decode(errors='ignore')[:1] or needed)}, {_NO_SUCH_TOKEN}"
+        return self._vocabulary.lack_of(needed.decode(errors="ignore")[:1] or needed)
 
 
 _NO_SUCH_TOKEN = "which this model's vocabulary cannot spell. Use another grammar or model."
@@ -67,6 +67,7 @@ class Vocabulary:
         self.size = size
         special = {token for token in (*tokenizer.special_ids, *eos) if token < size}
         tokens = [tokenizer.token_bytes(token) for token in range(size)]
+        self._endings = {tokens[token].decode(errors="ignore") for token in eos}
         ordinary = {spelling for token, spelling in enumerate(tokens) if token not in special}
         # Imaginary tokens past the end stand for the missing bytes, so that a dead end can be named.
         self.missing_bytes = [
@@ -92,6 +93,10 @@ class Vocabulary:
         start = 'start: " "? @body' if leading_space else "start: @body"
         return Grammar(self._matcher([{"lark_grammar": _OPTIONS + start}, inner]), self)
 
+    def lack_of(self, letter: str | bytes) -> str:
+        as_eos = "whose token is an EOS here. Take it out of eos_token_id."
+        return f"structured_outputs needs {brief(letter)}, {as_eos if letter in self._endings else _NO_SUCH_TOKEN}"
+
     def _matcher(self, grammars: list[dict[str, Any]]) -> llguidance.LLMatcher:
         return llguidance.LLMatcher(self._tokenizer, json.dumps({"grammars": grammars}), log_level=0)
 
@@ -100,7 +105,7 @@ class Vocabulary:
         needed = forced + ("".join(body) if form == "choice" else "{}" if form == "json" and _has_object(body) else "")
         for letter in needed:
             if letter not in self._letters and any(byte in self.missing_bytes for byte in letter.encode()):
-                raise InputError(f"structured_outputs needs {brief(letter)}, {_NO_SUCH_TOKEN}")
+                raise InputError(self.lack_of(letter))
         if form == "regex" and 0x80 in self.missing_bytes:
             alphabet = "".join(f"\\x{{{ord(letter):x}}}" for letter in sorted(self._letters))
             pattern = inner["lark_grammar"].removeprefix("start: ")
@@ -116,7 +121,9 @@ def _translate(form: str, body: Any) -> dict[str, Any]:
             body if form == "json" else {"type": "object"}, _JSON_STYLE
         )
     elif form == "choice":
-        text = "start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in body)
+        text = "start: " + " | ".join(
+            json.dumps(choice, ensure_ascii=False).replace("\x7f", "\\u007f") for choice in body
+        )
     else:
         text = llguidance.grammar_from("regex" if form == "regex" else "grammar", body)
     grammar = json.loads(text)["grammars"][0] if form in ("json", "json_object", "regex") else {"lark_grammar": text}

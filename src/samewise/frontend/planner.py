@@ -159,7 +159,7 @@ class Planner:
                 "In rollout mode a length must be given. Pass max_tokens, "
                 "or set up the engine with rollout_max_tokens or max_model_len."
             )
-        prefix = source_prefix(resolution, profile.tokenizer)
+        prefix = source_prefix(resolution, profile.tokenizer, given.token_ids)
         ids = prefix + self._truncate(given, resolution, len(target or ()), len(prefix))
         if resolution["src_lang"]:
             ids = profile.tokenizer.languages.marked(ids, resolution["src_lang"])

@@ -8,7 +8,7 @@ from typing import Any
 from samewise import models
 from samewise.backends.choice import choose_backend
 from samewise.checkpoint import Files, locate, read_config
-from samewise.checkpoint.adapter import CONFIG, base_of
+from samewise.checkpoint.adapter import CONFIG, base_of, vocabulary_of
 from samewise.checkpoint.files import read_json, read_text
 from samewise.checkpoint.locate import absent_parts, has_tokenizer
 from samewise.checkpoint.stores import WEIGHT_FILES
@@ -24,6 +24,7 @@ from samewise.text import Tokenizer, load_tokenizer_files
 _log = logging.getLogger("samewise")
 
 _FILE = "generation_config.json"
+_MODES = ("auto", "none", "vllm")
 _FRAMING = ("eos_token_id", "bos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
@@ -35,6 +36,8 @@ class Profile:
         override = read_values(options["override_generation_config"] or {})
         self.files, self.adapter_files = _locate_with_adapter(model, options)
         self.config = read_config(self.files)
+        if self.adapter_files and (vocabulary := vocabulary_of(self.adapter_files)):
+            self.config["vocab_size"] = vocabulary
         model_type = self.config.get("model_type")
         self.backend = choose_backend(options["backend"], options["device"], models.obstacle(self.config))
         if self.adapter_files and self.backend.name == "transformers":
@@ -53,7 +56,6 @@ class Profile:
             self.family = models.describe(self.files.name, self.config)
             self.shape = self.family.shape
         self.context = self._context()
-        self._check_files()
         tasks = self.config.get("task_specific_params")
         self.tasks = (
             {name: task for name, task in tasks.items() if isinstance(task, dict)} if isinstance(tasks, dict) else {}
@@ -76,23 +78,18 @@ class Profile:
         # An adapter may come with tokens or a template of its own.
         return self.adapter_files if self.adapter_files and has_tokenizer(self.adapter_files) else self.files
 
-    def _check_files(self) -> None:
-        """One error for all that is missing. What lacks only one part gets that part's own advice."""
-        has_none = not has_tokenizer(self._tokenizer_files)
-        if self.family and has_none and len(absent := absent_parts(self.files, self._tokenizer_files)) > 1:
-            raise self.files.missing(", and no ".join(absent))
-
     @cached_property
     def tokenizer(self) -> Tokenizer:
         if self.family:
-            is_own = self._tokenizer_files is self.files
-            named = self.config.get("tokenizer_class") if is_own else None
-            return load_tokenizer_files(
-                self._tokenizer_files,
-                self.family.default_tokenizer,
-                named,
-                insists=is_own and self.family.insists_on_tokenizer,
-            )
+            files = self._tokenizer_files
+            # One error for all that is missing. What lacks only one part gets that part's own advice.
+            if not has_tokenizer(files) and len(absent := absent_parts(self.files, files)) > 1:
+                raise self.files.missing(", and no ".join(absent))
+            # As in transformers, the config.json beside the tokenizer decides its class.
+            config = self.config if files is self.files else files.read_json("config.json") or {}
+            own = models.family_of(config)
+            default, insists = (own or self.family).default_tokenizer, bool(own and own.insists_on_tokenizer)
+            return load_tokenizer_files(files, default, config.get("tokenizer_class"), insists=insists)
         from samewise.backends.transformers.loading import load_tokenizer
         from samewise.backends.transformers.tokenizer import TransformersTokenizer
 
@@ -110,6 +107,13 @@ class Profile:
             for files in dict.fromkeys([self.files, self._tokenizer_files, self.adapter_files])
             if files
         )
+
+    def given_texts(self) -> dict[str, str]:
+        """What the options that may name a file stand for."""
+        texts = {"chat_template": self._options["chat_template"] and self.chat_template}
+        if (name := self._options["generation_config"]) not in _MODES:
+            texts["generation_config"] = read_text(_given_file(name))
+        return {name: text for name, text in texts.items() if text}
 
     def log_defaults(self) -> None:
         for layer in self.defaults.inherited:
@@ -159,8 +163,8 @@ class Profile:
             return result
 
         inherited = [Layer("override", "override_generation_config", override), layer(self._task_origin, self._task())]
-        if mode not in ("auto", "none", "vllm"):
-            inherited.append(layer(mode, _read_given_file(mode)))
+        if mode not in _MODES:
+            inherited.append(layer(mode, read_json(_given_file(mode))))
         content = self.files.read_json(_FILE)
         name, content = ("config.json", generation_keys(self.config)) if content is None else (_FILE, content)
         own = layer(f"the model's {name}", content, in_use=mode == "auto")._replace(is_own=True)
@@ -239,7 +243,7 @@ def read_template(given: object) -> str:
     return read_text(Path(given))
 
 
-def _read_given_file(name: str) -> dict[str, Any]:
+def _given_file(name: str) -> Path:
     path = os.path.expanduser(name)  # noqa: PTH111 (os.path, since pathlib raises on names that are too long)
     path = os.path.join(path, _FILE) if os.path.isdir(path) else path  # noqa: PTH112, PTH118
     if not os.path.isfile(path):  # noqa: PTH113
@@ -247,4 +251,4 @@ def _read_given_file(name: str) -> dict[str, Any]:
             f"generation_config is {brief(name)}, but must be auto, none, vllm, a JSON file, or a folder with "
             f"a {_FILE}."
         )
-    return read_json(Path(path))
+    return Path(path)

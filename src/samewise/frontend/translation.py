@@ -28,7 +28,15 @@ def settle_languages(resolution: Resolution, tokenizer: Tokenizer) -> None:
         resolution.notices.append("This model translates into many languages, and none was chosen. Give tgt_lang.")
 
 
-def source_prefix(resolution: Resolution, tokenizer: Tokenizer) -> list[int]:
-    """Marian's target goes in front of the source."""
-    target = resolution["tgt_lang"]
-    return [tokenizer.languages.codes[target]] if target and tokenizer.languages.target_is == "prefix" else []
+def source_prefix(resolution: Resolution, tokenizer: Tokenizer, source: list[int]) -> list[int]:
+    """Marian's target goes in front of the source, unless the text starts with it."""
+    if not (target := resolution["tgt_lang"]) or tokenizer.languages.target_is != "prefix":
+        return []
+    codes = tokenizer.languages.codes
+    if not source or source[0] not in codes.values():
+        return [codes[target]]
+    if source[0] != codes[target]:
+        raise InputError(
+            f"{resolution.cite('tgt_lang')} contradicts the prompt's {tokenizer.piece(source[0])}. Give one."
+        )
+    return []

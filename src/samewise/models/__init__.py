@@ -15,7 +15,9 @@ from samewise.models.marian import M2m100, Marian, Pegasus
 from samewise.models.qwen import Qwen2, Qwen3
 from samewise.models.t5 import T5, Mt5, Umt5
 
-__all__ = ["Family", "describe", "obstacle"]
+__all__ = ["Family", "describe", "family_of", "obstacle"]
+
+_MOST_KEY_VALUES = 1 << 24  # For one token.
 
 _FAMILIES: dict[str, type[Family]] = {
     "bart": Bart,
@@ -35,12 +37,16 @@ _FAMILIES: dict[str, type[Family]] = {
 }
 
 
+def family_of(config: Mapping[str, Any]) -> type[Family] | None:
+    return _FAMILIES.get(str(config.get("model_type")))
+
+
 def obstacle(config: Mapping[str, Any]) -> str | None:
     """What keeps the model off samewise's kernels, if anything."""
     model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in _FAMILIES:
+    if not (family := family_of(config)):
         return f"the model_type {brief(model_type)}"
-    key = _FAMILIES[model_type].unsupported(config)
+    key = family.unsupported(config)
     return key and f"the model_type {model_type} with {key}={brief(config[key])}"
 
 
@@ -54,9 +60,12 @@ def describe(name: str, config: Mapping[str, Any]) -> Family:
         method = brief(quantization.get("quant_method"))
         raise LoadError(f"{name} is quantized with {method}, which samewise does not read. Use the original model.")
     try:
-        return _FAMILIES[config["model_type"]].model_validate(config)
+        family = _FAMILIES[config["model_type"]].model_validate(config)
     except ValidationError as error:
         problem = error.errors()[0]
         where = f"{'.'.join(map(str, problem['loc']))} = {brief(problem['input'])}: " if problem["loc"] else ""
         reason = problem["msg"].removeprefix("Value error, ")
         raise LoadError(f"The config.json of {name} cannot be used ({where}{reason}). Mend that file.") from error
+    if family.shape.layers * family.shape.key_heads * family.shape.head_dim > _MOST_KEY_VALUES:
+        raise LoadError(f"The config.json of {name} has too many layers, or too wide ones. Mend that file.")
+    return family

@@ -10,7 +10,7 @@ from typing import Any
 from samewise.errors import InputError, brief, suggestion
 from samewise.frontend import Profile
 from samewise.llm import LLM
-from samewise.pipelines.tasks import Pipeline, TextGeneration, TextToText
+from samewise.pipelines.tasks import Pipeline, TextGeneration, TextToText, read_keywords
 from samewise.settings.fields import read_values
 from samewise.settings.options import is_option, read_options
 
@@ -28,6 +28,7 @@ _IDLE = ("framework", "use_fast", "num_workers", "low_cpu_mem_usage", "attn_impl
 _LACKING = {
     "config": "Edit a copy of the model's config.json.",
     "token": "Set HF_TOKEN, or run `hf auth login`.",
+    "cache_dir": "Set HF_HOME.",
     "assistant_model": "samewise speculates without one.",
     "quantization_config": 'Use quantization="int8".',
 }
@@ -49,7 +50,7 @@ def pipeline(task: str | None = None, model: Any = None, *, tokenizer: Any = Non
         _log.warning("No model was given, so this is transformers' choice for the task: %s.", model)
     options, defaults = _split(keywords)
     options.setdefault("defaults", "transformers")
-    Pipeline.check(defaults)
+    read_keywords(defaults)  # A mistake should show before the model loads.
     with ExitStack() as stack:
         model = _on_disk(stack, model)
         options["tokenizer"] = _on_disk(stack, tokenizer)
@@ -68,7 +69,7 @@ def pipeline(task: str | None = None, model: Any = None, *, tokenizer: Any = Non
         usual = _defaults_of(profile, own_task)
         options["override_generation_config"] = usual | read_values(options.get("override_generation_config") or {})
         llm = LLM(model, **options)
-    if pair and llm.get_tokenizer().languages.codes:
+    if pair and llm.get_tokenizer().languages.has_source:
         defaults = {"src_lang": pair[1], "tgt_lang": pair[2], **defaults}
     if has_encoder:
         return TextToText(task or kind, llm, defaults, _TASKS[kind][0])

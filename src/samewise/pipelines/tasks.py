@@ -13,8 +13,8 @@ from samewise.outputs import CompletionOutput, RequestOutput
 from samewise.prompts import TextPrompt
 from samewise.settings.fields import read_values
 from samewise.settings.generation_file import generation_keys
-from samewise.settings.kinds import Integer
-from samewise.settings.resolve import LENGTH_PAIRS
+from samewise.settings.kinds import Integer, OneOf
+from samewise.settings.resolve import beneath
 from samewise.text.tokenizer import clean_up
 
 _log = logging.getLogger("samewise")
@@ -32,7 +32,9 @@ class _Style:
     batch_size: int | None = None
     num_workers: int | None = None
     padding: Any = None
+    tokenizer: Any = None
     truncation: Any = None
+    handle_long_generation: str | None = None
     prefix: str | None = None
     stop_sequence: str | None = None
     add_special_tokens: bool | None = None
@@ -43,7 +45,7 @@ class _Style:
     return_tensors: bool | None = None
 
 
-def _read(keywords: Mapping[str, Any]) -> tuple[_Style, dict[str, Any]]:
+def read_keywords(keywords: Mapping[str, Any]) -> tuple[_Style, dict[str, Any]]:
     settings = dict(keywords)
     style = _Style(**{field.name: settings.pop(field.name, None) for field in fields(_Style)})
     if style.batch_size is not None:
@@ -59,15 +61,12 @@ class Pipeline(ABC):
         self.task, self.llm, self.tokenizer = task, llm, llm.get_tokenizer()
         self._defaults, self._said = defaults, set[str]()
 
-    @staticmethod
-    def check(keywords: Mapping[str, Any]) -> None:
-        _read(keywords)
-
     def __call__(self, inputs: Any, **keywords: Any) -> Any:
         """A text gives a list of results, a list gives a list, and any other iterable an iterator that reads ahead."""
         own = {name: value for name, value in self._defaults.items() if name in vars(_Style())}
-        style, settings = _read(own | keywords)
-        settings = _beneath(_read(self._defaults)[1], settings) | self._translated(style)
+        style, settings = read_keywords(own | keywords)
+        settings = beneath(read_keywords(self._defaults)[1], settings)
+        settings |= self._translated(style, settings)
         if self._is_one(inputs):
             return self._run([inputs], style, settings)[0]
         if isinstance(inputs, list | tuple):
@@ -80,17 +79,25 @@ class Pipeline(ABC):
         while some := list(islice(inputs, style.batch_size or _READ_AHEAD)):
             yield from self._run(some, style, settings)
 
-    def _translated(self, style: _Style) -> dict[str, Any]:
+    def _translated(self, style: _Style, given: dict[str, Any]) -> dict[str, Any]:
         settings: dict[str, Any] = {"stop": [style.stop_sequence]} if style.stop_sequence else {}
         if style.truncation not in (None, False, "do_not_truncate"):
             info, longest = self.llm.model_info, self.tokenizer.model_max_length
             settings["truncate_prompt_tokens"] = longest if longest and longest < info.max_model_len else -1
+            # For a decoder alone, transformers gives max_length to the tokenizer too.
+            if not info.is_encoder_decoder and given.keys() >= {"max_length", "max_tokens"}:
+                settings["truncate_prompt_tokens"] = given["max_length"]
+        if style.handle_long_generation:
+            OneOf("hole").parse("handle_long_generation", style.handle_long_generation)
+            settings |= {"truncate_prompt_tokens": -1, "truncation_side": "left"}
         return settings
 
     def _prompt(self, text: Any, style: _Style) -> TextPrompt:
         if not isinstance(text, str):
             raise InputError(f"An input is {brief(text)}, but must be a text.")
-        return {"prompt": (style.prefix or "") + text, "add_special_tokens": style.add_special_tokens is not False}
+        if not ((text := (style.prefix or "") + text) or self.tokenizer.encode(text)):
+            text = self.tokenizer.special_tokens_map.get("bos_token", "")
+        return {"prompt": text, "add_special_tokens": style.add_special_tokens is not False}
 
     def _decode(self, result: RequestOutput, token_ids: list[int], *, cleans_up: bool) -> str:
         known = [token for token in token_ids if self.tokenizer.piece(token) is not None]
@@ -114,12 +121,6 @@ class Pipeline(ABC):
 
     @abstractmethod
     def _run(self, inputs: list[Any], style: _Style, settings: dict[str, Any]) -> list[Records]: ...
-
-
-def _beneath(defaults: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """A call's length, in either form, replaces the pipeline's."""
-    replaced = {name for pair in LENGTH_PAIRS if settings.keys() & pair for name in pair}
-    return {name: value for name, value in defaults.items() if name not in replaced} | settings
 
 
 class TextToText(Pipeline):

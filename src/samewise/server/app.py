@@ -25,6 +25,7 @@ from samewise.server.generation import Generation
 from samewise.server.lmi import Lmi
 from samewise.server.metrics import Metrics
 from samewise.server.openai import Chat, Completions
+from samewise.server.protocol import Protocol
 from samewise.server.tgi import Tgi, TgiGenerate, TgiStream
 
 _log = logging.getLogger("samewise.server")
@@ -37,6 +38,7 @@ _DIALECTS: dict[str, type[Dialect]] = {
     "/generate_stream": TgiStream,
 }
 _LAST_WORD_SECONDS = 2
+_KEEP_ALIVE_SECONDS = 75  # Load balancers keep idle connections for 60, and fail on one that we have closed.
 _LMI_PATHS = ("/invocations", "/predictions/{model:path}", "/models/{model:path}/invoke")
 
 
@@ -98,10 +100,13 @@ class Server(uvicorn.Server):
     def __init__(self, llm: AsyncLLM, config: Config) -> None:
         self._llm, self._drain_seconds = llm, config.drain_seconds
         quiet: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False}
-        patience = config.drain_seconds + _LAST_WORD_SECONDS
+        timeouts: dict[str, Any] = {
+            "timeout_graceful_shutdown": config.drain_seconds + _LAST_WORD_SECONDS,
+            "timeout_keep_alive": _KEEP_ALIVE_SECONDS,
+        }
         super().__init__(
             uvicorn.Config(
-                build_app(llm, config), lifespan="off", ws="none", timeout_graceful_shutdown=patience, **quiet
+                build_app(llm, config), lifespan="off", http=Protocol, ws="none", workers=1, **timeouts, **quiet
             )
         )
 

@@ -17,7 +17,9 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 def read_config(files: Files) -> dict[str, Any]:
     config = files.read_json("tokenizer_config.json") or {}
     if "added_tokens_decoder" not in config:
+        config.setdefault("extra_special_tokens", config.get("additional_special_tokens"))
         config |= files.read_json("special_tokens_map.json") or {}
+        config["added_tokens"] = files.read_json("added_tokens.json") or {}
     return config
 
 
@@ -56,7 +58,6 @@ def listed_tokens(config: Config) -> dict[int, AddedToken]:
 
 def added_tokens(stored: Mapping[int, AddedToken], config: Config) -> Iterator[AddedToken]:
     """In the order of their ids, then the special tokens that only the settings name."""
-    listed = listed_tokens(config) if "added_tokens_decoder" in config else stored
     named = [config[role] for role in ROLES if config.get(role)]
     named += [value for key, value in config.items() if key.endswith("_token") and isinstance(value, str)]
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
@@ -65,6 +66,13 @@ def added_tokens(stored: Mapping[int, AddedToken], config: Config) -> Iterator[A
     extra = [*extra, *(f"<extra_id_{i}>" for i in range(min(config.get("extra_ids", 0), 10_000)))]
     extra += config.get("class_tokens", [])
 
+    listed = listed_tokens(config)
+    if "added_tokens_decoder" not in config:
+        # transformers overlooks the additional_special_tokens of special_tokens_map.json here.
+        special = set(map(token_text, named + (extra if config.get("extra_special_tokens") else [])))
+        for text, number in config.get("added_tokens", {}).items():
+            listed[number] = AddedToken(text, special=text in special, normalized=text not in special)
+        listed |= stored
     always_special = set(map(token_text, named))
     seen = set()
     for token in [

@@ -1,5 +1,6 @@
 """Marian's and M2M100's tokenizers: SentencePiece cuts the text, and vocab.json numbers the pieces."""
 
+import operator
 import re
 from collections.abc import Sequence
 from itertools import groupby
@@ -24,15 +25,15 @@ class _PieceTokenizer(Tokenizer):
             raise files.missing(", and no ".join(absent))
         self._source, self._target = (_load(files, name) for name in models)
         self._ids = files.read_json("vocab.json") or {}
-        try:
-            self._ids |= {code: number for number, code in enumerate(codes, len(self._ids))}
+        size = len(self._ids)
+        with files.reading("vocab.json or tokenizer_config.json"):
+            self._ids |= config.get("added_tokens", {})
+            self._ids |= {code: number for number, code in enumerate(codes, size)}
             self._ids |= {token.content: number for number, token in listed_tokens(config).items()}
             self._added = {token.content: token for token in added_tokens({}, config)}
             for text in self._added:
                 self._ids.setdefault(text, len(self._ids))
-            self._pieces = {int(number): piece for piece, number in self._ids.items()}
-        except (TypeError, ValueError, KeyError, AttributeError) as error:
-            raise files.damaged("vocab.json or tokenizer_config.json", error) from error
+            self._pieces = {operator.index(number): piece for piece, number in self._ids.items()}
         self._whole = re.compile(f"({'|'.join(map(re.escape, sorted(self._added, key=len, reverse=True)))})")
         self._before: list[int] = []
         super().__init__(
@@ -124,9 +125,7 @@ def _load(files: Files, name: str) -> Any:
     from sentencepiece import SentencePieceProcessor
 
     data = files.path(name).read_bytes()
-    try:
+    with files.reading(name):
         model = SentencePieceProcessor()
         model.LoadFromSerializedProto(data)
-    except (RuntimeError, OSError) as error:
-        raise files.damaged(name, error) from error
     return model

@@ -15,6 +15,8 @@ def load_tokenizer_files(
     name = config.get("tokenizer_class") or named or default
     if insists and "tokenizer.json" in files.names:
         name = default
+    elif insists:
+        config["as_sentencepiece"] = True  # transformers then converts that file without the class's own steps.
     name = str(name).removesuffix("Fast") if name else None
     if own := {"MarianTokenizer": MarianTokenizer, "M2M100Tokenizer": M2m100Tokenizer}.get(name or ""):
         return own(files, config)

@@ -57,7 +57,7 @@ def convert(files: Files, name: str, arrange: Arrange, config: Config) -> Tokeni
     from sentencepiece import sentencepiece_model_pb2
 
     proto, data = sentencepiece_model_pb2.ModelProto(), files.path(name).read_bytes()
-    try:
+    with files.reading(name):
         proto.ParseFromString(data)
         pieces = arrange([(piece.piece, piece.score) for piece in proto.pieces], config)
         ids = {piece: number for number, (piece, _) in enumerate(pieces)}
@@ -69,8 +69,6 @@ def convert(files: Files, name: str, arrange: Arrange, config: Config) -> Tokeni
         tokenizer = Tokenizer(model)
         if charsmap := proto.normalizer_spec.precompiled_charsmap:
             tokenizer.normalizer = normalizers.Precompiled(charsmap)
-    except Exception as error:  # Neither library raises anything narrower.
-        raise files.damaged(name, error) from error
     whole = (p for p in proto.pieces if p.type == p.CONTROL or (is_bpe and p.type == p.USER_DEFINED))
     tokenizer.add_tokens([AddedToken(p.piece, normalized=False, special=p.type == p.CONTROL) for p in whole])
     return tokenizer

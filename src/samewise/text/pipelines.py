@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from samewise.checkpoint import Files
-from samewise.errors import LoadError
+from samewise.errors import LoadError, brief
 from samewise.text import pieces
 from samewise.text.config import ROLES, Config, added_tokens, token_text
 from samewise.text.languages import MBART, MBART50
@@ -57,6 +57,9 @@ def _llama(stored: Tokenizer, config: Config) -> Tokenizer:
     adds_space = config.get("add_prefix_space") is not False
     scheme = "never" if not adds_space else "always" if config.get("legacy") else "first"
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    if config.get("as_sentencepiece"):
+        marks = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Sequence(marks), pre_tokenizers.Sequence([])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if adds_space else steps)
     return tokenizer
@@ -163,7 +166,7 @@ _GENERIC_NAMES = (None, "PreTrainedTokenizer", "TokenizersBackend")
 def build(files: Files, given: Config, name: str | None) -> tuple[Tokenizer, Config]:
     """The pipeline, and the tokenizer's settings with its class's defaults filled in."""
     kind = _CLASSES.get(name or "", _AS_STORED)
-    try:
+    with files.reading("tokenizer_config.json"):
         stored = _read(files, kind, _filled(kind, given))
         if name == "LlamaTokenizer" and "ByteLevel" in json.dumps(
             [_state(stored.pre_tokenizer), _state(stored.decoder)]
@@ -181,8 +184,6 @@ def build(files: Files, given: Config, name: str | None) -> tuple[Tokenizer, Con
         tokenizer = kind.build(stored, config)
         tokenizer.add_tokens(added)
         _put_frame(tokenizer, config, kind.frame, has_own="tokenizer.json" in files.names)
-    except (TypeError, ValueError, KeyError, AttributeError) as error:
-        raise files.damaged("tokenizer_config.json", error) from error
     tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
     return tokenizer, config
 
@@ -208,6 +209,8 @@ def _put_frame(tokenizer: Tokenizer, config: Config, frame: tuple[str, ...], *, 
         )
     if len(frame) > 1:
         specials = [(role, tokenizer.token_to_id(token_text(config[role]))) for role in frame if role != "$A"]
+        if absent := [token_text(config[role]) for role, number in specials if number is None]:
+            raise LoadError(f"The tokenizer has no token {brief(absent[0])}. Copy all the model's tokenizer files.")
         tokenizer.post_processor = processors.TemplateProcessing(single=list(frame), special_tokens=specials)
 
 
@@ -224,7 +227,5 @@ def _read(files: Files, kind: _Class, config: Config) -> Tokenizer:
             "Call the tokenizer's save_pretrained() on that folder, or name the base model with the option `tokenizer`."
         )
     paths = [str(files.path(name)) for name in names]
-    try:
+    with files.reading(names[0]):
         return Tokenizer.from_file(*paths) if len(paths) == 1 else _gpt2(Tokenizer(models.BPE.from_file(*paths)), {})
-    except Exception as error:  # The library raises nothing narrower.
-        raise files.damaged(names[0], error) from error

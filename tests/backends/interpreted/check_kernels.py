@@ -1,5 +1,6 @@
 """The Triton kernels against the plain ones. test_torch.py runs this file with TRITON_INTERPRET=1."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,6 +12,12 @@ CPU = torch.device("cpu")
 DTYPES = pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3), (torch.bfloat16, 2e-2)]
 )
+
+
+@pytest.fixture(autouse=True)
+def same_sums_for_every_row(monkeypatch):
+    """The interpreter's `dot` is NumPy's, whose BLAS on some processors sums a tile's rows in different orders."""
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ik,kj", a.astype(dtype), b.astype(dtype)))
 
 
 @DTYPES
@@ -48,7 +55,7 @@ def test_attention_over_pages_that_hold_nan_where_unwritten(dtype, tolerance, ca
     torch.testing.assert_close(alone, found[5:6], atol=0, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("family", ["t5", "llama"])
+@pytest.mark.parametrize("family", ["t5", "llama", "mistral"])  # Mistral's window is shorter than the prompt.
 def test_a_whole_model(tiny, monkeypatch, family):
     monkeypatch.setattr(runner, "kernels_for", lambda device: triton_kernels)
     tiny(family).check(
