@@ -1,0 +1,80 @@
+"""What programs may rely on. A release may add to surface.txt, and must keep all that it lists working.
+
+After an addition: python -m tests.test_surface > tests/surface.txt
+"""
+
+import dataclasses
+import importlib
+import inspect
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import typer.main
+
+from samewise.cli import _app
+from samewise.engine import Stats
+from samewise.frontend.async_calls import Call
+from samewise.frontend.service import ModelInfo
+from samewise.outputs import RequestMetrics
+from samewise.pipelines.tasks import Pipeline
+from samewise.server import app
+from samewise.server.config import Config
+from samewise.settings.fields import BY_ANY_NAME
+from samewise.settings.options import OPTIONS
+
+MODULES = ("samewise", "samewise.integrations.trl", "samewise.integrations.ray")
+RETURNED = (Call, ModelInfo, Pipeline, RequestMetrics, Stats)
+
+
+def signature(function):
+    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature([each for each in parameters if each.name != "self"]))
+
+
+def described(name, value):
+    if not inspect.isclass(value):
+        yield name + signature(value)
+        return
+    bases = [base.__name__ for base in value.__bases__] if issubclass(value, Exception) else []
+    yield f"{name} is a {' and '.join(bases)}" if bases else name
+    hides_init = value in RETURNED or dataclasses.is_dataclass(value) or issubclass(value, tuple | dict)
+    for owner in [each for each in reversed(value.__mro__) if each.__module__.startswith("samewise")]:
+        for member in dict.fromkeys([*inspect.get_annotations(owner), *vars(owner)]):
+            if not member.startswith("_") or member in ("__call__", *["__init__"] * (not hides_init)):
+                found = inspect.getattr_static(owner, member, None)
+                yield f"{name}.{member}{signature(found) if inspect.isfunction(found) else ''}"
+
+
+def routes():
+    info = ModelInfo("m", "cpu", 9, 9, False, False)
+    llm = SimpleNamespace(model_info=info, get_tokenizer=lambda: None, get_stats=lambda: Stats(0, 0, 0, 0))
+    waiting = list(app.build_app(llm, Config.read({"api_key": "k", "enable_weight_routes": True}))._app.routes)
+    while waiting:
+        if hasattr(route := waiting.pop(), "original_router"):
+            waiting += route.original_router.routes
+        else:
+            yield from (f"{method} {re.sub(':path', '', route.path)}" for method in route.methods)
+
+
+def surface():
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            yield from described(f"{module.__name__}.{name}", getattr(module, name))
+    for kind in RETURNED:
+        yield from described(kind.__name__, kind)
+    yield from (f"setting {name}={field.default!r}" for name, field in BY_ANY_NAME.items())
+    yield from (f"option {name}={field.default!r}" for name, field in OPTIONS.items())
+    for name, command in typer.main.get_command(_app).commands.items():
+        # Every setting and option has its flag, which the tests of the CLI hold.
+        own = (each for each in command.params if each.name not in {*BY_ANY_NAME, *OPTIONS})
+        yield from (f"samewise {name} {' '.join(each.opts + each.secondary_opts)}" for each in own)
+    yield from sorted(routes())
+
+
+def test_the_public_surface_is_the_pinned_one():
+    assert list(dict.fromkeys(surface())) == Path(__file__).with_name("surface.txt").read_text().splitlines()
+
+
+if __name__ == "__main__":
+    print(*dict.fromkeys(surface()), sep="\n")
