@@ -33,8 +33,8 @@ else()
 endif()
 
 add_library(core STATIC
-  csrc/device.cpp csrc/head.cpp csrc/linear.cpp csrc/mapping.cpp csrc/matrix.cpp csrc/meter.cpp csrc/model.cpp
-  csrc/pages.cpp csrc/processor.cpp csrc/program.cpp csrc/screen.cpp csrc/thread_pool.cpp
+  csrc/arena.cpp csrc/device.cpp csrc/head.cpp csrc/linear.cpp csrc/mapping.cpp csrc/matrix.cpp csrc/meter.cpp
+  csrc/model.cpp csrc/pages.cpp csrc/processor.cpp csrc/program.cpp csrc/screen.cpp csrc/thread_pool.cpp
   csrc/selector/bounded.cpp csrc/selector/filters.cpp csrc/selector/rules.cpp csrc/selector/selector.cpp)
 find_package(Threads REQUIRED)
 target_link_libraries(core PUBLIC Threads::Threads)

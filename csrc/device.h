@@ -4,6 +4,7 @@
 #include <mutex>
 #include <string>
 
+#include "arena.h"
 #include "kernels/kernels.h"
 #include "mapping.h"
 #include "meter.h"
@@ -27,9 +28,6 @@ class Device {
 
   Device(const std::string& instruction_set, int threads);
 
-  // Zeroed and aligned to a cache line. Consecutive calls lie side by side, on shared huge pages.
-  std::shared_ptr<char> allocate(size_t bytes);
-
   // For work that is light on each row: a few rows stay on this thread.
   template <class F>
   void for_each_row(int rows, F f) {
@@ -42,12 +40,11 @@ class Device {
   const KernelSet& kernels;
   ThreadPool pool;
   Meter meter{pool};
+  Arena weights;
   Mapping scratch;  // For the length of one operation.
 
  private:
-  std::mutex mutex_, arena_mutex_;
-  std::shared_ptr<Mapping> arena_;
-  size_t arena_used_ = 0;
+  std::mutex mutex_;
 };
 
 }  // namespace samewise

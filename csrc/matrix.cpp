@@ -107,7 +107,7 @@ Matrix::Matrix(std::shared_ptr<Device> owner, int outputs, int depth, Storage st
       panel_bytes(count_panel_bytes(storage, depth)) {
   require(device && is_extent(outputs) && is_extent(depth),
           "a matrix needs a device, and from 1 to 2**24 rows and columns");
-  data_ = device->allocate(bytes());
+  data_ = device->weights.allocate(bytes());
   if (storage == Storage::int8) scales_.resize(strips() * kStripColumns), balance_.resize(round_up(depth, kLanes));
 }
 
