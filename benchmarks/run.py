@@ -30,15 +30,19 @@ _HOPELESS = 1.5  # A first run includes warming up, but not this much.
 def set_ups(work: dict[str, Any]) -> Iterator[str]:
     cores = len(os.sched_getaffinity(0))
     batch = min(32, max(1, len(work["prompts"]) // cores))
+    processor = Path("/proc/cpuinfo").read_text()
+    packed = ":packed" if "GenuineIntel" in processor else ""  # Elsewhere CTranslate2 does not use MKL.
     for dtype, gguf in (("float32", "F16"), ("int8", "Q8_0")):
-        yield from (f"ct2:{dtype}:1:32:packed", f"ct2:{dtype}")
+        if packed:
+            yield f"ct2:{dtype}:1:32{packed}"
+        yield f"ct2:{dtype}"
         if work["together"]:
-            yield f"ct2:{dtype}:{cores}:{batch}:packed"
+            yield f"ct2:{dtype}:{cores}:{batch}{packed}"
         if "OPENVINO_PYTHON" in os.environ:
             yield f"openvino:{dtype}"
         if shutil.which("llama-server") and not engines.is_encoder_decoder(work["model"]):
             yield f"llamacpp:{gguf}"
-    if "OPENVINO_PYTHON" in os.environ and "_bf16" in Path("/proc/cpuinfo").read_text():
+    if "OPENVINO_PYTHON" in os.environ and "_bf16" in processor:
         yield "openvino:bfloat16"
     yield "transformers:float32"
 
