@@ -1,5 +1,4 @@
 import logging
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+from samewise.engine import forks
 from samewise.engine.change import Change
 from samewise.engine.group import Group, Progress
 from samewise.engine.scheduler import Scheduler
@@ -39,7 +39,7 @@ class Engine:
         self._submitted: weakref.WeakSet[Group] = weakref.WeakSet()
         self._changes: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
         self._end = "This LLM is closed, and takes no more requests."
-        _ENGINES.add(self)
+        forks.ENGINES.add(self)
 
     def submit(self, groups: Sequence[Group]) -> None:
         with self._posting:
@@ -124,7 +124,7 @@ class Engine:
             command(scheduler)
             del command  # An idle engine holds on to no request.
 
-    def _pause(self) -> None:
+    def pause(self) -> None:
         """Holds the thread between two steps, so that a forked child copies no half-made one."""
         paused, resumed = threading.Event(), threading.Event()
         self._resumed = resumed
@@ -140,7 +140,10 @@ class Engine:
         while thread.is_alive() and not paused.wait(0.1):
             pass
 
-    def _restart_in_child(self) -> None:
+    def resume(self) -> None:
+        self._resumed.set()
+
+    def restart_in_child(self) -> None:
         """The child has no engine thread, and what was in flight belongs to the parent."""
         self._posting, self._commands, self._thread = threading.RLock(), SimpleQueue(), None
         groups = list(self._submitted)
@@ -153,29 +156,3 @@ class Engine:
 def _fail(groups: Sequence[Group], message: str) -> None:
     for group in groups:
         group.listener(Progress([], True, GenerationError(message)))
-
-
-_ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()
-_paused: list[Engine] = []
-_forking = threading.Lock()
-
-
-def _pause_all() -> None:
-    _forking.acquire()
-    for engine in list(_ENGINES):
-        _paused.append(engine)
-        engine._pause()
-
-
-def _resume_all(resume: Callable[[Engine], None]) -> None:
-    while _paused:
-        resume(_paused.pop())
-    _forking.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_pause_all,
-        after_in_parent=lambda: _resume_all(lambda engine: engine._resumed.set()),
-        after_in_child=lambda: _resume_all(Engine._restart_in_child),
-    )
