@@ -92,8 +92,14 @@ def test_changes_keep_the_order_of_their_calls(llm, tiny):
 
 def test_a_cancelled_update_is_never_made_and_closing_ends_a_waiting_one(llm, tiny):
     async def scenario():
-        with await llm.submit(PROMPT, **ENDLESS), pytest.raises(TimeoutError):
-            await asyncio.wait_for(llm.update_weights(tiny("t5").name), 0.2)
+        with await llm.submit(PROMPT, **ENDLESS):
+            update = asyncio.ensure_future(llm.update_weights(tiny("t5").name))
+            while not inspect(llm, lambda scheduler: len(scheduler.held)):
+                await asyncio.sleep(0.001)
+            later = asyncio.ensure_future(llm.generate(PROMPT))
+            update.cancel()
+            await later
+            assert llm.get_stats().running == 1
         assert (await llm.generate(PROMPT))[0].weights_version == 0
         with await llm.submit(PROMPT, **ENDLESS) as call:
             await llm.sleep(mode="abort")

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from samewise.engine.lifecycle import Lifecycle
-from samewise.engine.scheduler import Scheduler
+from samewise.engine.scheduler import Pending, Scheduler
 from samewise.errors import GenerationError
 
 
@@ -30,7 +30,7 @@ class Change(NamedTuple):
         if self.abort and not future.cancelled():
             scheduler.fail_all(GenerationError(self.abort))
         if self.disturbs_requests or scheduler.held:
-            scheduler.when_idle(partial(self._run, future, scheduler.lifecycle))
+            scheduler.held.append(Pending(partial(self._run, future, scheduler.lifecycle), future.cancelled))
         else:
             self._run(future, scheduler.lifecycle)
 

@@ -15,14 +15,19 @@ class Forkable(Protocol):
     def restart_in_child(self) -> None: ...
 
 
-ENGINES: weakref.WeakSet[Forkable] = weakref.WeakSet()
+_engines: weakref.WeakSet[Forkable] = weakref.WeakSet()
 _paused: list[Forkable] = []
 _forking = threading.Lock()
 
 
+def register(engine: Forkable) -> None:
+    with _forking:
+        _engines.add(engine)
+
+
 def _pause_all() -> None:
     _forking.acquire()
-    for engine in list(ENGINES):
+    for engine in list(_engines):
         _paused.append(engine)
         engine.pause()
 

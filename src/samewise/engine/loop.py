@@ -39,7 +39,7 @@ class Engine:
         self._submitted: weakref.WeakSet[Group] = weakref.WeakSet()
         self._changes: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
         self._end = "This LLM is closed, and takes no more requests."
-        forks.ENGINES.add(self)
+        forks.register(self)
 
     def submit(self, groups: Sequence[Group]) -> None:
         with self._posting:
@@ -81,6 +81,7 @@ class Engine:
                 raise InputError(self._end)
             self._changes.add(future)
             self.post(partial(change.take_place, future))
+        future.add_done_callback(lambda done: self.post(Scheduler.drop_cancelled) if done.cancelled() else None)
         return future
 
     @property
@@ -134,10 +135,9 @@ class Engine:
             resumed.wait()
 
         with self._posting:
-            if (thread := self._thread) is None:
-                return
-            self._commands.put(stand_still)
-        while thread.is_alive() and not paused.wait(0.1):
+            self.post(stand_still)
+            thread = self._thread
+        while thread and thread.is_alive() and not paused.wait(0.1):
             pass
 
     def resume(self) -> None:

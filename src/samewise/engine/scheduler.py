@@ -22,6 +22,14 @@ class Limits:
     speculates: bool = True
 
 
+@dataclass(frozen=True)
+class Pending:
+    """A change that runs after every group added before it, and before any added later."""
+
+    run: Callable[[], None]
+    is_cancelled: Callable[[], bool]
+
+
 @dataclass(slots=True)
 class _Turn:
     """A group's part in a step: its picks start with those on the prompt, and end with one for each guess."""
@@ -40,7 +48,7 @@ class Scheduler:
         self.runner, self._limits = runner, limits
         self.cache = Cache(runner, limits.reuses_prefixes)
         self.lifecycle = Lifecycle(runner, self.cache)
-        self.held: deque[Group | Callable[[], None]] = deque()
+        self.held: deque[Group | Pending] = deque()
         """A change that waits for the groups before it to finish, and everything that came after it."""
         self.waiting: deque[Group] = deque()
         self.running: list[Group] = []
@@ -60,9 +68,13 @@ class Scheduler:
         else:
             self.waiting += groups
 
-    def when_idle(self, change: Callable[[], None]) -> None:
-        """It runs after every group added so far, and before any added later."""
-        self.held.append(change)
+    def drop_cancelled(self) -> None:
+        entries, self.held = self.held, deque()
+        for entry in entries:
+            if isinstance(entry, Group):
+                self.add([entry])
+            elif not entry.is_cancelled():
+                self.held.append(entry)
 
     def abort(self, groups: Collection[Group]) -> None:
         """Groups that have finished are passed over."""
@@ -96,11 +108,11 @@ class Scheduler:
     def _make_change(self) -> None:
         self._tell()
         entries, self.held = self.held, deque()
-        while entries and not (self.waiting and callable(entries[0])):
+        while entries and not (self.waiting and isinstance(entries[0], Pending)):
             if isinstance(entry := entries.popleft(), Group):
                 self.add([entry])
             else:
-                entry()
+                entry.run()
         self.held = entries
 
     def _tell(self) -> None:
