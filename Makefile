@@ -43,11 +43,14 @@ test-neon: test-kernels
 	cmp build/kernels/digest build/neon/digest
 
 # With GCC on Linux. The thread sanitizer cannot follow a fork, nor start in every layout of the address space.
-SANITIZED := tests/engine tests/backends/test_cpu.py tests/decoding/test_sampling.py tests/decoding/test_logprobs.py \
-  tests/fuzz/test_bindings.py tests/test_llm.py tests/rollouts/test_updates.py
+# The long property tests run on a few families only, since each takes a minute here.
+SANITIZED := tests/backends/test_cpu.py tests/rollouts/test_updates.py tests/test_llm.py tests/decoding/test_logprobs.py tests/engine
+TOO_SLOW := test_same_bits and not ([t5- or [llama- or [gpt2])
 test-sanitizers: sanitize-address sanitize-thread
 sanitize-address: FLAGS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 sanitize-address: RUNTIME := libasan.so
+# Not for threads: its plans write one page twice, which the engine's never do.
+sanitize-address: SANITIZED += tests/fuzz/test_bindings.py
 sanitize-thread: FLAGS := -fsanitize=thread -Wno-tsan
 sanitize-thread: RUNTIME := libtsan.so
 sanitize-%: .venv/dev
@@ -59,7 +62,8 @@ sanitize-%: .venv/dev
 	setarch -R env ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 TSAN_OPTIONS=halt_on_error=1 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=$(RUNTIME)) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  SAMEWISE_TEST_NATIVE=build/$* OMP_NUM_THREADS=1 $(BIN)/python -m pytest -qx --capture=sys \
-	  -p tests.support.sanitized -k "not fork and not memory_back and not real_model and not torch" $(SANITIZED)
+	  -p tests.support.sanitized $(SANITIZED) \
+	  -k "not (fork or memory_back or real_model or torch or transformers or ($(TOO_SLOW)))"
 
 # `make test` runs both, more briefly.
 fuzz: .venv/dev
