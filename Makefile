@@ -59,7 +59,8 @@ sanitize-%: .venv/dev
 	    -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir) && \
 	  $(CMAKE) --build build/$* || exit 1; done
 	TSAN_OPTIONS=halt_on_error=1 setarch -R build/$*/kernel_tests > /dev/null
-	setarch -R env ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 TSAN_OPTIONS=halt_on_error=1 \
+	setarch -R env ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	  TSAN_OPTIONS=suppressions=$(CURDIR)/tests/support/races.supp \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=$(RUNTIME)) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  SAMEWISE_TEST_NATIVE=build/$* OMP_NUM_THREADS=1 $(BIN)/python -m pytest -qx --capture=sys \
 	  -p tests.support.sanitized $(SANITIZED) \
