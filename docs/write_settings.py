@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from samewise.batch.config import BATCH_OPTIONS
 from samewise.server.config import SERVER_OPTIONS
-from samewise.settings.fields import GROUPS, Field
-from samewise.settings.options import MEANING_OPTIONS, RUN_OPTIONS
+from samewise.settings.fields import GROUPS
+from samewise.settings.kinds import Field, fields_of
+from samewise.settings.options import ModelOptions, RunOptions
 
 INTRODUCTION = """\
 # Settings and options
@@ -25,12 +26,13 @@ def table(title: str, fields: Sequence[Field]) -> Iterator[str]:
     for field in fields:
         names = ", ".join(f"`{name}`" for name in (field.name, *field.aliases))
         default = "" if field.default is None else f"`{field.default}`"
-        yield f"| {names} | {field.kind} | {default} | {field.help} |"
+        yield f"| {names} | {field.kind.words} | {default} | {field.help} |"
 
 
 if __name__ == "__main__":
     print(INTRODUCTION)
-    sections = {**GROUPS, "Options: the model and its defaults": MEANING_OPTIONS, "Options: running it": RUN_OPTIONS}
+    sections = {**GROUPS, "Options: the model and its defaults": fields_of(ModelOptions)}
+    sections["Options: running it"] = fields_of(RunOptions)
     sections["Options of `samewise serve`"] = SERVER_OPTIONS
     sections["Options of `samewise batch`"] = BATCH_OPTIONS
     for title, fields in sections.items():

@@ -82,7 +82,7 @@ def test_changes_keep_the_order_of_their_calls(llm, tiny):
         with await llm.submit(PROMPT, **ENDLESS):
             await llm.wake_up()  # Awake, it has nothing to wait for.
             waiting = asyncio.gather(llm.sleep(), llm.wake_up())
-            while len(inspect(llm, lambda scheduler: scheduler.held)) < 2:
+            while len(inspect(llm, lambda core: core.blocked)) < 2:
                 await asyncio.sleep(0.001)
         await waiting
         assert not llm.is_sleeping()
@@ -94,7 +94,7 @@ def test_a_cancelled_update_is_never_made_and_closing_ends_a_waiting_one(llm, ti
     async def scenario():
         with await llm.submit(PROMPT, **ENDLESS):
             update = asyncio.ensure_future(llm.update_weights(tiny("t5").name))
-            while not inspect(llm, lambda scheduler: len(scheduler.held)):
+            while not inspect(llm, lambda core: len(core.blocked)):
                 await asyncio.sleep(0.001)
             later = asyncio.ensure_future(llm.generate(PROMPT))
             update.cancel()

@@ -23,7 +23,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 import samewise
 from samewise.cli import _app
-from samewise.server import app, properties
+from samewise.server import http_server, properties
 from tests.support.models import SMOL, T5
 from tests.support.pieces import with_own_tokenizer
 
@@ -116,8 +116,8 @@ def test_a_command_runs(example, localised, run, tiny, monkeypatch):
         Path("news.csv").write_text("article\nThe ferry leaves at noon.\n")
         Path("in.txt").write_text("Thank you.\n")
         monkeypatch.setattr(properties, "SAGEMAKER_FOLDER", tiny("t5").name)
-        monkeypatch.setattr(app, "reserve_port", lambda config: nullcontext())
-        monkeypatch.setattr(app, "serve", lambda llm, config, listener: None)
+        monkeypatch.setattr(http_server, "reserve_port", lambda config: nullcontext())
+        monkeypatch.setattr(http_server, "serve", lambda llm, config, listener: None)
         monkeypatch.setattr(logging, "basicConfig", lambda **_: None)
         status, _, errors = run(*arguments)
         logging.getLogger("samewise").setLevel(logging.NOTSET)  # A server raises it.

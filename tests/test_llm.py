@@ -167,7 +167,7 @@ def test_a_small_cache_refuses_what_cannot_fit_and_finishes_the_rest(tiny):
     assert [r.outputs for r in llm.generate([PROMPT] * 12, params)] == [
         r.outputs for r in model.llm.generate([PROMPT] * 12, params)
     ]
-    assert inspect(llm, lambda scheduler: scheduler.preemptions) > 0
+    assert inspect(llm, lambda core: core.scheduler.num_preemptions) > 0
     assert len(llm.generate([5] * 250, ignore_eos=True)[0].outputs[0].token_ids) == 6
     assert "to fit the cache" in llm.generate([5] * 250, SamplingParams(max_tokens=None, temperature=0))[0].notices[0]
 
@@ -204,14 +204,14 @@ def test_ctrl_c_frees_the_call_and_leaves_the_engine_usable(endless):
     next(neighbour)
 
     def interrupt():
-        while not inspect(endless, lambda scheduler: len(scheduler.waiting)):
+        while not inspect(endless, lambda core: len(core.scheduler.waiting)):
             pass
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         endless.generate([PROMPT] * 300, **ENDLESS)
-    assert inspect(endless, lambda scheduler: (len(scheduler.running), len(scheduler.waiting))) == (1, 0)
+    assert inspect(endless, lambda core: (len(core.scheduler.running), len(core.scheduler.waiting))) == (1, 0)
     assert endless.generate(PROMPT)[0].outputs == before
 
 
@@ -228,7 +228,7 @@ def test_threads_share_an_engine(tiny):
 def test_closing_fails_what_is_in_flight_and_frees_the_runner(endless):
     stream = endless.stream(PROMPT, **ENDLESS)
     next(stream)
-    runner = inspect(endless, lambda scheduler: weakref.ref(scheduler.runner))
+    runner = inspect(endless, lambda core: weakref.ref(core.runner))
     endless.close()
     with pytest.raises(GenerationError, match="closed"):
         list(stream)

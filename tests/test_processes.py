@@ -36,7 +36,7 @@ import os, sys
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[2])])
 from samewise import LLM
 llm = LLM(sys.argv[1])
-print(llm._engine.scheduler.runner.threads, llm.generate("one fish " * 20)[0].outputs[0].token_ids)
+print(llm._engine.core.runner.threads, llm.generate("one fish " * 20)[0].outputs[0].token_ids)
 """
 
 

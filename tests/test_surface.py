@@ -13,18 +13,19 @@ from types import SimpleNamespace
 import typer.main
 
 from samewise.cli import _app
-from samewise.engine import Stats
-from samewise.frontend.async_calls import Call
-from samewise.frontend.service import ModelInfo
+from samewise.engine.engine import Stats
+from samewise.errors import Notice
+from samewise.frontend.async_call import Call
+from samewise.frontend.base_llm import ModelInfo
 from samewise.outputs import RequestMetrics
 from samewise.pipelines.tasks import Pipeline
 from samewise.server import app
-from samewise.server.config import Config
+from samewise.server.config import ServerConfig
 from samewise.settings.fields import BY_ANY_NAME
 from samewise.settings.options import OPTIONS
 
 MODULES = ("samewise", "samewise.integrations.trl", "samewise.integrations.ray")
-RETURNED = (Call, ModelInfo, Pipeline, RequestMetrics, Stats)
+RETURNED = (Call, ModelInfo, Pipeline, RequestMetrics, Stats, Notice)
 
 
 def signature(function):
@@ -49,7 +50,7 @@ def described(name, value):
 def routes():
     info = ModelInfo("m", "cpu", 9, 9, False, False)
     llm = SimpleNamespace(model_info=info, get_tokenizer=lambda: None, get_stats=lambda: Stats(0, 0, 0, 0))
-    waiting = list(app.build_app(llm, Config.read({"api_key": "k", "enable_weight_routes": True}))._app.routes)
+    waiting = list(app.build_app(llm, ServerConfig(api_key=["k"], enable_weight_routes=True))._app.routes)
     while waiting:
         if hasattr(route := waiting.pop(), "original_router"):
             waiting += route.original_router.routes

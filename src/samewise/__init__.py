@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from samewise.errors import GenerationError, InputError, LoadError, SamewiseError
+from samewise.inputs import ExplicitEncoderDecoderPrompt, TextPrompt, TokensPrompt
 from samewise.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, Logprob, RequestOutput
-from samewise.prompts import ExplicitEncoderDecoderPrompt, TextPrompt, TokensPrompt
 from samewise.settings import BeamSearchParams, SamplingParams, Setting, StructuredOutputsParams
 from samewise.settings.explanation import Explanation
 

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from samewise.backends.runner import SampleRequests, StepPlan
+
 _Floats = NDArray[np.float32]
 
 PAGE_TOKENS: int
@@ -33,7 +35,7 @@ class Device:
     def narrowest_storage(self, values: _Floats) -> Storage: ...
 
 class Matrix:
-    def __init__(self, device: Device, outputs: int, depth: int, storage: Storage, gated: bool) -> None: ...
+    def __init__(self, device: Device, outputs: int, k: int, storage: Storage, gated: bool) -> None: ...
     @property
     def storage(self) -> Storage: ...
     @property
@@ -46,7 +48,7 @@ class PageLayout:
     @property
     def page_bytes(self) -> int: ...
 
-class Program:
+class Graph:
     def __init__(self, device: Device, layout: PageLayout, name: str) -> None: ...
     def width(self, value: int, /) -> int: ...
     def input(self, width: int, /) -> int: ...
@@ -60,56 +62,57 @@ class Program:
         self, x: int, matrix: Matrix, bias: _Floats | None, activation: Activation, residual: int | None
     ) -> int: ...
     def slice(self, x: int, column: int, width: int, /) -> int: ...
-    def angles(self, frequencies: _Floats, scale: float, /) -> int: ...
-    def rotate(self, x: int, angles: int, /) -> int: ...
+    def rope_angles(self, frequencies: _Floats, scale: float, /) -> int: ...
+    def rope(self, x: int, angles: int, /) -> int: ...
     def write_cache(self, layer: int, keys: int, values: int, /) -> None: ...
-    def attend_cache(
+    def paged_attention(
         self, queries: int, layer: int, keys: Keys, scale: float, bias: _Floats | None, window: int
     ) -> int: ...
-    def attend_within(
+    def encoder_attention(
         self, queries: int, keys: int, values: int, heads: int, scale: float, bias: _Floats | None
     ) -> int: ...
     def observe(self, x: int, observer: Callable[[bytes], None]) -> None: ...
     def finish(self, result: int | None) -> None: ...
 
-class Model:
-    def __init__(self, encoder: Program | None, decoder: Program, head: Program, pages: int, screens: bool) -> None: ...
+class Executor:
+    def __init__(self, encoder: Graph | None, decoder: Graph, head: Graph, num_pages: int, screens: bool) -> None: ...
     @property
-    def screened(self) -> int: ...
-    def step(
-        self, copies: list[tuple[int, int]], sources: list[Any], spans: list[Any], picks: list[Any]
-    ) -> list[Choice]: ...
+    def num_screened(self) -> int: ...
+    def execute(self, plan: StepPlan) -> list[SampleResult]: ...
 
 class LogprobsMode(enum.Enum):
     raw_logprobs = 0
     temperature_logprobs = 1
     processed_logprobs = 2
 
-class Rules:
-    def __init__(self, **rules: object) -> None:
-        """Takes the members of csrc/selector/pick.h's Rules."""
+class SamplerParams:
+    def __init__(self, **members: object) -> None:
+        """Takes the members of SamplerParams in csrc/sampler/types.h."""
 
 class Candidate:
     token: int
     logprob: float
     rank: int
-    sum: float
-    key: float
+    beam_score: float
+    sort_key: float
 
-class Failure(enum.Enum):
+class SampleFailure(enum.Enum):
     none = 0
     not_finite = 1
     all_masked = 2
 
-class Choice:
-    failure: Failure
-    chosen: list[Candidate]
-    likeliest: list[Candidate]
+class SampleResult:
+    failure: SampleFailure
+    candidates: list[Candidate]
+    top_logprobs: list[Candidate]
 
-def best_offers(choices: Sequence[Choice], count: int) -> list[tuple[int, Candidate]]:
-    """Over all the choices, by key, each with its choice's index. Ties go to the earlier."""
+def top_candidates(results: Sequence[SampleResult], count: int) -> list[tuple[int, Candidate]]:
+    """Over all the results, by sort_key, each with its result's index. Ties go to the earlier."""
 
-def select(device: Device, logits: _Floats, picks: list[Any]) -> list[Choice]: ...
+def sample(
+    device: Device, logits: _Floats, requests: SampleRequests, first: int, rows: list[int]
+) -> list[SampleResult]:
+    """Answers the requests from `first` on, one for each of `rows`, which index `logits` in place of their own."""
 
 class Peaks:
     bytes: float
@@ -124,6 +127,6 @@ class Cost:
     multiply_adds: float
     integer_multiply_adds: float
 
-def start_meter(device: Device, /) -> None: ...
-def stop_meter(device: Device, /) -> dict[str, Cost]: ...
+def start_profiler(device: Device, /) -> None: ...
+def stop_profiler(device: Device, /) -> dict[str, Cost]: ...
 def measure_peaks(device: Device, /) -> Peaks: ...

@@ -4,74 +4,83 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
-from samewise.checkpoint.given import Given
-from samewise.engine import Change
-from samewise.frontend import changes
-from samewise.frontend.async_calls import Call, Mailboxes
-from samewise.frontend.planner import Params
-from samewise.frontend.service import Service
-from samewise.frontend.work import Work
+from samewise.checkpoint.named_weights import NamedWeights
+from samewise.decoding.request import Request
+from samewise.engine.control import ControlOp, sleep_op, update_op, wake_op
+from samewise.frontend.async_call import Call, Mailbox
+from samewise.frontend.base_llm import BaseLLM
+from samewise.frontend.input_processor import GivenParams
+from samewise.frontend.results import Converter, gather, to_beam_search_output, to_score_output
+from samewise.inputs import Conversation, Prompt, SingletonPrompt
 from samewise.outputs import BeamSearchOutput, RequestOutput
-from samewise.prompts import Conversation, Prompt, SingletonPrompt
 from samewise.settings import BeamSearchParams, SamplingParams
 
 __all__ = ["AsyncLLM"]
 
 
-class AsyncLLM(Service):
+class AsyncLLM(BaseLLM):
     """`LLM` for asyncio: the same options, arguments and results. Cancelling a call stops its work.
 
-    Making one loads the model, and blocks meanwhile.
+    Making one loads the model, and blocks meanwhile. Requests are made on another thread, since tokenizing a long
+    prompt or compiling a grammar would stall the loop.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(model, **options)
-        self._mailboxes = Mailboxes()
+        self._mailboxes: WeakKeyDictionary[asyncio.AbstractEventLoop, Mailbox] = WeakKeyDictionary()
 
     async def generate(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, **settings: Any
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: GivenParams = None, **settings: Any
     ) -> list[RequestOutput]:
-        return await self._complete(lambda: self._completions(prompts, sampling_params, settings))
+        return await self._run(lambda: self._generate_requests(prompts, sampling_params, settings))
 
     async def chat(
-        self, messages: Conversation | Sequence[Conversation], sampling_params: Params = None, **settings: Any
+        self, messages: Conversation | Sequence[Conversation], sampling_params: GivenParams = None, **settings: Any
     ) -> list[RequestOutput]:
-        return await self._complete(lambda: self._chats(messages, sampling_params, settings))
+        return await self._run(lambda: self._chat_requests(messages, sampling_params, settings))
 
     async def beam_search(self, prompts: Prompt | Iterable[Prompt], params: BeamSearchParams) -> list[BeamSearchOutput]:
-        return await self._complete(lambda: self._beams(prompts, params))
+        return await self._run(lambda: self._beam_requests(prompts, params), to_beam_search_output)
 
     async def score(
         self, prompts: Prompt | Iterable[Prompt], targets: SingletonPrompt | Iterable[SingletonPrompt], **settings: Any
     ) -> list[RequestOutput]:
-        return await self._complete(lambda: self._scorings(prompts, targets, settings))
+        return await self._run(lambda: self._score_requests(prompts, targets, settings), to_score_output)
 
     async def stream(
         self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None, **settings: Any
     ) -> AsyncIterator[RequestOutput]:
-        with await self._start(lambda: self._single(prompt, sampling_params, settings), streams=True) as call:
+        requests = await asyncio.to_thread(self._stream_requests, prompt, sampling_params, settings)
+        with self._submit(requests, streams=True) as call:
             async for _, output in call:
                 yield output
 
     async def submit(
-        self, prompts: Any, sampling_params: Params = None, *, chat: bool = False, stream: bool = False, **settings: Any
+        self,
+        prompts: Any,
+        sampling_params: GivenParams = None,
+        *,
+        chat: bool = False,
+        stream: bool = False,
+        **settings: Any,
     ) -> Call:
         """Checks and queues prompts, or with `chat` conversations, and returns before any has run.
 
         Iterate over the call for (index, output) pairs as they come, inside `with`, whose end stops what is left.
         """
-        plan = self._chats if chat else self._completions
-        return await self._start(lambda: plan(prompts, sampling_params, settings), streams=stream)
+        make = self._chat_requests if chat else self._generate_requests
+        return self._submit(await asyncio.to_thread(make, prompts, sampling_params, settings), streams=stream)
 
-    async def update_weights(self, weights: Given, *, version: int | None = None, abort: bool = False) -> int:
-        return int(await self._make(lambda: changes.update(weights, version, abort)))
+    async def update_weights(self, weights: NamedWeights, *, version: int | None = None, abort: bool = False) -> int:
+        return int(await self._control(lambda: update_op(weights, version, abort)))
 
     async def sleep(self, level: int = 1, mode: str = "wait") -> None:
-        await self._make(lambda: changes.sleep(level, mode))
+        await self._control(lambda: sleep_op(level, mode))
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        await self._make(lambda: changes.wake_up(tags))
+        await self._control(lambda: wake_op(tags))
 
     async def __aenter__(self) -> Self:
         return self
@@ -79,9 +88,9 @@ class AsyncLLM(Service):
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
 
-    async def _make(self, prepare: Callable[[], Change]) -> Any:
-        async with self._mailboxes.current().turn:  # Changes queue in the order of their calls.
-            future = self._engine.queue(await asyncio.to_thread(prepare))
+    async def _control(self, prepare: Callable[[], ControlOp]) -> Any:
+        async with self._mailbox().control_lock:
+            future = self._engine.submit_control(await asyncio.to_thread(prepare))
         result = asyncio.wrap_future(future)
         try:
             return await asyncio.shield(result)
@@ -91,11 +100,14 @@ class AsyncLLM(Service):
                 await asyncio.wait([result])
             raise
 
-    async def _start(self, plan: Callable[[], Work], *, streams: bool) -> Call:
-        # Tokenizing a long prompt or compiling a grammar would stall the loop.
-        work = await asyncio.to_thread(plan)
-        return Call(self, self._engine, self._mailboxes.current(), work, streams=streams)
+    async def _run(self, make: Callable[[], list[Request]], convert: Converter | None = None) -> list[Any]:
+        requests = await asyncio.to_thread(make)
+        with self._submit(requests, streams=False) as call:
+            return gather(requests, await call._outcomes(), convert)
 
-    async def _complete(self, plan: Callable[[], Work]) -> list[Any]:
-        with await self._start(plan, streams=False) as call:
-            return await call._results()
+    def _submit(self, requests: list[Request], *, streams: bool) -> Call:
+        return Call(self, self._engine, self._mailbox(), requests, streams)
+
+    def _mailbox(self) -> Mailbox:
+        loop = asyncio.get_running_loop()
+        return self._mailboxes.get(loop) or self._mailboxes.setdefault(loop, Mailbox(loop))

@@ -1,9 +1,10 @@
-"""The errors that samewise raises on purpose. Each message is one line that names the cause and the fix."""
+"""What samewise tells its user: errors and notices. Each is one line that names the cause and the fix."""
 
 import difflib
+import logging
 import reprlib
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal, Self
 
 
 class SamewiseError(Exception):
@@ -35,6 +36,40 @@ class GenerationError(SamewiseError, RuntimeError):
     """
 
     results: Sequence[Any] = ()
+
+
+# docs/python.md says what each means.
+NoticeCode = Literal[
+    "inherited", "not_applied", "no_effect", "override_no_effect", "ignored", "length_changed", "prompt_truncated",
+    "unknown_tokens", "incomplete", "assumed",
+]  # fmt: skip
+
+
+class Notice(str):
+    """A remark on an output. Its words may change between releases, and its code does not."""
+
+    code: NoticeCode
+
+    def __new__(cls, code: NoticeCode, text: str) -> Self:
+        notice = super().__new__(cls, text)
+        notice.code = code
+        return notice
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Notice, (self.code, str(self))
+
+
+class NoticeLog:
+    """Logs each of the first few distinct notices once, for an interface whose results have no room for them."""
+
+    def __init__(self, most: int = 20) -> None:
+        self._most, self._logged = most, set[str]()
+
+    def log(self, notices: Iterable[str]) -> None:
+        for notice in notices:
+            if notice not in self._logged and len(self._logged) < self._most:
+                self._logged.add(notice)
+                logging.getLogger("samewise").warning("%s", notice)
 
 
 _BRIEF = reprlib.Repr()

@@ -1,22 +1,31 @@
 """The public API."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from queue import SimpleQueue
 from typing import Any
 
-from samewise.checkpoint.given import Given
-from samewise.frontend import calls, changes
-from samewise.frontend.calls import Bar
-from samewise.frontend.planner import Params
-from samewise.frontend.service import Service
-from samewise.frontend.work import Work
+from samewise.checkpoint.named_weights import NamedWeights
+from samewise.decoding.request import Request
+from samewise.engine.control import ControlOp, sleep_op, update_op, wake_op
+from samewise.engine.sequence_group import EngineOutput
+from samewise.errors import GenerationError
+from samewise.frontend.base_llm import BaseLLM
+from samewise.frontend.input_processor import GivenParams
+from samewise.frontend.results import Converter, Outcome, gather, to_beam_search_output, to_score_output
+from samewise.frontend.submission import Submission
+from samewise.inputs import Conversation, Prompt, SingletonPrompt
 from samewise.outputs import BeamSearchOutput, RequestOutput
-from samewise.prompts import Conversation, Prompt, SingletonPrompt
 from samewise.settings import BeamSearchParams, SamplingParams
 
 __all__ = ["LLM"]
 
+ProgressBar = bool | Callable[..., Any] | None
+"""On, off, a stand-in for tqdm, or None for a bar on a terminal once the work proves long."""
 
-class LLM(Service):
+
+class LLM(BaseLLM):
     """A model, from a hub id or a folder, and the engine that runs it. Any number of threads may share one.
 
     docs/settings.md lists the `options`, and the `settings` that the methods take.
@@ -25,20 +34,20 @@ class LLM(Service):
     def generate(
         self,
         prompts: Prompt | Iterable[Prompt],
-        sampling_params: Params = None,
+        sampling_params: GivenParams = None,
         *,
-        use_tqdm: Bar = None,
+        use_tqdm: ProgressBar = None,
         **settings: Any,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. Keywords go on top of `sampling_params`, or of the model's file."""
-        return calls.complete(self._engine, self._completions(prompts, sampling_params, settings), use_tqdm)
+        return self._run(self._generate_requests(prompts, sampling_params, settings), use_tqdm)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
-        sampling_params: Params = None,
+        sampling_params: GivenParams = None,
         *,
-        use_tqdm: Bar = None,
+        use_tqdm: ProgressBar = None,
         **settings: Any,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or many. By default it runs until EOS or the end of the context.
@@ -46,53 +55,95 @@ class LLM(Service):
         For the template it also takes `chat_template`, `chat_template_kwargs`, `tools`, `add_generation_prompt` and
         `continue_final_message`. With `plain_without_template`, a model that has none takes one user message as it is.
         """
-        return calls.complete(self._engine, self._chats(messages, sampling_params, settings), use_tqdm)
+        return self._run(self._chat_requests(messages, sampling_params, settings), use_tqdm)
 
     def stream(
         self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None, **settings: Any
     ) -> Iterator[RequestOutput]:
         """Yields what is new of one prompt's or conversation's output. Closing the iterator stops the work."""
-        return self._stream(self._single(prompt, sampling_params, settings))
+        return self._stream(self._stream_requests(prompt, sampling_params, settings))
 
     def beam_search(
-        self, prompts: Prompt | Iterable[Prompt], params: BeamSearchParams, *, use_tqdm: Bar = None
+        self, prompts: Prompt | Iterable[Prompt], params: BeamSearchParams, *, use_tqdm: ProgressBar = None
     ) -> list[BeamSearchOutput]:
         """vLLM's form of `generate(num_beams=..., n=...)`, with every beam. The search is transformers'."""
-        return calls.complete(self._engine, self._beams(prompts, params), use_tqdm)
+        return self._run(self._beam_requests(prompts, params), use_tqdm, to_beam_search_output)
 
     def score(
         self,
         prompts: Prompt | Iterable[Prompt],
         targets: SingletonPrompt | Iterable[SingletonPrompt],
         *,
-        use_tqdm: Bar = None,
+        use_tqdm: ProgressBar = None,
         **settings: Any,
     ) -> list[RequestOutput]:
         """Outputs that hold the targets, with the logprobs that the model gives them. One prompt may serve all targets.
 
         A target's text is tokenized by itself, and only for an encoder-decoder with special tokens, as its labels are.
         """
-        return calls.complete(self._engine, self._scorings(prompts, targets, settings), use_tqdm)
+        return self._run(self._score_requests(prompts, targets, settings), use_tqdm, to_score_output)
 
-    def update_weights(self, weights: Given, *, version: int | None = None, abort: bool = False) -> int:
+    def update_weights(self, weights: NamedWeights, *, version: int | None = None, abort: bool = False) -> int:
         """Takes all of these weights or none, and returns their version: by default one more than the last.
 
         They are (name, tensor) pairs under transformers' names, a state dict, or a safetensors file or folder.
         Requests in flight finish on the old weights first, or with `abort` fail.
         """
-        return int(calls.make(self._engine, changes.update(weights, version, abort)))
+        return int(self._control(update_op(weights, version, abort)))
 
     def sleep(self, level: int = 1, mode: str = "wait") -> None:
         """Level 1 frees the cache, and moves the weights off a GPU. Level 2 discards the weights too.
 
         Requests in flight finish first, or with the mode "abort" fail.
         """
-        calls.make(self._engine, changes.sleep(level, mode))
+        self._control(sleep_op(level, mode))
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Requests run again once both "weights" and "kv_cache" are awake, and after level 2 once there are weights."""
-        calls.make(self._engine, changes.wake_up(tags))
+        self._control(wake_op(tags))
 
-    def _stream(self, work: Work) -> Iterator[RequestOutput]:
-        # As a method, it keeps this LLM alive while the stream is.
-        yield from calls.stream(self._engine, work)
+    def _run(self, requests: list[Request], bar: ProgressBar, convert: Converter | None = None) -> list[Any]:
+        with closing(self._outcomes(requests, streams=False)) as outcomes:
+            return gather(requests, dict(_with_bar(outcomes, len(requests), bar)), convert)
+
+    def _stream(self, requests: list[Request]) -> Iterator[RequestOutput]:
+        with closing(self._outcomes(requests, streams=True)) as outcomes:
+            for _, outcome in outcomes:
+                if isinstance(outcome, GenerationError):
+                    raise outcome
+                yield outcome
+
+    def _outcomes(self, requests: list[Request], *, streams: bool) -> Generator[tuple[int, Outcome], None, None]:
+        """Waits on the calling thread. However the wait ends, Ctrl-C included, the engine drops what is left."""
+        inbox: SimpleQueue[tuple[int, EngineOutput]] = SimpleQueue()
+        submission = Submission(
+            self._engine, requests, lambda index, output: inbox.put((index, output)), streams=streams
+        )
+        try:
+            submission.start()
+            while submission.unfinished:
+                index, output = inbox.get()
+                if outcome := submission.receive(index, output):
+                    yield index, outcome
+        finally:
+            submission.abort()
+
+    def _control(self, op: ControlOp) -> Any:
+        future = self._engine.submit_control(op)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C, what has not begun never does.
+
+
+def _with_bar(outcomes: Iterator[Any], total: int, bar: ProgressBar) -> Iterator[Any]:
+    if bar is False or (bar is None and not (sys.stderr and sys.stderr.isatty())):
+        yield from outcomes
+        return
+    from tqdm.auto import tqdm
+
+    delayed: dict[str, Any] = {"delay": 1, "leave": False} if bar is None else {}
+    with (bar if callable(bar) else tqdm)(total=total, desc="Generating", unit="prompt", **delayed) as shown:
+        for outcome in outcomes:
+            shown.update(1)
+            yield outcome

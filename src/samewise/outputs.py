@@ -1,12 +1,16 @@
 """What a request returns. The names are vLLM's."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, Literal
 
+from samewise.errors import Notice
 from samewise.settings import Setting
 
 FinishReason = Literal["stop", "length"]
+
+_JSON_INFINITY = 9999.0  # As in vLLM.
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,8 +69,8 @@ class RequestOutput:
     finished: bool
     settings: Mapping[str, Setting] = field(repr=False)
     """Every setting's value, and where it came from."""
-    notices: list[str]
-    """What was ignored or inherited, in words."""
+    notices: list[Notice]
+    """What was ignored or inherited. Each is a text, with a `code`."""
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     """For each token of the prompt, or of the decoder's prompt. The first has none."""
     num_cached_tokens: int = 0
@@ -104,5 +108,23 @@ class BeamSearchOutput:
     sequences: list[BeamSearchSequence]
     """Every beam, best first."""
     settings: Mapping[str, Setting] = field(repr=False)
-    notices: list[str]
+    notices: list[Notice]
     weights_version: int = 0
+
+
+def finite(value: float) -> float:
+    """JSON has no infinity."""
+    return math.copysign(_JSON_INFINITY, value) if math.isinf(value) else value
+
+
+def to_jsonable(value: Any) -> Any:
+    """Dataclasses as dicts of the fields that count for equality, so no timings; every number finite or None."""
+    if is_dataclass(value):
+        return {field.name: to_jsonable(getattr(value, field.name)) for field in fields(value) if field.compare}
+    if isinstance(value, dict):
+        return {key: to_jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(to_jsonable, value))
+    if isinstance(value, float):
+        return None if math.isnan(value) else finite(value)
+    return value

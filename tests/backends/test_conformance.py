@@ -95,7 +95,7 @@ def test_a_mixed_batch_in_a_small_cache_equals_the_reference(model, backend):
         random.Random(0),
         model.theirs.config.vocab_size,
     )
-    inspect(llm, lambda scheduler: setattr(scheduler.cache.pool, "size", 30))
+    inspect(llm, lambda core: setattr(core.kv_cache.pool, "size", 30))
     stem = random_ids(rng, vocabulary, 40)
     requests = [
         (
@@ -108,7 +108,7 @@ def test_a_mixed_batch_in_a_small_cache_equals_the_reference(model, backend):
     results = llm.generate([prompt for prompt, _ in requests], [SamplingParams(**settings) for _, settings in requests])
     for (prompt, settings), result in zip(requests, results, strict=True):
         assert judge(model.reference(prompt, **settings), result.outputs).passes, settings
-    assert inspect(llm, lambda scheduler: scheduler.preemptions) > 0
+    assert inspect(llm, lambda core: core.scheduler.num_preemptions) > 0
     assert inspect(llm, is_empty)
 
 

@@ -1,18 +1,22 @@
 import os
+from array import array
+from functools import reduce
 
 import numpy as np
 import pytest
 import torch
 
 from samewise import LLM, GenerationError, InputError, _native
+from samewise._native import SamplerParams
 from samewise.backends import machine
-from samewise.plan import Pick, Rules, Source, Span, StepPlan
+from samewise.backends.runner import EncodedSource
 from tests.support.engines import inspect
 from tests.support.models import ALL_FAMILIES, edit_tensors
+from tests.support.plans import SampleRequest, Span, plan_of
 
 
 def runner_of(llm):
-    return inspect(llm, lambda scheduler: scheduler.runner)
+    return inspect(llm, lambda core: core.runner)
 
 
 @pytest.mark.parametrize("exact_in", ["float32", "bfloat16", "float16"])
@@ -64,37 +68,63 @@ def test_threads_follow_the_affinity_and_the_quota(tmp_path, monkeypatch, affini
     assert machine.usable_cores(tmp_path) == cores
 
 
-SOURCE = Source([5], [0], 0)
-SPAN = Span([5], 0, [1], SOURCE, 1)
+SOURCE = Span(0, 0, [5], [0])
+SPAN = Span(1, 0, [5], [1], EncodedSource(0, 1, [0]))
+SOUND = {"encoder": [SOURCE], "decoder": [SPAN], "samples": [SampleRequest(0, SamplerParams(), [])]}
 
 
 @pytest.mark.parametrize(
     "plan",
     [
         {"copies": [(0, 1 << 24)]},
-        {"sources": [Source([5] * 17, [0], 0)]},
-        {"sources": [Source([5] * 257, [0] * 17, 0)]},
-        {"spans": [SPAN._replace(tokens=[-1])]},
-        {"spans": [SPAN._replace(tokens=[1 << 20])]},
-        {"spans": [SPAN._replace(tokens=[])]},
-        {"spans": [SPAN._replace(start=16)]},
-        {"spans": [SPAN._replace(start=(1 << 31) - 1)]},
-        {"spans": [SPAN._replace(pages=[-1])]},
-        {"spans": [SPAN._replace(source=None)]},
-        {"spans": ["x"]},
-        {"spans": [SPAN], "picks": [Pick(1, Rules(), [])]},
-        {"spans": [SPAN], "picks": [Pick(0, None, [])]},
-        {"spans": [SPAN], "picks": [Pick(0, Rules(), [], target=1 << 20)]},
-        {"spans": [SPAN], "picks": [Pick(0, Rules(), [], mask=b"x")]},
-        {"spans": [SPAN], "picks": [Pick(0, Rules(repetition_penalty=2.0), [-5])]},
-        {"spans": [SPAN], "picks": [Pick(0, Rules(allowed_token_ids=[1 << 20]), [])]},
+        {"encoder": [SOURCE._replace(tokens=[5] * 17)]},
+        {"encoder": [SOURCE._replace(tokens=[5] * 257, pages=[0] * 17)]},
+        {"decoder": [SPAN._replace(tokens=[-1])]},
+        {"decoder": [SPAN._replace(tokens=[1 << 20])]},
+        {"decoder": [SPAN._replace(tokens=[])]},
+        {"decoder": [SPAN._replace(start=16)]},
+        {"decoder": [SPAN._replace(start=(1 << 31) - 1)]},
+        {"decoder": [SPAN._replace(pages=[-1])]},
+        {"decoder": [SPAN._replace(source=None)]},
+        {"decoder": [SPAN._replace(source=EncodedSource(0, 17, [0]))]},
+        {"decoder": [SPAN], "samples": [SampleRequest(1, SamplerParams(), [])]},
+        {"decoder": [SPAN], "samples": [SampleRequest(0, None, [])]},
+        {"decoder": [SPAN], "samples": [SampleRequest(0, SamplerParams(), [], target=1 << 20)]},
+        {"decoder": [SPAN], "samples": [SampleRequest(0, SamplerParams(), [], mask=b"x")]},
+        {"decoder": [SPAN], "samples": [SampleRequest(0, SamplerParams(repetition_penalty=2.0), [-5])]},
+        {"decoder": [SPAN], "samples": [SampleRequest(0, SamplerParams(allowed_token_ids=[1 << 20]), [])]},
     ],
 )
 def test_the_bindings_refuse_a_plan_that_reaches_out_of_bounds(tiny, plan):
-    runner = runner_of(LLM(tiny("bart").name))
+    runner, plan = runner_of(LLM(tiny("bart").name)), plan_of(**plan)
     with pytest.raises((ValueError, TypeError)):
-        runner.step(StepPlan(**plan))
-    assert len(runner.step(StepPlan(sources=[SOURCE], spans=[SPAN], picks=[Pick(0, Rules(), [])]))) == 1
+        runner.execute(plan)
+    assert len(runner.execute(plan_of(**SOUND))) == 1
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("copy_from", array("i", [0])),
+        ("decoder", "x"),
+        ("decoder.starts", array("i")),
+        ("decoder.starts", array("f", [0])),
+        ("decoder.starts", [0]),
+        ("decoder.tokens.offsets", array("i", [0, 2])),
+        ("decoder.tokens.offsets", array("i", [-1, 1])),
+        ("decoder.pages.offsets", array("i", [1, 0])),
+        ("encoder.pages.offsets", array("i")),
+        ("samples.masks", []),
+        ("samples.beam_scores", array("d", [0])),
+        ("samples.outputs.offsets", array("i", [0, 1])),
+    ],
+)
+def test_the_bindings_refuse_arrays_that_do_not_fit_each_other(tiny, field, value):
+    runner, plan = runner_of(LLM(tiny("bart").name)), plan_of(**SOUND)
+    *path, name = field.split(".")
+    setattr(reduce(getattr, path, plan), name, value)
+    with pytest.raises((ValueError, TypeError)):
+        runner.execute(plan)
 
 
 def test_the_bindings_refuse_weights_that_do_not_fit():
@@ -102,10 +132,10 @@ def test_the_bindings_refuse_weights_that_do_not_fit():
     fits = np.zeros((2, 3), "f")
     for arrays in [[], [fits], [fits] * 3, [np.zeros((4, 2), "f")], [np.zeros((4, 3), "H")]]:
         with pytest.raises(ValueError, match="weights"):
-            matrix.fill([(array, _native.Storage.float32) for array in arrays])
-    for first, array in [(3, fits), (-1, fits), (0, np.zeros((2, 4), "f"))]:
+            matrix.fill([(each, _native.Storage.float32) for each in arrays])
+    for first, out in [(3, fits), (-1, fits), (0, np.zeros((2, 4), "f"))]:
         with pytest.raises(ValueError, match="weights"):
-            matrix.unpack(first, array)
+            matrix.unpack(first, out)
 
 
 @pytest.mark.parametrize("spread", [0, 1e-6, 1e-3, 1e20])
@@ -120,7 +150,7 @@ def test_screening_keeps_ties_and_overflows_and_stops_where_it_does_not_pay(tiny
     settings = {"max_tokens": 100, "ignore_eos": True, "no_repeat_ngram_size": 1}
     expected = LLM(model.name, enable_vocabulary_screening=False).generate("one", **settings)[0].outputs
     assert model.llm.generate("one", **settings)[0].outputs == expected
-    assert runner_of(model.llm).screened == 0
+    assert runner_of(model.llm).num_screened == 0
 
 
 def test_screening_gives_a_tie_to_the_lowest_id(tiny, tmp_path):
@@ -128,7 +158,7 @@ def test_screening_gives_a_tie_to_the_lowest_id(tiny, tmp_path):
     edit_tensors(model.name, lambda tensors: tensors["lm_head.weight"][1500:].copy_(tensors["lm_head.weight"][:1500]))
     [output] = model.llm.generate("one", max_tokens=50, ignore_eos=True)[0].outputs
     assert max(output.token_ids) < 1500
-    assert runner_of(model.llm).screened >= 50 or not runner_of(model.llm).free_tokens
+    assert runner_of(model.llm).num_screened >= 50 or not runner_of(model.llm).memory_bound_tokens
 
 
 @pytest.mark.parametrize("family", ALL_FAMILIES)

@@ -74,11 +74,11 @@ def test_the_triton_kernels_compile_for_an_h100(dtype, tmp_path, monkeypatch):
         "table": "*i64",
         "scale": "fp32",
     }
-    heads = {"KEY_HEADS": 3, "GROUP": 3, "HEAD_DIM": 80, "PADDED_DIM": 128, **kernels.ATTEND_TILE}
+    heads = {"KV_HEADS": 3, "GROUP": 3, "HEAD_DIM": 80, "PADDED_DIM": 128, **kernels.ATTENTION_TILE}
     for ptx in (
-        assembly(kernels.multiply_kernel, types, kernels.MULTIPLY_TILE),
-        assembly(kernels.attend_kernel, types, {**heads, "CAUSAL": True}),
-        assembly(kernels.attend_kernel, types, {**heads, "CAUSAL": False, "bias": None}),
+        assembly(kernels.matmul_kernel, types, kernels.MATMUL_TILE),
+        assembly(kernels.attention_kernel, types, {**heads, "CAUSAL": True}),
+        assembly(kernels.attention_kernel, types, {**heads, "CAUSAL": False, "bias": None}),
     ):
         assert "sm_90" in ptx
         assert "tf32" not in ptx

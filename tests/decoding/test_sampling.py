@@ -1,4 +1,4 @@
-"""The selector's filters and draws."""
+"""The sampler's filters and draws."""
 
 import itertools
 import math
@@ -11,7 +11,8 @@ import transformers as hf
 from scipy import stats
 
 from samewise import LLM, _native
-from samewise.plan import LogprobsMode, Pick, Rules
+from samewise._native import LogprobsMode, SamplerParams
+from tests.support.plans import SampleRequest, sample
 
 DEVICE = _native.Device(_native.instruction_sets()[0], 2)
 WARPERS = {
@@ -26,16 +27,16 @@ PROMPT = "the red fish"
 
 
 def kept(logits, keep=1, **filters):
-    rules = Rules(
+    rules = SamplerParams(
         do_sample=True,
-        keep=keep,
-        measures=True,
+        min_tokens_to_keep=keep,
+        computes_logprobs=True,
         logprobs=len(logits),
         logprobs_mode=LogprobsMode.processed_logprobs,
         **filters,
     )
-    [choice] = _native.select(DEVICE, logits[None], [Pick(0, rules, [])])
-    return {candidate.token for candidate in choice.likeliest if candidate.logprob > -math.inf}
+    [result] = sample(DEVICE, logits[None], [SampleRequest(0, rules, [])])
+    return {candidate.token for candidate in result.top_logprobs if candidate.logprob > -math.inf}
 
 
 def warp(logits, keep=1, **filters):
@@ -46,9 +47,12 @@ def warp(logits, keep=1, **filters):
 
 
 def draws(logits, count, **rules):
-    picks = [Pick(0, Rules(do_sample=True, seed=seed, **rules), [0] * (seed % 3), seed % 5) for seed in range(count)]
+    requests = [
+        SampleRequest(0, SamplerParams(do_sample=True, seed=seed, **rules), [0] * (seed % 3), seed % 5)
+        for seed in range(count)
+    ]
     return np.bincount(
-        [choice.chosen[0].token for choice in _native.select(DEVICE, logits[None], picks)], minlength=len(logits)
+        [result.candidates[0].token for result in sample(DEVICE, logits[None], requests)], minlength=len(logits)
     )
 
 
@@ -88,7 +92,7 @@ def test_filters_apply_in_transformers_order():
 def test_top_k_keeps_ties_and_the_arg_max_takes_the_lowest_id():
     logits = np.array([0, 2, 1, 2, 1, -1], np.float32)
     assert kept(logits, top_k=3) == {1, 2, 3, 4}
-    assert _native.select(DEVICE, logits[None], [Pick(0, Rules(), [])])[0].chosen[0].token == 1
+    assert sample(DEVICE, logits[None], [SampleRequest(0, SamplerParams(), [])])[0].candidates[0].token == 1
 
 
 @pytest.mark.parametrize(
@@ -125,8 +129,10 @@ def test_neighbouring_seeds_streams_and_positions_are_independent():
 
     def draw(seed, stream, position):
         return (
-            _native.select(DEVICE, flat, [Pick(0, Rules(do_sample=True, seed=seed), [0] * position, stream)])[0]
-            .chosen[0]
+            sample(DEVICE, flat, [SampleRequest(0, SamplerParams(do_sample=True, seed=seed), [0] * position, stream)])[
+                0
+            ]
+            .candidates[0]
             .token
         )
 

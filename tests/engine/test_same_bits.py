@@ -79,7 +79,7 @@ def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
                 tokens = [t for piece in (*first, *rest) for o in piece.outputs if o.index == 0 for t in o.token_ids]
                 assert tokens == alone[index][0][0][0]
             assert inspect(llm, is_empty)
-            preemptions += inspect(llm, lambda scheduler: scheduler.preemptions)
+            preemptions += inspect(llm, lambda core: core.scheduler.num_preemptions)
             hits += sum(result.num_cached_tokens for result in results)
     assert preemptions > 0
     assert hits > 0
@@ -118,12 +118,14 @@ def test_the_shortcuts_change_no_bit(tiny, monkeypatch, family):
 
     with LLM(model.name, **NO_SHORTCUTS) as plain:
         expected = run(plain, requests)
-        assert inspect(plain, lambda scheduler: (scheduler.runner.screened, scheduler.right_guesses)) == (0, 0)
+        assert inspect(plain, lambda core: (core.runner.num_screened, core.scheduler.num_accepted_drafts)) == (0, 0)
     timed_sets = [name for name in _native.instruction_sets() if name.startswith("avx")]
     for name, size in zip(timed_sets * 4, (1, 2, 4, 150), strict=False):
         monkeypatch.setenv("SAMEWISE_ISA", name)
         with LLM(model.name) as llm:
             assert [each for i in range(0, 150, size) for each in run(llm, requests[i : i + size])] == expected
-            screened, guessed = inspect(llm, lambda scheduler: (scheduler.runner.screened, scheduler.right_guesses))
+            screened, guessed = inspect(
+                llm, lambda core: (core.runner.num_screened, core.scheduler.num_accepted_drafts)
+            )
             assert screened > 100
             assert guessed > 20 or size > 1

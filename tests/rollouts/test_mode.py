@@ -3,7 +3,7 @@ import pytest
 from safetensors.torch import save
 
 from samewise import LLM, InputError, SamplingParams
-from samewise.server.config import Config
+from samewise.server.config import ServerConfig
 from tests.support.models import FLAN, SMOL
 from tests.support.weights import FILTERING, logprobs_of, trained
 
@@ -65,7 +65,7 @@ ROUTES = ("/update_weights", "/sleep", "/wake_up", "/reset_prefix_cache")
 
 def test_the_weight_routes_need_their_flag_and_the_key(serve):
     with pytest.raises(InputError, match="Give --api-key"):
-        Config.read({"enable_weight_routes": True})
+        ServerConfig(enable_weight_routes=True)
     assert {serve("gpt2").call(path, b"").status for path in ROUTES} == {404}
     assert {serve("gpt2", enable_weight_routes=True, api_key="k").call(path, b"").status for path in ROUTES} == {401}
 

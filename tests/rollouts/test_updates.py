@@ -145,9 +145,9 @@ def test_an_update_comes_between_the_requests_before_it_and_after(tiny, tmp_path
         stream = llm.stream("one", **ENDLESS)
         pieces = [next(stream)]
         update = threads.submit(llm.update_weights, parameters(new))
-        wait_until(llm, lambda scheduler: len(scheduler.held) == 1)
+        wait_until(llm, lambda core: len(core.blocked) == 1)
         later = threads.submit(llm.generate, "one", logprobs=0)
-        wait_until(llm, lambda scheduler: len(scheduler.held) == 2)
+        wait_until(llm, lambda core: len(core.blocked) == 2)
         pieces += [next(stream) for _ in range(29)]
         assert not update.done()
         stream.close()

@@ -6,7 +6,7 @@ import huggingface_hub
 import pytest
 
 from samewise import InputError
-from samewise.server import app, properties
+from samewise.server import http_server, properties
 from samewise.server.properties import read_deployment
 
 PROMPT = "the red fish"
@@ -212,9 +212,9 @@ def test_tokens_that_come_together_each_get_their_own_text(serve):
 def test_sagemaker_takes_that_platforms_folder_and_port(run, tiny, monkeypatch):
     seen = []
     monkeypatch.setattr(properties, "SAGEMAKER_FOLDER", tiny("t5").name)
-    monkeypatch.setattr(app, "reserve_port", lambda config: contextlib.nullcontext())
+    monkeypatch.setattr(http_server, "reserve_port", lambda config: contextlib.nullcontext())
     monkeypatch.setattr(
-        app, "serve", lambda llm, config, _: seen.append((llm.model_info.name, config.host, config.port))
+        http_server, "serve", lambda llm, config, _: seen.append((llm.model_info.name, config.host, config.port))
     )
     monkeypatch.setattr(logging, "basicConfig", lambda **_: None)
     monkeypatch.setattr(logging.getLogger("samewise"), "setLevel", lambda level: None)

@@ -16,7 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from samewise.server import generation, protocol
+from samewise.server import http_server
+from samewise.server.routes import generation
 from tests.support.engines import cache_bytes, inspect, is_empty
 from tests.support.http import ENDLESS, Served
 
@@ -174,7 +175,7 @@ def test_a_head_has_a_limit_on_its_size_and_its_time(serve, monkeypatch):
     served = serve("t5")
     with socket.create_connection(("127.0.0.1", served.port), 30) as connection, pytest.raises(ConnectionError):
         connection.sendall(b"GET /health HTTP/1.1\r\n" + b"a: %s\r\n" % (b"b" * 1000) * 40_000)
-    monkeypatch.setattr(protocol, "HEAD_SECONDS", 0.1)
+    monkeypatch.setattr(http_server, "HEAD_SECONDS", 0.1)
     with socket.create_connection(("127.0.0.1", served.port), 30) as connection:
         connection.sendall(b"GET /health HTT")
         assert connection.recv(1) == b""
@@ -188,7 +189,7 @@ def test_a_dead_engine_fails_health_and_every_waiting_request(serve):
         served.wait_for(running=1)
         queued = pool.submit(served.call, COMPLETIONS, {"prompt": "a"})
         served.wait_for(running=1, waiting=1)
-        served.llm._engine.post(lambda scheduler: 1 / 0)
+        served.llm._engine.post(lambda core: 1 / 0)
         assert "has died" in streamed.result().chunks[-1]["error"]["message"]
         assert queued.result().status == 503
     assert [served.call(*request).status for request in (["/health"], ["/ping"], [COMPLETIONS, {"prompt": "a"}])] == [

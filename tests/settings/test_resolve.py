@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from samewise import InputError, SamplingParams, Setting, StructuredOutputsParams
 from samewise.settings import Defaults, Layer
 from samewise.settings.fields import BY_ANY_NAME, FIELDS
-from samewise.settings.lengths import Room, fit_lengths
+from samewise.settings.lengths import LengthBudget, fit_lengths
 from samewise.settings.notices import describe, inherited_params
 from samewise.settings.resolve import resolve
 
@@ -30,21 +30,20 @@ def meaning(request, **layers):
 
 
 def notices(request, params=None, **layers):
-    return " | ".join(
-        describe(resolve(defaults(**layers), params, request), defaults(**layers), from_object=params is not None)
-    )
+    resolved = resolve(defaults(**layers), params, request)
+    return " | ".join([*resolved.notices, *describe(resolved, defaults(**layers), from_object=params is not None)])
 
 
 def lengths(request, history=10, context=100, **layers):
-    fitted, remarks = fit_lengths(meaning(request, **layers), history, Room(context, "the context", "Fix."))
-    return fitted["min_tokens"].value, fitted["max_tokens"].value, " ".join(remarks)
+    fitted = fit_lengths(meaning(request, **layers), history, LengthBudget(context, "the context", "Fix."))
+    return fitted.min_tokens, fitted.max_tokens, " ".join(fitted.notices)
 
 
 def test_with_no_settings_it_is_greedy_for_30_tokens_and_says_nothing():
     plain = meaning({})
     assert plain.settings.keys() == FIELDS.keys()
     assert plain.settings["max_tokens"] == Setting(30, "default")
-    assert (plain["do_sample"], plain["num_beams"], plain["n"], plain["top_k"]) == (False, 1, 1, 0)
+    assert (plain.do_sample, plain.num_beams, plain.n, plain.top_k) == (False, 1, 1, 0)
     assert notices({}) == ""
 
 
@@ -94,8 +93,8 @@ SAMPLES = {"do_sample": True, "temperature": 0.7}
 )
 def test_the_sampling_table(request_, layers, samples, source, beams):
     found = meaning(request_, **layers)
-    assert (found.settings["do_sample"], found["num_beams"]) == (Setting(samples, source), beams)
-    assert not samples or found["temperature"] > 0
+    assert (found.settings["do_sample"], found.num_beams) == (Setting(samples, source), beams)
+    assert not samples or found.temperature > 0
 
 
 @pytest.mark.parametrize(
@@ -105,8 +104,8 @@ def test_the_sampling_table(request_, layers, samples, source, beams):
 def test_each_systems_defaults(system, text, chat, top_k):
     for use, expected in (("text", text), ("chat", chat)):
         found = resolve(defaults(system=system), None, {}, use)
-        assert fit_lengths(found, 10, Room(100, "", ""))[0]["max_tokens"] == Setting(expected, "default")
-        assert found["top_k"] == top_k
+        assert fit_lengths(found, 10, LengthBudget(100, "", "")).settings["max_tokens"] == Setting(expected, "default")
+        assert found.top_k == top_k
 
 
 @pytest.mark.parametrize(
@@ -204,8 +203,8 @@ def test_an_object_is_complete_and_keywords_are_partial():
     complete = resolve(layers, SamplingParams(max_tokens=None), {"min_tokens": 2})
     assert [complete[name] for name in ("do_sample", "top_k", "eos_token_id", "min_tokens")] == [False, 0, [7], 2]
     assert complete.settings["max_tokens"] == Setting(None, "request")
-    assert resolve(layers, None, {"max_tokens": None})["max_tokens"] == 30
-    assert resolve(layers, SamplingParams(generation_config="auto"), {})["top_k"] == 5
+    assert resolve(layers, None, {"max_tokens": None}).max_tokens == 30
+    assert resolve(layers, SamplingParams(generation_config="auto"), {}).top_k == 5
 
 
 def test_an_object_can_be_read_changed_and_copied():
@@ -278,8 +277,8 @@ LAYERS = st.fixed_dictionaries(
 
 
 def effect(resolution):
-    settled = resolution.settings | fit_lengths(resolution, 10, Room(100, "", ""))[0]
-    skipped = ("generation_config", "max_length", "min_length", *(() if resolution["do_sample"] else ("temperature",)))
+    settled = resolution.settings | fit_lengths(resolution, 10, LengthBudget(100, "", ""))[0]
+    skipped = ("generation_config", "max_length", "min_length", *(() if resolution.do_sample else ("temperature",)))
     return {
         name: setting.value
         for name, setting in settled.items()

@@ -5,8 +5,9 @@ from contextlib import ExitStack
 import pytest
 
 from samewise import AsyncLLM
-from samewise.server.app import Server, reserve_port
-from samewise.server.config import SERVER_OPTIONS, Config
+from samewise.server.config import ServerConfig
+from samewise.server.http_server import HttpServer, reserve_port
+from samewise.settings.kinds import pop_options
 from tests.support.http import Served
 
 
@@ -16,10 +17,10 @@ def serve(tiny):
     servers = {}
 
     def start(model, **options):
-        own = {option.name: options.pop(option.name) for option in SERVER_OPTIONS if option.name in options}
-        config = Config.read({"port": 0, "served_model_name": "m", "drain_seconds": 1, **own})
+        options = {"port": 0, "served_model_name": "m", "drain_seconds": 1, **options}
+        config = pop_options(ServerConfig, options)
         llm = stack.enter_context(AsyncLLM(model.name, **options))
-        listener, server = stack.enter_context(reserve_port(config)), Server(llm, config)
+        listener, server = stack.enter_context(reserve_port(config)), HttpServer(llm, config)
         port = listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()

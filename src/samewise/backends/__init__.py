@@ -1,1 +1,1 @@
-"""The runners: each implements `samewise.plan.Runner`."""
+"""The runners. Each implements `Runner` in runner.py."""

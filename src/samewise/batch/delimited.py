@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from samewise.batch.config import Config
+from samewise.batch.config import BatchConfig
 from samewise.batch.table import (
     DELIMITERS,
     HEADER_ROWS,
@@ -27,20 +27,20 @@ from samewise.errors import InputError, brief
 _MAX_CELL_LINES = 10_000  # An open quote is given up after this many.
 
 
-class _Row(NamedTuple):
+class _CsvRow(NamedTuple):
     line: int
     cells: list[str]
     error: str | None
 
 
-class _Dialect(NamedTuple):
+class _CsvFormat(NamedTuple):
     delimiter: str
     quotes: bool = True
     pads: bool = False
     """Whether a space follows each delimiter."""
 
 
-def _rows(lines: Lines, dialect: _Dialect) -> Iterator[_Row]:
+def _rows(lines: Lines, dialect: _CsvFormat) -> Iterator[_CsvRow]:
     """After a broken quote, the lines that it swallowed are read again."""
     source, again, taken = iter(lines), deque[str](), list[str]()
 
@@ -59,16 +59,16 @@ def _rows(lines: Lines, dialect: _Dialect) -> Iterator[_Row]:
         try:
             if (cells := next(reader, None)) is None:
                 return
-            yield _Row(number, list(map(mended, cells)), undecodable("".join(cells)))
+            yield _CsvRow(number, list(map(mended, cells)), undecodable("".join(cells)))
         except csv.Error:
             again.extendleft(reversed(taken[1:]))
             del taken[1:]
             error = 'Its quotes or line breaks are broken. Put the cell in quotes, and write a quote inside it as "".'
-            yield _Row(number, mended(taken[0].rstrip("\r\n")).split(dialect.delimiter), error)
+            yield _CsvRow(number, mended(taken[0].rstrip("\r\n")).split(dialect.delimiter), error)
         number += len(taken)
 
 
-def _misfits(lines: Lines, dialect: _Dialect, header: int) -> int:
+def _misfits(lines: Lines, dialect: _CsvFormat, header: int) -> int:
     """A cell with line breaks and delimiters counts too: a quotation that runs over several rows looks like one."""
     rows = islice(_rows(lines, dialect), header, None)
     width = len(next(rows).cells)
@@ -83,19 +83,19 @@ def _misfits(lines: Lines, dialect: _Dialect, header: int) -> int:
 
 def _find_dialect(
     path: Path, lines: Lines, wanted: Sequence[str], delimiters: str, quotes: bool | None
-) -> tuple[_Dialect, int]:
+) -> tuple[_CsvFormat, int]:
     """The one under which the header has the most columns, and then the fewest rows fail to fit it."""
     found, widest = [], list[str]()
     for delimiter in delimiters:
         plain, padded = (
-            [row.cells for row in islice(_rows(lines, _Dialect(delimiter, pads=pads)), HEADER_ROWS)]
+            [row.cells for row in islice(_rows(lines, _CsvFormat(delimiter, pads=pads)), HEADER_ROWS)]
             for pads in (False, True)
         )
         widest = max(widest, next((row for row in plain if any(row)), []), key=len)
         if (header := find_header(padded, wanted)) is None:
             continue
         others = plain[header][1:] if header < len(plain) else []
-        dialect = _Dialect(delimiter, pads=bool(others) and all(cell.startswith(" ") for cell in others))
+        dialect = _CsvFormat(delimiter, pads=bool(others) and all(cell.startswith(" ") for cell in others))
         # Some write TSV with CSV's quotes, and some take a quote for a letter.
         for choice in [quotes] if quotes is not None else [True, False] if delimiter == "\t" else [True]:
             found.append((len(padded[header]), dialect._replace(quotes=choice), header))
@@ -105,7 +105,7 @@ def _find_dialect(
     return best[0] if len(best) == 1 else min(best, key=lambda choice: _misfits(lines, *choice))
 
 
-def open_delimited(path: Path, lines: Lines, wanted: Sequence[str], kind: str, config: Config) -> Table:
+def open_delimited(path: Path, lines: Lines, wanted: Sequence[str], kind: str, config: BatchConfig) -> Table:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     given = "\t" if config.delimiter in ("tab", "\\t") else config.delimiter
     if given and (len(given) > 1 or given in '"\r\n '):

@@ -9,35 +9,41 @@ from pathlib import Path
 from typing import Any
 
 from samewise.batch.binary_files import open_parquet, open_xlsx
-from samewise.batch.config import Config, format_of
+from samewise.batch.config import BatchConfig, format_of
 from samewise.batch.delimited import open_delimited
 from samewise.batch.state import digest
 from samewise.batch.table import Record, Table, find_column, library
-from samewise.batch.tasks import Prompter, Task
+from samewise.batch.tasks import Task, TaskBuilder
 from samewise.batch.text_files import Lines, open_json_lines, open_text, refuse_hidden_table
 from samewise.batch.worker import check_single
 from samewise.batch.writers import XLSX_ROWS, new_columns
+from samewise.checkpoint.files import read_text
 from samewise.errors import InputError, brief
-from samewise.frontend import Planner, Profile
+from samewise.frontend.defaults import given_generation_file
+from samewise.frontend.input_processor import InputProcessor
+from samewise.frontend.model_spec import ModelSpec
 from samewise.settings.fields import BY_ANY_NAME, read_values
-from samewise.settings.options import MEANING_OPTIONS, OPTIONS, read_options
+from samewise.settings.kinds import fields_of, pop_options
+from samewise.settings.options import OPTIONS, ModelOptions, read_options
 
 # The others change no output, or are part of the model's revision.
-_DECISIVE = [option.name for option in MEANING_OPTIONS if not re.search("revision|adapter|tokenizer", option.name)]
+_DECISIVE = [
+    option.name for option in fields_of(ModelOptions) if not re.search("revision|adapter|tokenizer", option.name)
+]
 _DECISIVE += ["backend", "device", "dtype", "quantization"]
 # A retry may change all else, but not which rows there are and where their answers go.
 FIXED = "input model input_format output_format output_column encoding delimiter sheet quotes name_of_the_lines".split()
 
 
-class Job:
+class BatchJob:
     def __init__(
         self, model: str, source: Path, target: Path, options: Mapping[str, Any], settings: Mapping[str, Any]
     ) -> None:
         self.model, self.source, self.target, self.options = model, source, target, dict(options)
-        self.config = config = Config.take(self.options)
-        self.settings, (values, _) = read_values(settings), read_options(self.options)
+        self.config = config = pop_options(BatchConfig, self.options)
+        self.settings, engine = read_values(settings), read_options(self.options)
         self.seed: int | None = None if (seed := self.settings.pop("seed", None)) == -1 else seed
-        self._prompter = Prompter(config)
+        self._tasks = TaskBuilder(config)
         _check_paths(source, target)
         self._stamp = _stamp(source)
         kind = format_of(source, config.input_format, "txt")
@@ -46,40 +52,45 @@ class Job:
         self.rows = sum(1 for _ in self.table.records())
         self._check_output()
 
-        profile = Profile(model, values)
-        plan = Planner(profile).plan(None, self.settings, "chat" if config.chat else "file")
+        spec = ModelSpec(model, engine)
+        params = InputProcessor(spec).resolve(None, self.settings, "chat" if config.chat else "file")
         if not self.table.is_openai:
-            check_single(plan)
+            check_single(params)
             self.table.notes += ["Logprobs have no column. Use an OpenAI batch file."] * ("logprobs" in self.settings)
-        if config.chat and profile.chat_template is None:
+        if config.chat and spec.chat_template is None:
             raise InputError(f"{model} has no chat template. Give --chat-template, or leave out --chat.")
-        self.revision = profile.fingerprint()
-        identity = {name: values[name] for name in _DECISIVE if values[name] != OPTIONS[name].default}
-        identity |= {
-            "input": digest(source),
-            "model": self.revision,
-            "seed": self.seed,
-            **self.settings,
-            **asdict(config),
+        self.revision = spec.checkpoint.fingerprint()
+        self.identity = self._identity(spec, kind)
+
+    def _identity(self, spec: ModelSpec, input_format: str) -> dict[str, Any]:
+        """All that decides the output. The manifest stores it, so its keys are part of that format."""
+        options = spec.options
+        identity = {name: value for name in _DECISIVE if (value := getattr(options, name)) != OPTIONS[name].default}
+        identity |= {"input": digest(self.source), "model": self.revision, "seed": self.seed}
+        identity |= self.settings | asdict(self.config) | {"input_format": input_format, "output_format": self.format}
+        identity["name_of_the_lines"] = self.table.columns[0] if input_format == "txt" != self.format else None
+        # An option that may name a file counts by its text.
+        path = given_generation_file(options)
+        texts = {
+            "chat_template": options.chat_template and spec.chat_template,
+            "generation_config": path and read_text(path),
         }
-        identity |= {"input_format": kind, "output_format": self.format}
-        identity |= {"name_of_the_lines": self.table.columns[0] if kind == "txt" != self.format else None}
-        identity |= {name: hashlib.sha256(text.encode()).hexdigest() for name, text in profile.given_texts().items()}
-        self.identity: dict[str, Any] = json.loads(json.dumps({k: v for k, v in identity.items() if v is not None}))
+        identity |= {name: hashlib.sha256(text.encode()).hexdigest() for name, text in texts.items() if text}
+        return dict(json.loads(json.dumps({name: value for name, value in identity.items() if value is not None})))
 
     def task(self, position: int, record: Record) -> Task:
         if record.error:
             return Task(position, error=record.error)
         if self.table.is_openai:
             return Task(position, request=record.cells or {"body": {}})
-        return self._prompter.task(position, record.cells)
+        return self._tasks.task(position, record.cells)
 
     def check_unchanged(self) -> None:
         if _stamp(self.source) != self._stamp:
             raise InputError(f"{self.source} changed while the job ran. Start again with --overwrite.")
 
     def _open(self, kind: str) -> Table:
-        config, path, wanted = self.config, self.source, self._prompter.columns
+        config, path, wanted = self.config, self.source, self._tasks.columns
         if kind == "parquet":
             return open_parquet(path, wanted, [config.settings_column] if self.format in ("parquet", "txt") else None)
         if kind == "xlsx":
@@ -109,7 +120,7 @@ class Job:
             config.settings_column, table.columns
         ):
             raise InputError(f"{self.source} has no column {brief(config.settings_column)}. Mend --settings-column.")
-        if idle := [name for name in table.columns if name in BY_ANY_NAME and name not in self._prompter.columns]:
+        if idle := [name for name in table.columns if name in BY_ANY_NAME and name not in self._tasks.columns]:
             table.notes.append(f"The column {idle[0]} is only copied. A row's settings go in the column settings.")
 
 

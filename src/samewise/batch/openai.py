@@ -1,4 +1,4 @@
-"""One line of an OpenAI batch file, read and answered by the server's own dialects."""
+"""One line of an OpenAI batch file, read and answered by the dialects that the server uses."""
 
 import json
 from dataclasses import replace
@@ -6,19 +6,17 @@ from typing import Any
 
 from samewise.batch.tasks import Answer, Task
 from samewise.errors import InputError, brief
-from samewise.frontend.inputs import ChatStyle
-from samewise.frontend.service import Service
+from samewise.frontend.prompts import ChatStyle
 from samewise.outputs import RequestOutput
-from samewise.server.config import Config
-from samewise.server.dialect import Fields, Host, HttpError, encode
-from samewise.server.openai import Chat, Completions, OpenAI
+from samewise.protocols.dialect import HttpError, RequestBody, ServedModel, encode
+from samewise.protocols.openai import Chat, Completions, OpenAI
 
 _DIALECTS: dict[str, type[OpenAI]] = {"/v1/completions": Completions, "/v1/chat/completions": Chat}
 
 
 class Exchange:
-    def __init__(self, service: Service, name: str, task: Task) -> None:
-        line = Fields(task.request or {})
+    def __init__(self, model: ServedModel, task: Task) -> None:
+        line = RequestBody(task.request or {})
         if line.take("custom_id", str) is None:
             raise InputError("It has no custom_id.")
         method, url, body = line.take("method", str) or "POST", line.take("url", str), line.take("body", dict)
@@ -26,14 +24,12 @@ class Exchange:
             raise HttpError(
                 404, f"There is no route {brief(method)} {brief(url)}. Use POST to {' or '.join(_DIALECTS)}."
             )
-        host = Host(service, Config.read({"served_model_name": name}))
         # Nobody reads the notices of a whole file.
-        self._dialect = _DIALECTS[url](host, Fields(body or {}, refuses_misspellings=True), str(task.position))
-        self.prompts, settings, streams, is_chat = self._dialect.ask
+        self._dialect = _DIALECTS[url](model, RequestBody(body or {}, refuses_misspellings=True), str(task.position))
+        self.prompts, self.settings, streams, style = self._dialect.request
         if streams:
             raise InputError("A batch file cannot stream. Leave out stream.")
-        self.settings = dict(settings)
-        self.style = ChatStyle.take(self.settings) if is_chat else None
+        self.style = None if style is None else ChatStyle(**style)
 
     def answer(self, results: list[RequestOutput]) -> Answer:
         """Without the time and the cache's hits, which would differ between two runs."""

@@ -11,17 +11,26 @@ from typing import Any
 
 from tqdm import tqdm
 
-from samewise.batch.job import FIXED, Job
-from samewise.batch.state import Continued, Journal, Manifest, State, changed_output, differences, digest, read_journal
+from samewise.batch.job import FIXED, BatchJob
+from samewise.batch.state import (
+    JobFolder,
+    Journal,
+    Manifest,
+    ResumedFile,
+    changed_output,
+    differences,
+    digest,
+    read_journal,
+)
 from samewise.batch.table import Record
 from samewise.batch.tasks import Answer, Task
-from samewise.batch.worker import Worker
+from samewise.batch.worker import BatchWorker
 from samewise.batch.writers import BINARY_FORMATS, WRITERS
 from samewise.errors import InputError
 
 Answering = Callable[[Iterable[Task], int], Generator[Answer, None, None]]
 """Given the job's seed, answers tasks in their order."""
-Starting = Callable[[Job], AbstractContextManager[Answering]]
+Starting = Callable[[BatchJob], AbstractContextManager[Answering]]
 
 _log = logging.getLogger("samewise")
 
@@ -53,13 +62,13 @@ class Summary:
 
 
 @contextmanager
-def in_this_process(job: Job) -> Iterator[Answering]:
-    with Worker(job.model, job.options, job.settings, job.config.served_model_name) as worker:
+def in_this_process(job: BatchJob) -> Iterator[Answering]:
+    with BatchWorker(job.model, job.options, job.settings, job.config.served_model_name) as worker:
         yield worker.answers
 
 
-def run(job: Job, start: Starting, *, limit: int | None, overwrite: bool, retries: bool) -> Summary:
-    state = State(job.target)
+def run(job: BatchJob, start: Starting, *, limit: int | None, overwrite: bool, retries: bool) -> Summary:
+    state = JobFolder(job.target)
     if overwrite and retries:
         raise InputError("--overwrite starts again, and --retry-failed goes on. Give one of them.")
     if limit and retries:
@@ -82,17 +91,17 @@ def run(job: Job, start: Starting, *, limit: int | None, overwrite: bool, retrie
             elif retries and manifest.retry != job.identity:
                 state.retry_journal.unlink(missing_ok=True)
                 manifest.retry = job.identity
-            return _Run(job, state, manifest, retries=retries).complete(answering, limit)
+            return _JobRun(job, state, manifest, retries=retries).complete(answering, limit)
 
 
-def _check_fresh(job: Job, *, overwrite: bool, retries: bool) -> None:
+def _check_fresh(job: BatchJob, *, overwrite: bool, retries: bool) -> None:
     if retries:
         raise InputError(f"There is no job for {job.target} to retry. Run it without --retry-failed first.")
     if job.target.exists() and not overwrite:
         raise InputError(f"{job.target} exists, and is no job's output. Choose another name, or give --overwrite.")
 
 
-def _check_same(job: Job, manifest: Manifest, *, retries: bool) -> None:
+def _check_same(job: BatchJob, manifest: Manifest, *, retries: bool) -> None:
     before, now = (
         {name: value for name, value in identity.items() if name in FIXED or not retries}
         for identity in (manifest.identity, job.identity)
@@ -106,8 +115,8 @@ def _check_same(job: Job, manifest: Manifest, *, retries: bool) -> None:
         raise InputError(f"The job for {job.target} has not finished. Run it to its end, and then retry.")
 
 
-class _Run:
-    def __init__(self, job: Job, state: State, manifest: Manifest, *, retries: bool) -> None:
+class _JobRun:
+    def __init__(self, job: BatchJob, state: JobFolder, manifest: Manifest, *, retries: bool) -> None:
         self._job, self._state, self._manifest, self._retries = job, state, manifest, retries
         # A text file grows in place. Any other replaces the output once it is whole, as does a retry's: also one that
         # was killed in the act, and so has left two outputs on record.
@@ -124,7 +133,7 @@ class _Run:
             if not self._retries and total != manifest.finished_rows:
                 manifest.finished_rows = None
             state.write(manifest)
-            file: Any = stack.enter_context(state.staged.open("wb") if self._is_staged else Continued(job.target))
+            file: Any = stack.enter_context(state.staged.open("wb") if self._is_staged else ResumedFile(job.target))
             writer = stack.enter_context(closing(WRITERS[job.format](file, job.table, job.config, job.format)))
             bar = stack.enter_context(_progress(total, journal.rows))
             rows = stack.enter_context(closing(self._rows(answering, journal.rows, total)))

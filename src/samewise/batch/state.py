@@ -60,7 +60,7 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     ]
 
 
-class State:
+class JobFolder:
     def __init__(self, output: Path) -> None:
         self.folder = folder = output.with_name(f"{output.name}.samewise")
         self.journal, self.retry_journal = folder / "answers.jsonl", folder / "retry.jsonl"
@@ -147,7 +147,7 @@ def changed_output(path: Path) -> InputError:
     )
 
 
-class Continued(io.BufferedIOBase):
+class ResumedFile(io.BufferedIOBase):
     """A file that is written from its start, but only compared for as far as it goes already."""
 
     def __init__(self, path: Path) -> None:

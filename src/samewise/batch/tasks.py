@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from samewise.batch.config import Config
+from samewise.batch.config import BatchConfig
 from samewise.batch.table import find_column, is_blank
 from samewise.batch.text_files import parse_object
 from samewise.errors import InputError, brief
@@ -47,8 +47,8 @@ def as_text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-class Prompter:
-    def __init__(self, config: Config) -> None:
+class TaskBuilder:
+    def __init__(self, config: BatchConfig) -> None:
         self._config = config
         try:
             parts = list(string.Formatter().parse(config.template or "{}"))

@@ -1,7 +1,6 @@
 """A text file's lines, and the two formats that have a row on each: plain text and JSON Lines."""
 
 import codecs
-import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,11 +8,22 @@ from typing import Any
 
 from samewise.batch.table import DELIMITERS, MAX_COLUMNS, MAX_ROW_CHARACTERS, Record, Table, find_column, lacking
 from samewise.errors import InputError, brief, first_line
-from samewise.marks import encoding_by_mark
-from samewise.settings.kinds import MAX_JSON_DEPTH, depth_of, is_text
+from samewise.settings.kinds import MAX_JSON_DEPTH, is_text, load_json
 
 _BINARY = {b"PK\x03\x04": "an xlsx or zip file", b"PAR1": "a Parquet file", b"\x1f\x8b": "compressed with gzip"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# UTF-32's first mark starts with UTF-16's.
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+]
+
+
+def encoding_by_mark(start: bytes) -> str | None:
+    return next((name for mark, name in _MARKS if start.startswith(mark)), None)
 
 
 def mended(text: str) -> str:
@@ -129,15 +139,12 @@ def _parse(number: int, line: str) -> Record:
 
 
 def parse_object(text: str) -> dict[str, Any]:
-    too_deep = InputError(f"It nests deeper than the limit of {MAX_JSON_DEPTH} levels.")
     try:
-        value = json.loads(text)
+        value = load_json(text, MAX_JSON_DEPTH)
     except RecursionError:
-        raise too_deep from None
+        raise InputError(f"It nests deeper than the limit of {MAX_JSON_DEPTH} levels.") from None
     except ValueError as error:
         raise InputError(f"{brief(text)} is not valid JSON: {first_line(getattr(error, 'msg', error))}.") from None
     if not isinstance(value, dict):
         raise InputError(f"{brief(text)} is not a JSON object.")
-    if text.count("[") + text.count("{") > MAX_JSON_DEPTH and depth_of(value, MAX_JSON_DEPTH + 1) > MAX_JSON_DEPTH:
-        raise too_deep
     return value

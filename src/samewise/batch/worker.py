@@ -2,157 +2,149 @@
 
 import hashlib
 import json
-import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from queue import SimpleQueue
 from typing import Any
 
 from samewise.batch.openai import Exchange
 from samewise.batch.tasks import Answer, Task, join_sentences
-from samewise.engine import Progress
-from samewise.errors import GenerationError, InputError
-from samewise.frontend import Job
-from samewise.frontend.inputs import UNKNOWN_NOTICE, ChatStyle
-from samewise.frontend.planner import TRUNCATION_NOTICE, Plan, with_seed
-from samewise.frontend.service import Service
-from samewise.frontend.work import Flight, Outcome
+from samewise.decoding.request import Request
+from samewise.engine.sequence_group import EngineOutput
+from samewise.errors import GenerationError, InputError, NoticeLog
+from samewise.frontend.base_llm import BaseLLM
+from samewise.frontend.input_processor import with_seed
+from samewise.frontend.prompts import ChatStyle
+from samewise.frontend.results import Outcome
+from samewise.frontend.submission import Submission
 from samewise.outputs import RequestOutput
-from samewise.server.dialect import HttpError
+from samewise.protocols.dialect import HttpError, ServedModel
 from samewise.settings.fields import read_values
-from samewise.settings.resolve import beneath
-
-_log = logging.getLogger("samewise")
+from samewise.settings.resolve import ResolvedParams, beneath
 
 _MOST_WAITING = 8192  # Answers behind a slow row.
-_MOST_NOTICES = 20
+
+Finish = Callable[[list[RequestOutput]], Answer]
 
 
 @dataclass
-class _Entry:
-    finish: Callable[[list[RequestOutput]], Answer] | None = None
-    flight: Flight | None = None
+class _PendingTask:
+    finish: Finish | None = None
+    submission: Submission | None = None
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     answer: Answer | None = None
 
+    def receive(self, index: int, output: EngineOutput) -> None:
+        assert self.submission
+        assert self.finish
+        if outcome := self.submission.receive(index, output):
+            self.outcomes[index] = outcome
+        if self.submission.unfinished:
+            return
+        outcomes = [self.outcomes[index] for index in sorted(self.outcomes)]
+        if failure := next((outcome for outcome in outcomes if isinstance(outcome, GenerationError)), None):
+            self.answer = Answer(error=str(failure), status=422)
+        else:
+            self.answer = self.finish([outcome for outcome in outcomes if isinstance(outcome, RequestOutput)])
+        self.submission, self.finish, self.outcomes = None, None, {}  # It may wait long, behind a slow row.
 
-class Worker(Service):
+
+class BatchWorker(BaseLLM):
     """`settings` lie under each row's own."""
 
     def __init__(
         self, model: str, options: Mapping[str, Any], settings: Mapping[str, Any], name: str | None = None
     ) -> None:
         super().__init__(model, **options)
-        self._settings, self._name = read_values(settings), name or model
-        self._plans = lru_cache(maxsize=64)(self._plan)
-        self._said: set[str] = set()
+        self._settings, self._notices = read_values(settings), NoticeLog()
+        self._served = ServedModel([name or model], self._spec.tokenizer, self._spec.dims.has_encoder)
+        self._params_for = lru_cache(maxsize=64)(self._resolve)
 
     @property
     def revision(self) -> str:
-        return self._profile.fingerprint()
+        return self._spec.checkpoint.fingerprint()
 
     def answers(self, tasks: Iterable[Task], seed: int) -> Generator[Answer, None, None]:
         """Sampled rows take their seeds from `seed` and their position."""
-        inbox: SimpleQueue[tuple[_Entry, int, Progress]] = SimpleQueue()
-        entries, remaining, unfinished = deque[_Entry](), iter(tasks), 0
+        inbox: SimpleQueue[tuple[_PendingTask, int, EngineOutput]] = SimpleQueue()
+        pending, remaining, unfinished = deque[_PendingTask](), iter(tasks), 0
         try:
             while True:
-                while entries and entries[0].answer:
-                    yield entries.popleft().answer  # type: ignore[misc]
-                has_room = unfinished < 2 * self._limits.rows and len(entries) < _MOST_WAITING
+                while pending and (answer := pending[0].answer):
+                    pending.popleft()
+                    yield answer
+                has_room = unfinished < 2 * self._spec.options.max_num_seqs and len(pending) < _MOST_WAITING
                 if has_room and (task := next(remaining, None)):
-                    entries.append(entry := self._start(task, seed, inbox))
-                    unfinished += len(entry.flight.pending) if entry.flight else 0
-                elif entries:
-                    _hear(*inbox.get())
+                    pending.append(entry := self._start(task, seed, inbox.put))
+                    unfinished += len(entry.submission.unfinished) if entry.submission else 0
+                elif pending:
+                    _PendingTask.receive(*inbox.get())
                     unfinished -= 1
                 else:
                     return
         finally:
-            for entry in entries:
-                if entry.flight:
-                    entry.flight.stop()
+            for entry in pending:
+                if entry.submission:
+                    entry.submission.abort()
 
-    def _start(self, task: Task, seed: int, inbox: SimpleQueue[tuple[_Entry, int, Progress]]) -> _Entry:
+    def _start(
+        self, task: Task, seed: int, put: Callable[[tuple[_PendingTask, int, EngineOutput]], None]
+    ) -> _PendingTask:
         if task.error or not (task.prompts or task.request):
-            return _Entry(answer=Answer(None if task.error else "", error=task.error))
+            return _PendingTask(answer=Answer(None if task.error else "", error=task.error))
         try:
-            jobs, finish = self._request_jobs(task) if task.request else self._row_jobs(task)
+            requests, finish = self._openai_requests(task) if task.request else self._row_requests(task)
         except (InputError, HttpError) as error:
-            return _Entry(answer=Answer(error=str(error), status=getattr(error, "status", 400)))
-        jobs = [_seeded(job, seed, task.position, index) for index, job in enumerate(jobs)]
-        entry = _Entry(lambda results: self._counted(finish(results), results))
-        entry.flight = Flight(self._engine, jobs, lambda index, news: inbox.put((entry, index, news)), streams=False)
-        entry.flight.start()
+            return _PendingTask(answer=Answer(error=str(error), status=getattr(error, "status", 400)))
+        requests = [_seeded(request, seed, task.position, index) for index, request in enumerate(requests)]
+        entry = _PendingTask(lambda results: self._counted(finish(results), results))
+        entry.submission = Submission(self._engine, requests, lambda i, output: put((entry, i, output)), streams=False)
+        entry.submission.start()
         return entry
 
-    def _row_jobs(self, task: Task) -> tuple[list[Job], Callable[[list[RequestOutput]], Answer]]:
-        plan = self._plans(json.dumps(task.settings, default=repr), task.is_chat)
-        check_single(plan)
+    def _row_requests(self, task: Task) -> tuple[list[Request], Finish]:
+        params = self._params_for(json.dumps(task.settings, default=repr), task.is_chat)
+        check_single(params)
         style = ChatStyle() if task.is_chat else None
-        return [self._planner.job(prompt, plan, style) for prompt in task.prompts], partial(_joined, task.gaps)
+        return [self._processor.request(prompt, params, style) for prompt in task.prompts], partial(_joined, task.gaps)
 
-    def _request_jobs(self, task: Task) -> tuple[list[Job], Callable[[list[RequestOutput]], Answer]]:
-        exchange = Exchange(self, self._name, task)
-        plan = self._plans(json.dumps(exchange.settings), exchange.style is not None)
-        return [self._planner.job(prompt, plan, exchange.style) for prompt in exchange.prompts], exchange.answer
+    def _openai_requests(self, task: Task) -> tuple[list[Request], Finish]:
+        exchange = Exchange(self._served, task)
+        params = self._params_for(json.dumps(exchange.settings), exchange.style is not None)
+        return [self._processor.request(prompt, params, exchange.style) for prompt in exchange.prompts], exchange.answer
 
-    def _plan(self, own: str, is_chat: bool) -> Plan:
-        plan = self._planner.plan(
-            None, beneath(self._settings, read_values(json.loads(own))), "chat" if is_chat else "file"
-        )
-        for notice in plan.notices:
-            if notice not in self._said and len(self._said) < _MOST_NOTICES:
-                self._said.add(notice)
-                _log.warning("%s", notice)
-        return plan
+    def _resolve(self, row_settings: str, is_chat: bool) -> ResolvedParams:
+        settings = beneath(self._settings, read_values(json.loads(row_settings)))
+        params = self._processor.resolve(None, settings, "chat" if is_chat else "file")
+        self._notices.log(params.notices)
+        return params
 
     def _counted(self, answer: Answer, results: list[RequestOutput]) -> Answer:
         outputs = [output for result in results for output in result.outputs]
-        notices = [notice for result in results for notice in result.notices]
+        codes, tokenizer = {notice.code for result in results for notice in result.notices}, self._spec.tokenizer
         answer.tokens = sum(len(output.token_ids) for output in outputs)
         answer.finish_reason = "length" if any(output.finish_reason == "length" for output in outputs) else "stop"
-        answer.has_unknown = any(notice.startswith(UNKNOWN_NOTICE) for notice in notices)
-        answer.was_truncated = any(notice.startswith(TRUNCATION_NOTICE) for notice in notices)
-        if (tokenizer := self.get_tokenizer()).unk_token_id not in (
-            None,
-            tokenizer.eos_token_id,
-            tokenizer.bos_token_id,
-        ):
+        answer.has_unknown, answer.was_truncated = "unknown_tokens" in codes, "prompt_truncated" in codes
+        if tokenizer.unk_token_id not in (None, tokenizer.eos_token_id, tokenizer.bos_token_id):
             answer.has_unknown |= any(tokenizer.unk_token_id in output.token_ids for output in outputs)
         return answer
 
 
-def check_single(plan: Plan) -> None:
-    if plan.resolution["n"] > 1:
+def check_single(params: ResolvedParams) -> None:
+    if params.n > 1:
         raise InputError(
-            f"A row has room for one text, but there is {plan.resolution.cite('n')}. "
+            f"A row has room for one text, but there is {params.cite('n')}. "
             "Use best_of, repeat the row, or use an OpenAI batch file."
         )
 
 
-def _seeded(job: Job, seed: int, position: int, part: int) -> Job:
+def _seeded(request: Request, seed: int, position: int, part: int) -> Request:
     digest = hashlib.blake2b(b"%d %d %d" % (seed, position, part), digest_size=6).digest()
-    return replace(with_seed(job, lambda: int.from_bytes(digest)), id=str(position))
+    return with_seed(request, lambda: int.from_bytes(digest))
 
 
 def _joined(gaps: list[str], results: list[RequestOutput]) -> Answer:
     texts = [result.outputs[0].text for result in results]
     return Answer(join_sentences(texts, gaps) if gaps else texts[0])
-
-
-def _hear(entry: _Entry, index: int, progress: Progress) -> None:
-    assert entry.flight
-    assert entry.finish
-    if outcome := entry.flight.take(index, progress):
-        entry.outcomes[index] = outcome
-    if entry.flight.pending:
-        return
-    outcomes = [entry.outcomes[index] for index in sorted(entry.outcomes)]
-    if failure := next((outcome for outcome in outcomes if isinstance(outcome, GenerationError)), None):
-        entry.answer = Answer(error=str(failure), status=422)
-    else:
-        entry.answer = entry.finish([outcome for outcome in outcomes if isinstance(outcome, RequestOutput)])
-    entry.flight, entry.finish, entry.outcomes = None, None, {}

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 from samewise.batch.binary_files import PARQUET_ROWS, parquet_batches
-from samewise.batch.config import Config
+from samewise.batch.config import BatchConfig
 from samewise.batch.openai import output_line
 from samewise.batch.table import Record, Table, find_column, library
 from samewise.batch.tasks import Answer, as_text
@@ -41,7 +41,7 @@ def new_columns(columns: list[str], name: str) -> list[str]:
 
 
 class Writer(ABC):
-    def __init__(self, file: BinaryIO, table: Table, config: Config, kind: str) -> None:
+    def __init__(self, file: BinaryIO, table: Table, config: BatchConfig, kind: str) -> None:
         self.file, self.table, self.config, self.kind = file, table, config, kind
         self.added = (
             [] if kind == "txt" else new_columns([] if table.is_openai else table.columns, config.output_column)
@@ -68,7 +68,7 @@ class Writer(ABC):
         return [record.cells.get(column) for column in self.table.columns]
 
 
-class _Text(Writer):
+class _TextWriter(Writer):
     alteration = "texts had line breaks, which became spaces"
 
     def write(self, position: int, record: Record, answer: Answer, error: str | None) -> None:
@@ -77,7 +77,7 @@ class _Text(Writer):
         self.file.write(f"{line}\n".encode())
 
 
-class _JsonLines(Writer):
+class _JsonLinesWriter(Writer):
     def write(self, position: int, record: Record, answer: Answer, error: str | None) -> None:
         added = dict(zip(self.added, (answer.text, answer.finish_reason, error), strict=True))
         if self.table.is_openai:
@@ -101,7 +101,7 @@ def _strict(value: Any) -> Any:
     return None if isinstance(value, float) and value - value != 0 else value
 
 
-class _Delimited(Writer):
+class _DelimitedWriter(Writer):
     alteration = "cells got a ' in front, so that a spreadsheet does not run them (--no-escape-formulas)"
 
     def begin(self) -> None:
@@ -129,7 +129,7 @@ class _Delimited(Writer):
         return f"'{value}"
 
 
-class _Parquet(Writer):
+class _ParquetWriter(Writer):
     """A Parquet input's columns are copied with their types. Any other input's become text."""
 
     def begin(self) -> None:
@@ -184,7 +184,7 @@ def _as_os_error() -> Iterator[None]:
         raise OSError(f"{error} in {tempfile.gettempdir()}") from error
 
 
-class _Xlsx(Writer):
+class _XlsxWriter(Writer):
     alteration = f"cells lost control characters or were cut at {_XLSX_CHARACTERS} characters, as xlsx demands"
 
     def begin(self) -> None:
@@ -227,10 +227,10 @@ class _Xlsx(Writer):
 
 
 WRITERS: dict[str, type[Writer]] = {
-    "txt": _Text,
-    "jsonl": _JsonLines,
-    "csv": _Delimited,
-    "tsv": _Delimited,
-    "parquet": _Parquet,
-    "xlsx": _Xlsx,
+    "txt": _TextWriter,
+    "jsonl": _JsonLinesWriter,
+    "csv": _DelimitedWriter,
+    "tsv": _DelimitedWriter,
+    "parquet": _ParquetWriter,
+    "xlsx": _XlsxWriter,
 }

@@ -1,6 +1,6 @@
 """Finding and reading a model's files."""
 
-from samewise.checkpoint.files import Files
-from samewise.checkpoint.locate import locate, read_config
+from samewise.checkpoint.files import ModelFiles
+from samewise.checkpoint.locate import Checkpoint, locate
 
-__all__ = ["Files", "locate", "read_config"]
+__all__ = ["Checkpoint", "ModelFiles", "locate"]

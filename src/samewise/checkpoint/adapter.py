@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from samewise.checkpoint.files import Files
-from samewise.checkpoint.stores import open_store
-from samewise.checkpoint.tensors import Entry
+from samewise.checkpoint.files import ModelFiles
+from samewise.checkpoint.stores import StoredTensor, open_store
 from samewise.errors import LoadError, brief, first_line
 
 CONFIG = "adapter_config.json"
@@ -30,23 +29,21 @@ _BLOCK_VALUES = 1 << 15
 
 
 @dataclass
-class Patch:
+class LoraPatch:
     """What an adapter does to one layer's weight."""
 
-    parts: dict[str, Entry] = field(default_factory=dict)
+    parts: dict[str, StoredTensor] = field(default_factory=dict)
     alpha: float = 1.0
     is_rank_stabilized: bool = False
     is_embedding: bool = False
 
-    def apply(self, base: Entry, shape: tuple[int, ...], *, transposed: bool) -> NDArray[Any]:
+    def apply(self, base: StoredTensor, shape: tuple[int, ...], *, transposed: bool) -> NDArray[Any]:
         weight = self.parts.get("whole", base).read(shape)
         if "A" not in self.parts:
             return weight
         merged = weight.astype(np.float32)
-        by_output, (down, up) = (
-            merged.T if transposed or self.is_embedding else merged,
-            (self.parts[part] for part in "AB"),
-        )
+        by_output = merged.T if transposed or self.is_embedding else merged
+        down, up = self.parts["A"], self.parts["B"]
         rank, (outputs, inputs) = min(down.shape[:1], default=0), by_output.shape
         if not rank or (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
             raise LoadError(
@@ -64,14 +61,14 @@ class Patch:
         return merged
 
 
-def base_of(files: Files) -> tuple[str, str | None]:
+def base_of(files: ModelFiles) -> tuple[str, str | None]:
     config = _read_config(files)
     if not isinstance(base := config.get("base_model_name_or_path"), str) or not base:
         raise LoadError(f"The adapter {files.name} names no base model. Give that as the model, and this as `adapter`.")
     return base, config["revision"] if isinstance(config.get("revision"), str) else None
 
 
-def vocabulary_of(files: Files) -> int | None:
+def vocabulary_of(files: ModelFiles) -> int | None:
     """An adapter that added tokens holds the whole embedding, with more rows than its base has."""
     _read_config(files)
     with closing(open_store(files, _weights_file(files))) as store:
@@ -79,28 +76,28 @@ def vocabulary_of(files: Files) -> int | None:
         return next((shape[0] for shape in shapes if len(shape) == 2), None)
 
 
-def _weights_file(files: Files) -> str:
+def _weights_file(files: ModelFiles) -> str:
     if not (file := next((name for name in _FILES if name in files.names), None)):
         raise files.missing(_FILES[0])
     return file
 
 
 class Adapter:
-    def __init__(self, files: Files, prefix: str) -> None:
+    def __init__(self, files: ModelFiles, prefix: str) -> None:
         self.name, config = files.name, _read_config(files)
         store = open_store(files, file := _weights_file(files))
-        self.replacements: dict[str, Entry] = {}
+        self.replacements: dict[str, StoredTensor] = {}
         """Trained biases and norms, and embeddings that were saved with it."""
-        self.patches: defaultdict[str, Patch] = defaultdict(Patch)
+        self.patches: defaultdict[str, LoraPatch] = defaultdict(LoraPatch)
         try:
             for key in store.contents:
-                self._take(key.removeprefix("base_model.model."), Entry(files.name, store, key), config, prefix)
+                self._take(key.removeprefix("base_model.model."), StoredTensor(files.name, store, key), config, prefix)
         except (TypeError, ValueError, AttributeError, re.error) as error:
             raise LoadError(f"The {CONFIG} of {files.name} cannot be used ({first_line(error)}). Mend it.") from error
         if not store.contents or any(("A" in patch.parts) != ("B" in patch.parts) for patch in self.patches.values()):
             raise files.damaged(file, ValueError("it lacks LoRA matrices"))
 
-    def _take(self, name: str, entry: Entry, config: Mapping[str, Any], prefix: str) -> None:
+    def _take(self, name: str, entry: StoredTensor, config: Mapping[str, Any], prefix: str) -> None:
         if match := _PART.fullmatch(name):
             module, part = match.groups()
             patch = self.patches[f"{module.removeprefix(prefix)}.weight"]
@@ -123,7 +120,7 @@ class Adapter:
             self.replacements[plain] = entry
 
 
-def _read_config(files: Files) -> dict[str, Any]:
+def _read_config(files: ModelFiles) -> dict[str, Any]:
     if (config := files.read_json(CONFIG)) is None:
         raise files.missing(CONFIG)
     # These starts change the base model's weights too.

@@ -1,12 +1,15 @@
+"""A model's files, and the reading of its small ones."""
+
 import hashlib
 import json
+import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from samewise.errors import LoadError, SamewiseError, first_line
+from samewise.errors import InputError, LoadError, SamewiseError, brief, first_line
 
 MAX_SETTINGS_BYTES = 32 << 20
 
@@ -16,7 +19,7 @@ _MODEL_FILE = re.compile(
 )
 
 
-class Files:
+class ModelFiles:
     """The files of one model, in a folder. `name` is what the user called it."""
 
     def __init__(self, name: str, folder: Path, names: Collection[str] | None = None) -> None:
@@ -37,7 +40,7 @@ class Files:
             raise self.missing(file)
         return self._folder / file
 
-    def with_safetensors(self) -> "Files":
+    def with_safetensors(self) -> "ModelFiles":
         """The same weights as safetensors, if they can be had."""
         return self
 
@@ -94,3 +97,12 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise LoadError(f"{path} must hold a JSON object. Mend it, or get the file again.")
     return content
+
+
+def read_template(given: object) -> str:
+    """A Jinja template, or its file."""
+    if isinstance(given, str) and "{" in given:
+        return given
+    if not isinstance(given, str | os.PathLike) or not os.path.isfile(given):  # noqa: PTH113 (pathlib raises on long names)
+        raise InputError(f"chat_template is {brief(given)}, which is neither a file nor a Jinja template.")
+    return read_text(Path(given))

@@ -1,29 +1,28 @@
 """Models on the Hugging Face hub, through its cache."""
 
 import logging
-import time
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import constants, errors, utils
 
-from samewise.checkpoint.files import Files
+from samewise.checkpoint.files import ModelFiles
 from samewise.errors import LoadError, brief, first_line
 
 _log = logging.getLogger("samewise")
 
-_PAUSES = (1, 2, 4)  # Seconds between lookups, while the hub is busy.
 _GENERATION = "generation_config.json"
 _FIRST_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "adapter_config.json")
 _CONVERTER, _CONVERSIONS_TRIED = "SFconvertbot", 5
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
-class _HubFiles(Files):
+class _HubFiles(ModelFiles):
     """One commit of a repository. Each file is downloaded on first use, with the hub's progress bar."""
 
     def __init__(self, name: str, revision: str | None, commit: str, names: list[str]) -> None:
@@ -52,11 +51,11 @@ class _HubFiles(Files):
                 huggingface_hub.hf_hub_download(self.name, file, revision=self._commit)
         return super().read_json(file)
 
-    def with_safetensors(self) -> Files:
+    def with_safetensors(self) -> ModelFiles:
         return self._converted
 
     @cached_property
-    def _converted(self) -> Files:
+    def _converted(self) -> ModelFiles:
         """The hub's bot offers conversions as pull requests. Only one that was made from this very commit will do."""
         if _has_safetensors(self):
             return self
@@ -79,7 +78,7 @@ class _HubFiles(Files):
         return LoadError(f"{self.name} has no {what} on the hub. Choose another model or revision.")
 
 
-class _CachedFiles(Files):
+class _CachedFiles(ModelFiles):
     def fingerprint(self) -> str:
         """A snapshot's folder is named after its commit."""
         return self._folder.name
@@ -91,7 +90,7 @@ class _CachedFiles(Files):
             )
         return super().read_json(file)
 
-    def with_safetensors(self) -> Files:
+    def with_safetensors(self) -> ModelFiles:
         with suppress(OSError):
             if not _has_safetensors(self):
                 converted = _CachedFiles(
@@ -104,7 +103,7 @@ class _CachedFiles(Files):
         return LoadError(f"The cache has no {what} for {self.name}, and the hub is out of reach. Load it once online.")
 
 
-def locate_on_hub(name: str, revision: str | None) -> Files:
+def locate_on_hub(name: str, revision: str | None) -> ModelFiles:
     try:
         info = _look_up(name, revision)
     except errors.HFValidationError as error:
@@ -115,20 +114,18 @@ def locate_on_hub(name: str, revision: str | None) -> Files:
             raise _explain(name, revision, error) from error
         _log.info("Using the cached copy of %s: %s", name, first_line(error))
         return _CachedFiles(name, folder)
-    return _HubFiles(name, revision, info.sha or revision or "main", [file.rfilename for file in info.siblings or []])
+    names = [file["rfilename"] for file in info.get("siblings") or []]
+    return _HubFiles(name, revision, info.get("sha") or revision or "main", names)
 
 
 def _look_up(name: str, revision: str | None) -> Any:
-    """The library retries a download, but not this."""
-    ask = partial(huggingface_hub.model_info, name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    for pause in _PAUSES:
-        try:
-            return ask()
-        except errors.HfHubHTTPError as error:
-            if error.response.status_code not in (429, 500, 502, 503, 504):
-                raise
-            time.sleep(pause)
-    return ask()
+    """What `model_info` asks, with the retries that it lacks. Without a network, the cache is asked at once."""
+    utils.validate_repo_id(name)
+    url = f"{constants.ENDPOINT}/api/models/{name}" + (f"/revision/{quote(revision, safe='')}" if revision else "")
+    headers, timeout = utils.build_hf_headers(), constants.HF_HUB_ETAG_TIMEOUT
+    response = utils.http_backoff("GET", url, max_retries=3, retry_on_exceptions=(), headers=headers, timeout=timeout)
+    utils.hf_raise_for_status(response)
+    return response.json()
 
 
 def _is_known(name: str, commit: str, file: str) -> bool:
@@ -136,7 +133,7 @@ def _is_known(name: str, commit: str, file: str) -> bool:
     return huggingface_hub.try_to_load_from_cache(name, file, revision=commit) is not None
 
 
-def _has_safetensors(files: Files) -> bool:
+def _has_safetensors(files: ModelFiles) -> bool:
     return not files.names.isdisjoint(("model.safetensors", "model.safetensors.index.json"))
 
 

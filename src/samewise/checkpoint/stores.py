@@ -5,40 +5,76 @@ import zipfile
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from samewise.checkpoint.files import Files
+from samewise.checkpoint.files import ModelFiles
 from samewise.errors import LoadError, first_line
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 """In order of preference. Either may be sharded, with an index."""
 
+READ_AS = {"float64": "float32", "float32": "float32", "bfloat16": "bfloat16", "float16": "float16"}
 _TYPES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 
-class Stored(NamedTuple):
+class TensorInfo(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
 
 
 class Store(Protocol):
-    contents: dict[str, Stored]
+    contents: dict[str, TensorInfo]
 
     def read(self, key: str) -> NDArray[Any]: ...
 
     def close(self) -> None: ...
 
 
+def numpy_type(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401 (teaches NumPy the type, which takes half a second)
+    return np.dtype(name)
+
+
+class StoredTensor(NamedTuple):
+    owner: str
+    store: Store
+    key: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.store.contents[self.key].shape
+
+    @property
+    def dtype(self) -> str:
+        return self.store.contents[self.key].dtype
+
+    def read(self, shape: tuple[int, ...]) -> NDArray[Any]:
+        """As float32, bfloat16 or float16."""
+        if self.shape != shape:
+            raise LoadError(
+                f"The tensor {self.key} of {self.owner} has shape {list(self.shape)}, but its config.json calls for "
+                f"{list(shape)}. Use the config.json that was saved with these weights."
+            )
+        if self.dtype not in READ_AS:
+            raise LoadError(
+                f"The tensor {self.key} of {self.owner} has type {self.dtype}. Use an unquantized checkpoint."
+            )
+        wanted = numpy_type(READ_AS[self.dtype])
+        return self.store.read(self.key).astype(wanted, copy=False)
+
+
 class _Safetensors:
     """Opened for each tensor, so that no file stays mapped."""
 
-    def __init__(self, files: Files, name: str) -> None:
+    def __init__(self, files: ModelFiles, name: str) -> None:
         self._files, self._name, self._path = files, name, files.path(name)
         with self._open() as reader:
             views = ((key, reader.get_slice(key)) for key in reader.keys())  # noqa: SIM118 (the reader is not iterable)
             self.contents = {
-                key: Stored(tuple(view.get_shape()), _TYPES.get(view.get_dtype(), view.get_dtype()))
+                key: TensorInfo(tuple(view.get_shape()), _TYPES.get(view.get_dtype(), view.get_dtype()))
                 for key, view in views
             }
 
@@ -60,7 +96,7 @@ class _Safetensors:
 class _Pickle:
     """Through the reader of PyTorch's that runs no code from the file."""
 
-    def __init__(self, files: Files, name: str) -> None:
+    def __init__(self, files: ModelFiles, name: str) -> None:
         if not importlib.util.find_spec("torch"):
             raise LoadError(
                 f"{files.name} has only pickled weights ({name}), which take PyTorch to read. "
@@ -69,7 +105,7 @@ class _Pickle:
         self._files, self._name = files, name
         self._tensors: Any = None
         self.contents = {
-            key: Stored(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+            key: TensorInfo(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
             for key, tensor in self._load().items()
         }
 
@@ -96,11 +132,11 @@ class _Pickle:
         return self._tensors
 
 
-def open_store(files: Files, name: str) -> Store:
+def open_store(files: ModelFiles, name: str) -> Store:
     return _Safetensors(files, name) if name.endswith(".safetensors") else _Pickle(files, name)
 
 
-def weight_files(files: Files) -> Sequence[str]:
+def weight_files(files: ModelFiles) -> Sequence[str]:
     """Those that the checkpoint should have, whether it does or not."""
     for single in WEIGHT_FILES:
         if single in files.names:

@@ -1,61 +1,23 @@
 """A checkpoint's tensors, read one at a time."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from samewise.checkpoint.files import Files
-from samewise.checkpoint.stores import Store, open_store, weight_files
-from samewise.errors import LoadError
+from samewise.checkpoint.adapter import Adapter
+from samewise.checkpoint.files import ModelFiles
+from samewise.checkpoint.stores import READ_AS, StoredTensor, open_store, weight_files
 
-if TYPE_CHECKING:
-    from samewise.checkpoint.adapter import Adapter
-
-_READ_AS = {"float64": "float32", "float32": "float32", "bfloat16": "bfloat16", "float16": "float16"}
 _ADAPTED = " (with its adapter)"
 
 
-def numpy_type(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        import ml_dtypes  # noqa: F401 (teaches NumPy the type, which takes half a second)
-    return np.dtype(name)
-
-
-class Entry(NamedTuple):
-    owner: str
-    store: Store
-    key: str
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.store.contents[self.key].shape
-
-    @property
-    def dtype(self) -> str:
-        return self.store.contents[self.key].dtype
-
-    def read(self, shape: tuple[int, ...]) -> NDArray[Any]:
-        """As float32, bfloat16 or float16."""
-        if self.shape != shape:
-            raise LoadError(
-                f"The tensor {self.key} of {self.owner} has shape {list(self.shape)}, but its config.json calls for "
-                f"{list(shape)}. Use the config.json that was saved with these weights."
-            )
-        if self.dtype not in _READ_AS:
-            raise LoadError(
-                f"The tensor {self.key} of {self.owner} has type {self.dtype}. Use an unquantized checkpoint."
-            )
-        wanted = numpy_type(_READ_AS[self.dtype])
-        return self.store.read(self.key).astype(wanted, copy=False)
-
-
-class Tensors:
+class TensorReader:
     """Names lose `prefix`, which a checkpoint has or lacks depending on the class that saved it."""
 
     def __init__(
-        self, files: Files, prefix: str = "", adapter: "Adapter | None" = None, only: str | None = None
+        self, files: ModelFiles, prefix: str = "", adapter: Adapter | None = None, only: str | None = None
     ) -> None:
         self.prefix, self.adapter, files = prefix, adapter, files.with_safetensors()
         names = [only] if only else weight_files(files)
@@ -63,7 +25,7 @@ class Tensors:
             raise files.missing(", ".join(absent))
         stores = [open_store(files, name) for name in names]
         self._entries = {
-            key.removeprefix(prefix): Entry(files.name, store, key) for store in stores for key in store.contents
+            key.removeprefix(prefix): StoredTensor(files.name, store, key) for store in stores for key in store.contents
         }
         self._entries |= adapter.replacements if adapter else {}
         self._same: dict[frozenset[str], bool] = {}
@@ -97,7 +59,7 @@ class Tensors:
     def read_all(self) -> dict[str, NDArray[Any]]:
         """A tensor that does not hold floats gets only its shape."""
         return {
-            name: entry.read(entry.shape) if entry.dtype in _READ_AS else np.broadcast_to(np.int8(0), entry.shape)
+            name: entry.read(entry.shape) if entry.dtype in READ_AS else np.broadcast_to(np.int8(0), entry.shape)
             for name, entry in self._entries.items()
         }
 

@@ -51,7 +51,7 @@ def batch(
 
     Example: samewise batch google-t5/t5-small -i news.csv -o out.csv --template "summarize: {article}"
     """
-    from samewise.batch.job import Job
+    from samewise.batch.job import BatchJob
     from samewise.batch.run import Starting, in_this_process, run
 
     starting: Starting = in_this_process
@@ -61,7 +61,7 @@ def batch(
         starting = on_cluster(ray, ray_cpus)
     elif ray_cpus:
         raise InputError("--ray-cpus needs --ray. On one machine, use --threads.")
-    start, job = time.monotonic(), Job(model, source, target, options, settings)
+    start, job = time.monotonic(), BatchJob(model, source, target, options, settings)
     try:
         summary = run(job, starting, limit=limit, overwrite=overwrite, retries=retry_failed)
     except KeyboardInterrupt:

@@ -49,7 +49,7 @@ def compare(
 
     Example: samewise compare google-t5/t5-small --dtype float16,float32 --prompt "Who are you?"
     """
-    from samewise.backends.choice import require_torch
+    from samewise.backends.registry import require_torch
 
     read_values(settings)
     if "" in (against, prompts_file, served_model_name):
@@ -69,9 +69,9 @@ def compare(
     from samewise.cli import report
     from samewise.compare.baseline import Baseline
     from samewise.compare.cells import compare_backends
-    from samewise.compare.server import Server, compare_server
+    from samewise.compare.remote import RemoteServer, compare_server
 
-    server = Server(against, api_key) if against else None
+    server = RemoteServer(against, api_key) if against else None
     # All are checked before any runs, and each is dropped, with its weights, once it has.
     baselines = [Baseline(model, prompts, options, settings) for model in models]
     cells: list[Cell] = []

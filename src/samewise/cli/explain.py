@@ -6,7 +6,7 @@ from samewise.cli.generate import Model
 from samewise.cli.terminal import say, write, write_json
 from samewise.settings.export import TARGETS
 from samewise.settings.fields import read_values
-from samewise.settings.kinds import OneOf
+from samewise.settings.kinds import one_of
 from samewise.settings.options import read_options
 
 
@@ -31,14 +31,14 @@ def explain(
 
     Example: samewise explain google-t5/t5-small --task summarization --max-tokens 60
     """
-    from samewise.frontend import Planner, Profile
+    from samewise.frontend.input_processor import InputProcessor
+    from samewise.frontend.model_spec import ModelSpec
 
     read_values(settings)
     if target is not None:
-        OneOf(*TARGETS).parse("--for", target)
-    values, _ = read_options(options)
-    profile = Profile(model, values)
-    explanation = Planner(profile).explain(prompt, None, settings, "chat" if chat else "text")
+        one_of(*TARGETS).parse("--for", target)
+    spec = ModelSpec(model, read_options(options))
+    explanation = InputProcessor(spec).explain(prompt, None, settings, "chat" if chat else "text")
     if target is None and as_json:
         write_json(explanation)
     elif target is None:
@@ -46,7 +46,7 @@ def explain(
     else:
         request, inexpressible = explanation.request_for(target)
         write_json(request, indent=None if as_json else 2)
-        for notice in profile.defaults.notices:
+        for notice in spec.defaults.notices:
             say("note", notice)
         for remark in inexpressible:
             say(f"not the same in {target}", remark)

@@ -8,12 +8,13 @@ from typing import Any
 import typer
 
 from samewise.errors import InputError
-from samewise.settings.fields import GROUPS, Field
-from samewise.settings.kinds import Flag, Integer, Many, Number, OneOf, Text
+from samewise.settings.fields import GROUPS
+from samewise.settings.kinds import FLAG, Field
 from samewise.settings.options import OPTIONS
 
 Panels = Mapping[str, Sequence[Field]]
 
+_METAVARS = {"flag": None, "integer": "N", "number": "X", "text": "TEXT", "texts": "TEXT"}
 # Of the names that are both an option and a setting, this one does more as an option, and the others as settings.
 _AS_OPTION = "generation_config"
 SETTING_PANELS: Panels = {
@@ -52,33 +53,19 @@ def with_declared_flags(
 
 def _parameters(field: Field, panel: str) -> Iterator[inspect.Parameter]:
     """One for each name, so that two names with different values can be refused."""
-    kind = field.kind
-    repeats = isinstance(kind, Many) and isinstance(kind.item, Text)
-    annotation = bool | None if isinstance(kind, Flag) else list[str] | None if repeats else str | None
-    words = [field.help, "Repeatable." * repeats, f"It is {kind}." * isinstance(kind, OneOf)]
+    form = field.kind.form
+    annotation = bool | None if form == "flag" else list[str] | None if form == "texts" else str | None
+    words = [field.help, "Repeatable." * (form == "texts"), f"It is {field.kind.words}." * (form == "choice")]
     if field.default not in (None, False):
         words.append(f"Built in: {field.default}.")
-    metavar = (
-        "N"
-        if isinstance(kind, Integer)
-        else "X"
-        if isinstance(kind, Number)
-        else "TEXT"
-        if repeats or isinstance(kind, Text)
-        else "VALUE"
-    )
     for name in (field.name, *field.aliases):
         dashed = name.replace("_", "-")
-        flags = (
-            [f"--{dashed}/--no-{dashed}"]
-            if isinstance(kind, Flag)
-            else [f"--{dashed}", *([f"-{name}"] if len(name) == 1 else [])]
-        )
+        flags = [f"--{dashed}/--no-{dashed}"] if form == "flag" else [f"--{dashed}", *[f"-{name}"] * (len(name) == 1)]
         option = typer.Option(
             None,
             *flags,
             help=" ".join(filter(None, words)),
-            metavar=None if isinstance(kind, Flag) else metavar,
+            metavar=_METAVARS.get(form, "VALUE"),
             hidden=name != field.name,
             show_default=False,
             rich_help_panel=panel,
@@ -89,10 +76,7 @@ def _parameters(field: Field, panel: str) -> Iterator[inspect.Parameter]:
 def refuse_valued_switches(arguments: Sequence[str], fields: Iterable[Field]) -> None:
     """In `--do-sample false`, the word would become a prompt and the switch be on."""
     switches = {
-        f"--{name.replace('_', '-')}"
-        for field in fields
-        if isinstance(field.kind, Flag)
-        for name in (field.name, *field.aliases)
+        f"--{name.replace('_', '-')}" for field in fields if field.kind is FLAG for name in (field.name, *field.aliases)
     }
     for flag, word in pairwise(arguments):
         if flag in switches and word.lower() in ("true", "false"):

@@ -9,6 +9,7 @@ from samewise.cli.terminal import read_stdin, say, write, write_json
 from samewise.errors import GenerationError, InputError
 from samewise.outputs import RequestOutput
 from samewise.settings.fields import read_values
+from samewise.settings.layers import values_of
 
 if TYPE_CHECKING:
     from samewise.llm import LLM
@@ -89,7 +90,7 @@ class _Session:
             if text is not None
         ]
         streams = len(texts) == 1 and sys.stdout.isatty() and not self._as_json
-        if streams and self._llm.explain(chat=self._chat, **self._settings).settings["n"].value == 1:
+        if streams and values_of(self._llm.explain(chat=self._chat, **self._settings).settings).n == 1:
             return self._stream(prompts[0])
         try:
             results = (self._llm.chat if self._chat else self._llm.generate)(prompts, **self._settings)
@@ -131,20 +132,15 @@ def _report(results: Sequence[RequestOutput], *, as_json: bool) -> None:
     for result in results:
         for notice in result.notices:
             say("note", notice)
-        if limit := result.settings["max_tokens"].value:
+        if limit := values_of(result.settings).max_tokens:
             limits += [limit for output in result.outputs if output.finish_reason == "length"]
-    for settings in (result.settings for result in results[:1] if not as_json):
-        if not settings["detokenize"].value or any(
-            settings[name].value is not None for name in ("logprobs", "prompt_logprobs")
-        ):
+    if results and not as_json:
+        first = values_of(results[0].settings)
+        if not first.detokenize or first.logprobs is not None or first.prompt_logprobs is not None:
             say("hint", "Token ids and logprobs are printed only with --json.")
-        if settings["do_sample"].value and settings["seed"].source == "default":
-            say(
-                "hint",
-                f"--seed {settings['seed'].value} repeats this."
-                if len(results) == 1
-                else "--json shows each prompt's seed, and --seed fixes it.",
-            )
+        if first.do_sample and results[0].settings["seed"].source == "default":
+            several = "--json shows each prompt's seed, and --seed fixes it."
+            say("hint", f"--seed {first.seed} repeats this." if len(results) == 1 else several)
     if limits:
         what = "the text" if len(limits) == 1 else f"{len(limits)} texts"
         say("hint", f"The length limit cut {what} at {max(limits)} tokens. Raise it with --max-tokens.")

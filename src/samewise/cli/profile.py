@@ -24,7 +24,7 @@ def profile(
 
     Example: samewise profile google-t5/t5-small "translate English to German: Thank you."
     """
-    from samewise.profiling import measure
+    from samewise.cli.profiler import measure
 
     read_values(settings)
     if not (texts := prompts or [line for line in read_stdin().split("\n") if line.strip()]):
@@ -37,7 +37,7 @@ def profile(
     width = max(len(part.name) for part in report.parts)
     lines = [
         f"{report.tokens} tokens in {report.steps} steps and {report.seconds:.2f} s ({report.engine}).",
-        f"{report.screened} choices were screened, and {report.right_guesses} guesses were right.",
+        f"{report.screened} tokens were screened, and {report.right_guesses} draft tokens were accepted.",
         f"This machine reads {report.bytes_per_second / 1e9:.1f} GB/s, and computes "
         f"{report.operations_per_second / 1e9:.0f} GFLOP/s or "
         f"{report.integer_operations_per_second / 1e9:.0f} GOP/s in int8.",

@@ -7,7 +7,8 @@ import typer
 
 import samewise
 from samewise.cli.terminal import say
-from samewise.server.config import SERVER_OPTIONS, Config
+from samewise.server.config import ServerConfig
+from samewise.settings.kinds import pop_options
 
 
 def serve(
@@ -29,7 +30,7 @@ def serve(
 
     Example: samewise serve google-t5/t5-small --task translation_en_to_de --port 8000
     """
-    from samewise.server import app, properties
+    from samewise.server import http_server, properties
 
     if model is None:
         model, found, ignored = properties.read_deployment(
@@ -40,11 +41,11 @@ def serve(
             say("note", f"These keys have no effect in samewise: {', '.join(ignored)}.")
     key = os.environ.get("SAMEWISE_API_KEY")
     options = {**(properties.SAGEMAKER_OPTIONS if sagemaker else {}), **({"api_key": key} if key else {}), **options}
-    config = Config.read({option.name: options.pop(option.name) for option in SERVER_OPTIONS if option.name in options})
+    config = pop_options(ServerConfig, options)
 
     log = logging.getLogger("samewise")
     log.setLevel(logging.INFO)
-    with app.reserve_port(config) as listener, samewise.AsyncLLM(model, **options) as llm:
+    with http_server.reserve_port(config) as listener, samewise.AsyncLLM(model, **options) as llm:
         log.handlers.clear()
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-        app.serve(llm, config, listener)
+        http_server.serve(llm, config, listener)

@@ -7,9 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from samewise.batch.text_files import encoding_by_mark
 from samewise.errors import InputError
-from samewise.jsonable import jsonable
-from samewise.marks import encoding_by_mark
+from samewise.outputs import to_jsonable
 
 MAX_INPUT_BYTES = 64 << 20
 
@@ -34,7 +34,7 @@ def write(text: str) -> None:
 
 
 def write_json(value: Any, indent: int | None = None) -> None:
-    print(json.dumps(jsonable(value), ensure_ascii=sys.stdout.isatty(), allow_nan=False, indent=indent))
+    print(json.dumps(to_jsonable(value), ensure_ascii=sys.stdout.isatty(), allow_nan=False, indent=indent))
 
 
 def read_stdin() -> str:

@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samewise.backends import devices
+from samewise.backends import torch_support
 from samewise.backends.transformers.loading import load_model, load_tokenizer
 from samewise.compare import reference
-from samewise.compare.judge import Answer, Verdict, judge
+from samewise.compare.judge import Completion, Verdict, judge
 from samewise.compare.results import Case, Divergence, Likely
 from samewise.errors import InputError, LoadError, first_line
-from samewise.frontend import Planner, Profile
+from samewise.frontend.input_processor import InputProcessor
+from samewise.frontend.model_spec import ModelSpec
 from samewise.settings.explanation import Explanation
+from samewise.settings.layers import values_of
 from samewise.settings.options import read_options
 
 CANDIDATES = 3
@@ -48,24 +50,24 @@ class Baseline:
         self, model: str, prompts: Sequence[str], options: Mapping[str, Any], settings: Mapping[str, Any]
     ) -> None:
         self.name, self.settings, self.notes = model, dict(settings), []
-        self.options, _ = read_options(options)
-        self.profile = Profile(model, self.options)
-        planner = Planner(self.profile)
-        inherited = planner.explain(None, None, settings, "text").settings
-        sampling = inherited["do_sample"]
-        if sampling.value and sampling.source == "request":
+        self.options = read_options(options)
+        self.spec = ModelSpec(model, self.options)
+        processor = InputProcessor(self.spec)
+        params = processor.resolve(None, settings, "text")
+        sampling_source = params.settings["do_sample"].source
+        if params.do_sample and sampling_source == "request":
             raise InputError(
                 "compare cannot judge samples, since transformers draws with another generator. "
                 "Leave out the sampling settings."
             )
-        if sampling.value:
-            self.settings |= {"do_sample": False} | ({} if inherited["num_beams"].value > 1 else {"n": 1})
+        if params.do_sample:
+            self.settings |= {"do_sample": False} | ({} if params.num_beams > 1 else {"n": 1})
             self.notes.append(
-                f"Sampling ({sampling.source}) is off for the comparison, since the two sides draw differently."
+                f"Sampling ({sampling_source}) is off for the comparison, since the two sides draw differently."
             )
         self.questions = []
-        for prompt, job in zip(prompts, planner.completions(prompts, None, self.settings), strict=True):
-            request, explanation = job.request, planner.explain(prompt, None, self.settings, "text")
+        for prompt, request in zip(prompts, processor.process(prompts, None, self.settings), strict=True):
+            explanation = processor.explain(prompt, None, self.settings, "text")
             lost = [
                 entry
                 for entry in explanation.request_for("transformers").inexpressible
@@ -75,21 +77,18 @@ class Baseline:
                 raise InputError(
                     f"transformers cannot run this request, so there is nothing to compare with: {lost[0]}"
                 )
-            is_truncated = request["truncate_prompt_tokens"] is not None
+            ids, is_truncated = (
+                request.source_ids or request.prompt_ids,
+                request.params.truncate_prompt_tokens is not None,
+            )
             self.questions.append(
-                Question(
-                    prompt,
-                    job.text or prompt,
-                    request.source or request.prompt,
-                    request.prompt,
-                    is_truncated,
-                    explanation,
-                )
+                Question(prompt, request.text or prompt, ids, request.prompt_ids, is_truncated, explanation)
             )
 
     @cached_property
     def tokenizer(self) -> Any:
-        return load_tokenizer(*self.profile.tokenizer_source)
+        files = self.spec.checkpoint.tokenizer_files
+        return load_tokenizer(files.location, files.revision)
 
     @cached_property
     def model(self) -> Any:
@@ -100,10 +99,8 @@ class Baseline:
         return self.run(self.model)
 
     def load(self, dtype: str) -> Any:
-        files, device = (
-            self.profile.files,
-            devices.open_device(self.options["device"] or "cpu", self.options["threads"]),
-        )
+        files = self.spec.checkpoint.files
+        device = torch_support.open_device(self.options.device or "cpu", self.options.threads)
         return load_model(files.location, files.revision, dtype, device)
 
     def run(self, model: Any) -> list[reference.Run]:
@@ -127,7 +124,7 @@ class Baseline:
         history = question.history + output
         inputs = (
             {"input_ids": question.token_ids, "decoder_input_ids": history}
-            if self.profile.shape.has_encoder
+            if self.spec.dims.has_encoder
             else {"input_ids": history}
         )
         with torch.no_grad():
@@ -135,13 +132,13 @@ class Baseline:
                 **{name: torch.tensor([ids], device=model.device) for name, ids in inputs.items()}, use_cache=False
             ).logits[0, -1]
 
-    def texts(self, outputs: Sequence[Answer]) -> list[str]:
+    def texts(self, outputs: Sequence[Completion]) -> list[str]:
         return [self.tokenizer.decode(output.token_ids, skip_special_tokens=True) for output in outputs]
 
     def case(self, index: int) -> Case:
         return Case(self.questions[index].prompt, self.texts(self.runs[index].outputs))
 
-    def settle(self, case: Case, index: int, outputs: Sequence[Answer]) -> None:
+    def settle(self, case: Case, index: int, outputs: Sequence[Completion]) -> None:
         """Judges the outputs. The caller adds its own side's likeliest tokens to a divergence."""
         question, run = self.questions[index], self.runs[index]
         if question.token_ids != self._their_ids(question):
@@ -167,19 +164,17 @@ class Baseline:
             ours_text, their_text, [], list(map(Likely, map(self.spell, tokens.tolist()), values.tolist()))
         )
 
-    def reads_as(self, question: Question, output: Answer, text: str) -> bool:
+    def reads_as(self, question: Question, output: Completion, text: str) -> bool:
         """Whether transformers decodes the output to this text, give or take a stop and a stripped first space."""
-        settings, ids = question.explanation.settings, output.token_ids
-        forms = [ids, ids[:-1]] if ids and ids[-1] in (settings["stop_token_ids"].value or ()) else [ids]
-        wholes = [
-            self.tokenizer.decode(form, skip_special_tokens=settings["skip_special_tokens"].value) for form in forms
-        ]
-        stops = [stop for stop in settings["stop"].value or () if stop in wholes[0]]
+        settings, ids = values_of(question.explanation.settings), output.token_ids
+        forms = [ids, ids[:-1]] if ids and ids[-1] in (settings.stop_token_ids or ()) else [ids]
+        wholes = [self.tokenizer.decode(form, skip_special_tokens=settings.skip_special_tokens) for form in forms]
+        stops = [stop for stop in settings.stop or () if stop in wholes[0]]
         readings = [wholes[0][: wholes[0].find(stop) + kept] for stop in stops for kept in (0, len(stop))] or wholes
-        return any(text in (reading, " " * self.profile.tokenizer.strips_first_space + reading) for reading in readings)
+        return any(text in (reading, " " * self.spec.tokenizer.strips_first_space + reading) for reading in readings)
 
     def spell(self, token: int) -> str:
-        return self.profile.tokenizer.token_text(token)
+        return self.spec.tokenizer.token_text(token)
 
     def _their_ids(self, question: Question) -> list[int]:
         return (

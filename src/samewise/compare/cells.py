@@ -2,21 +2,22 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+from samewise._native import SamplerParams
+from samewise.backends.registry import load_runner
+from samewise.backends.runner import plan_for_one
 from samewise.backends.transformers.runner import TransformersRunner
 from samewise.compare import layers
 from samewise.compare.baseline import CANDIDATES, Baseline, Question, speed
 from samewise.compare.judge import judge
 from samewise.compare.results import Case, Cell, Likely
 from samewise.compare.tracing import Trace, TracedModel, hooked
-from samewise.engine import pages_for
 from samewise.errors import GenerationError, LoadError
-from samewise.frontend import Profile
-from samewise.frontend.runners import open_runner
+from samewise.frontend.model_spec import ModelSpec
 from samewise.llm import LLM
 from samewise.outputs import ranked
-from samewise.plan import Pick, Rules, Source, Span, StepPlan
 
 _TRACED_TOKENS = 32  # Of an output that matches.
 
@@ -29,12 +30,12 @@ def compare_backends(
         native = baseline.model if is_wide else baseline.load(dtype)
         native_runs = baseline.runs if is_wide else baseline.run(native)
         for backend in backends:
-            options = {**baseline.options, "backend": backend, "dtype": dtype}
             # `device` names where PyTorch runs.
-            options["device"] = None if backend == "cpu" else options["device"] or "cpu"
+            device = None if backend == "cpu" else baseline.options.device or "cpu"
+            options = replace(baseline.options, backend=backend, dtype=dtype, device=device)
             cell = Cell(
                 baseline.name,
-                baseline.profile.backend.name if backend == "auto" else backend,
+                baseline.spec.backend.name if backend == "auto" else backend,
                 dtype,
                 notes=[*baseline.notes],
             )
@@ -45,10 +46,10 @@ def compare_backends(
                 case.native_is_finite = not any(scores.isnan().any() for scores in run.scores)
                 cell.cases.append(case)
             try:
-                with LLM(baseline.name, **options) as llm:
+                with LLM(baseline.name, **vars(options)) as llm:
                     _answer(llm, baseline, cell)
                 if traces:
-                    _trace(baseline, cell, Profile(baseline.name, options), options, None if is_wide else native)
+                    _trace(baseline, cell, ModelSpec(baseline.name, options), None if is_wide else native)
             except LoadError as error:
                 cell.error = str(error)
             yield cell
@@ -83,7 +84,7 @@ def _add_likeliest(llm: LLM, baseline: Baseline, case: Case) -> None:
         case.divergence.likeliest.extend(Likely(baseline.spell(token), entries[token].logprob) for token in likeliest)
 
 
-def _trace(baseline: Baseline, cell: Cell, profile: Profile, options: dict[str, Any], native: Any) -> None:
+def _trace(baseline: Baseline, cell: Cell, spec: ModelSpec, native: Any) -> None:
     """Feeds every side the reference's own tokens, on the first prompt that any side gets wrong."""
     wrong = (
         i
@@ -102,25 +103,23 @@ def _trace(baseline: Baseline, cell: Cell, profile: Profile, options: dict[str, 
 
     expected, dtype = trace_of(baseline.model), "float32" if cell.dtype in (None, "auto") else str(cell.dtype)
     cell.traced_prompt = question.prompt
-    cell.traces.append(layers.inspect(cell.engine, _our_trace(profile, options, question, output), expected, dtype))
+    cell.traces.append(layers.inspect(cell.engine, _our_trace(spec, question, output), expected, dtype))
     if native is not None:
         cell.traces.append(layers.inspect("native PyTorch", trace_of(native), expected, dtype))
 
 
-def _our_trace(profile: Profile, options: dict[str, Any], question: Question, output: list[int]) -> Trace:
+def _our_trace(spec: ModelSpec, question: Question, output: list[int]) -> Trace:
     trace, history = Trace(), question.history + output
-    runner = open_runner(profile, options, lambda model: TracedModel(model, trace))
-    trace.clear()
-    own = pages_for(len(history))
-    source_pages = list(range(own, own + pages_for(len(question.token_ids))))
-    source = Source(question.token_ids, source_pages, 0) if profile.shape.has_encoder else None
-    picks = [Pick(position, Rules(), []) for position in range(len(question.history) - 1, len(history))]
-    plan = StepPlan(
-        sources=[source] if source else [], spans=[Span(history, 0, list(range(own)), source, 1)], picks=picks
+    runner = load_runner(
+        spec.backend, spec.checkpoint, spec.family and TracedModel(spec.family, trace), spec.dims, spec.options
     )
+    trace.clear()
+    plan = plan_for_one(history, question.token_ids if spec.dims.has_encoder else None)
+    for row in range(len(question.history) - 1, len(history)):
+        plan.samples.add(row, SamplerParams(), [])
     if isinstance(runner, TransformersRunner):
         with hooked(runner.model, trace):
-            runner.step(plan)
+            runner.execute(plan)
     else:
-        runner.step(plan)
+        runner.execute(plan)
     return trace

@@ -10,7 +10,7 @@ NEAR_TIE = 1e-3
 SCORE_TOLERANCE = 1e-4
 
 
-class Answer(Protocol):
+class Completion(Protocol):
     @property
     def token_ids(self) -> list[int]: ...
     @property
@@ -19,7 +19,7 @@ class Answer(Protocol):
 
 class Reference(Protocol):
     @property
-    def outputs(self) -> Sequence[Answer]: ...
+    def outputs(self) -> Sequence[Completion]: ...
 
     def margin(self, token_ids: list[int], position: int) -> float:
         """How narrowly the reference decided against this sequence, which first differs at `position`."""
@@ -43,7 +43,7 @@ def scores_agree(ours: float, theirs: float) -> bool:
     return ours == theirs or abs(ours - theirs) <= SCORE_TOLERANCE * max(1, min(abs(ours), abs(theirs)))
 
 
-def judge(reference: Reference, outputs: Sequence[Answer]) -> Verdict:
+def judge(reference: Reference, outputs: Sequence[Completion]) -> Verdict:
     if len(outputs) != len(reference.outputs):
         return Verdict("different", min(len(outputs), len(reference.outputs)), 0)
     for sequence, (ours, theirs) in enumerate(zip(outputs, reference.outputs, strict=True)):

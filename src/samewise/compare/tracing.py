@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from samewise.ops import Dense, Model, Ops, Shape, T
+from samewise.models.ops import LinearSpec, Model, Ops, T
 
 
 class Point(NamedTuple):
@@ -29,10 +29,7 @@ class TracedModel:
 
     def __init__(self, model: Model, trace: Trace) -> None:
         self._model, self._trace = model, trace
-
-    @property
-    def shape(self) -> Shape:
-        return self._model.shape
+        self.dims, self.tensor_prefix = model.dims, model.tensor_prefix
 
     def encode(self, ops: Ops[T]) -> None:
         self._model.encode(self._traced(ops))
@@ -67,11 +64,11 @@ class _TracingOps:
         self._observe(name, x, y)
         return y
 
-    def linear(self, x: Any, layer: Dense, *, times: Dense | None = None, **fused: Any) -> Any:
-        self.project(x, layer, *([times] if times else []))
-        return self._ops.linear(x, layer, times=times, **fused)
+    def linear(self, x: Any, layer: LinearSpec, *, up: LinearSpec | None = None, **fused: Any) -> Any:
+        self.project(x, layer, *([up] if up else []))
+        return self._ops.linear(x, layer, up=up, **fused)
 
-    def project(self, x: Any, *layers: Dense) -> Sequence[Any]:
+    def project(self, x: Any, *layers: LinearSpec) -> Sequence[Any]:
         outputs = self._ops.project(x, *layers)
         for layer, y in zip(layers, outputs, strict=True):
             # transformers adds such a bias outside the module.

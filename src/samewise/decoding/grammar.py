@@ -7,7 +7,7 @@ from typing import Any, Self
 import llguidance
 
 from samewise.errors import InputError, brief, first_line
-from samewise.text import Tokenizer
+from samewise.tokenization import Tokenizer
 
 # Forcing would allow only one of the ways to spell a fixed text, and T5 spells a word differently at its start.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
@@ -18,11 +18,11 @@ _JSON_STYLE: Any = {"whitespace_pattern": r"[ \n]{1,2}", "whitespace_flexible": 
 class Grammar:
     """Where one sequence stands in a grammar."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, vocabulary: "Vocabulary") -> None:
-        self._matcher, self._vocabulary = matcher, vocabulary
+    def __init__(self, matcher: llguidance.LLMatcher, compiler: "GrammarCompiler") -> None:
+        self._matcher, self._compiler = matcher, compiler
 
     def fork(self) -> Self:
-        return type(self)(self._matcher.deep_copy(), self._vocabulary)
+        return type(self)(self._matcher.deep_copy(), self._compiler)
 
     def mask(self) -> bytes:
         mask = self._matcher.compute_bitmask()
@@ -36,13 +36,13 @@ class Grammar:
         allowed = int.from_bytes(self.mask(), "little")
         if self._matcher.is_error():
             return f"the grammar failed ({first_line(self._matcher.get_error())}). Simplify it."
-        size, missing = self._vocabulary.size, self._vocabulary.missing_bytes
+        size, missing = self._compiler.size, self._compiler.missing_bytes
         if allowed & ((1 << size) - 1):
             return None
         needed = self._matcher.compute_ff_bytes() or bytes(
             byte for i, byte in enumerate(missing) if allowed >> (size + i) & 1
         )
-        return self._vocabulary.lack_of(needed.decode(errors="ignore")[:1] or needed)
+        return self._compiler.lack_of(needed.decode(errors="ignore")[:1] or needed)
 
 
 _NO_SUCH_TOKEN = "which this model's vocabulary cannot spell. Use another grammar or model."
@@ -60,8 +60,8 @@ class _Spellings:
         return []  # Only forcing asks for the tokens of a text.
 
 
-class Vocabulary:
-    """A model's tokens as bytes, for one set of EOS ids."""
+class GrammarCompiler:
+    """Holds a model's tokens as bytes, for one set of EOS ids."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos: tuple[int, ...]) -> None:
         self.size = size

@@ -1,20 +1,21 @@
-from collections.abc import Mapping
+"""One prompt with its settings, checked and ready to run."""
+
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from samewise.plan import LogprobsMode, Rules
-from samewise.settings import Setting
+from samewise._native import LogprobsMode, SamplerParams
 from samewise.settings.fields import FILTERS
-from samewise.settings.resolve import wants_logprobs
-from samewise.text import TextStream, Tokenizer, Transcript
+from samewise.settings.resolve import ResolvedParams
+from samewise.tokenization import Detokenizer, StopChecker, Tokenizer
 
 if TYPE_CHECKING:
     from samewise.decoding.grammar import Grammar
 
 # Below this, dividing could overflow, and the draw is the arg-max already.
 _LOWEST_TEMPERATURE = 1e-10
-_SAME_IN_RULES = (
+# The sampler takes these as they are, under the same names.
+_PASSED_ON = (
     *("encoder_repetition_penalty", "repetition_penalty", "presence_penalty", "frequency_penalty"),
     *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_tokens", "max_tokens", "renormalize_logits"),
     *("suppress_tokens", "begin_suppress_tokens", "allowed_token_ids"),
@@ -23,80 +24,75 @@ _SAME_IN_RULES = (
 
 @dataclass(frozen=True)
 class Request:
-    """One prompt and its settings, checked and settled."""
-
-    tokenizer: Tokenizer
-    vocabulary: int
-    source: list[int] | None
+    id: str
+    text: str | None
+    """The prompt, unless it came as ids."""
+    source_ids: list[int] | None
     """An encoder's input."""
-    prompt: list[int]
+    prompt_ids: list[int]
     """What the output continues: the prompt, or an encoder-decoder's start token and decoder prompt."""
-    settings: Mapping[str, Setting]
-    rows: int = 1
-    continues_text: bool = False
-    grammar: "Grammar | None" = None
-    scores_from: int = 1
+    params: ResolvedParams
+    """With the lengths fitted to this prompt, and all the notices so far."""
+    tokenizer: Tokenizer
+    vocab_size: int
+    continues_text: bool
+    """Whether the output goes on from a plain text, and so keeps its first space."""
+    grammar: "Grammar | None"
+    prompt_logprobs_start: int
     """The first position that gets prompt logprobs."""
 
-    def __getitem__(self, name: str) -> Any:
-        return self.settings[name].value
+    @property
+    def max_tokens(self) -> int:
+        assert self.params.max_tokens is not None  # `fit_lengths` has made a number of it.
+        return self.params.max_tokens
 
     @cached_property
-    def eos_tokens(self) -> frozenset[int]:
-        return frozenset(() if self["ignore_eos"] else self["eos_token_id"] or ())
+    def all_stop_token_ids(self) -> frozenset[int]:
+        return frozenset([*self.params.eos_tokens, *(self.params.stop_token_ids or ())])
 
-    @cached_property
-    def ending_tokens(self) -> frozenset[int]:
-        return self.eos_tokens.union(self["stop_token_ids"] or ())
-
-    @cached_property
-    def measures(self) -> bool:
-        return wants_logprobs(self.settings)
-
-    def transcript(self) -> Transcript:
-        stream = TextStream(
+    def new_stop_checker(self) -> StopChecker:
+        params = self.params
+        detokenizer = Detokenizer(
             self.tokenizer,
-            skip_special_tokens=self["skip_special_tokens"],
+            skip_special_tokens=params.skip_special_tokens,
             continues_text=self.continues_text,
-            # It could rewrite the text into one that the grammar forbids.
-            cleans_up=self.grammar is None,
+            cleans_up=self.grammar is None,  # It could rewrite the text into one that the grammar forbids.
         )
-        return Transcript(
-            self.tokenizer, stream, self["stop"] or (), self.prompt, keeps_stop=self["include_stop_str_in_output"]
+        return StopChecker(
+            detokenizer, params.stop or (), self.prompt_ids, keeps_stop=params.include_stop_str_in_output
         )
 
-    def rules(self, **search: object) -> Rules:
-        sampling = {}
-        if self["do_sample"]:
-            sampling = {name: self[name] for name in FILTERS}
-            sampling |= {
-                "do_sample": True,
-                "seed": self["seed"] % (1 << 64),
-                "top_k": min(self["top_k"], self.vocabulary),
-            }
+    def sampler_params(self, **search: object) -> SamplerParams:
+        """For new tokens. `search` has the members that only beam search sets."""
+        params = self.params
+        members = {name: value for name in _PASSED_ON if (value := getattr(params, name)) is not None}
+        if params.do_sample:
+            assert params.seed is not None  # `with_seed` has drawn one.
+            members |= {name: getattr(params, name) for name in FILTERS}
+            members |= {"do_sample": True, "seed": params.seed % (1 << 64), "top_k": min(params.top_k, self.vocab_size)}
         # transformers drops a bad word that is just an EOS.
-        bad_words = [word for word in self["bad_words_ids"] or () if len(word) > 1 or word[0] not in self.eos_tokens]
-        return Rules(
-            prompt=self.prompt,
-            source=self.prompt if self.source is None else self.source,
-            logit_bias=list((self["logit_bias"] or {}).items()),
-            bad_words_ids=[*bad_words, *self.tokenizer.word_ids(self["bad_words"] or ())],
-            ending_tokens=sorted(self.ending_tokens),
-            forced_bos=[] if self["forced_bos_token_id"] is None else [self["forced_bos_token_id"]],
-            forced_eos=self["forced_eos_token_id"] or [],
-            measures=self.measures,
-            **{name: self[name] for name in _SAME_IN_RULES if self[name] is not None},
-            **self._measuring("logprobs"),
-            **sampling,
+        bad_words = [word for word in params.bad_words_ids or () if len(word) > 1 or word[0] not in params.eos_tokens]
+        return SamplerParams(
+            prompt=self.prompt_ids,
+            source=self.prompt_ids if self.source_ids is None else self.source_ids,
+            logit_bias=list((params.logit_bias or {}).items()),
+            bad_words_ids=[*bad_words, *self.tokenizer.word_ids(params.bad_words or ())],
+            all_stop_token_ids=sorted(self.all_stop_token_ids),
+            forced_bos=[] if params.forced_bos_token_id is None else [params.forced_bos_token_id],
+            forced_eos=params.forced_eos_token_id or [],
+            computes_logprobs=params.computes_logprobs,
+            **self._logprob_members(params.logprobs),
+            **members,
             **search,
         )
 
-    def prompt_rules(self) -> Rules:
-        return Rules(**self._measuring("prompt_logprobs"))
+    def prompt_sampler_params(self) -> SamplerParams:
+        """For scoring the prompt, to which no rule applies."""
+        return SamplerParams(**self._logprob_members(self.params.prompt_logprobs))
 
-    def _measuring(self, count: str) -> dict[str, object]:
+    def _logprob_members(self, count: int | None) -> dict[str, object]:
         return {
-            "logprobs": {None: -1, -1: self.vocabulary}.get(self[count], self[count]),
-            "logprobs_mode": LogprobsMode[self["logprobs_mode"]],
-            "temperature": max(self["temperature"], _LOWEST_TEMPERATURE) if self["do_sample"] else 1.0,
+            "logprobs": -1 if count is None else self.vocab_size if count == -1 else count,
+            "logprobs_mode": LogprobsMode[self.params.logprobs_mode],
+            "temperature": max(self.params.temperature, _LOWEST_TEMPERATURE) if self.params.do_sample else 1.0,
         }

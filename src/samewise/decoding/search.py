@@ -1,94 +1,104 @@
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+"""What sampling and beam search share: they ask the sampler for tokens, and grow their sequences from its results."""
 
-from samewise.decoding.hypothesis import Hypothesis, Logprobs, logprobs_of
+from abc import ABC, abstractmethod
+
+from samewise._native import SampleFailure, SampleResult, SamplerParams
+from samewise.backends.runner import SampleRequests
 from samewise.decoding.request import Request
-from samewise.errors import GenerationError
+from samewise.decoding.sequence import Logprobs, OutputCursor, Sequence, logprobs_of
+from samewise.errors import GenerationError, Notice
 from samewise.outputs import CompletionOutput
-from samewise.plan import Choice, Failure, Pick
 
 
 class Search(ABC):
-    """One request's progress. It starts with one live row, and all its rows have the same length.
+    """One request's progress. Nothing here depends on the KV cache, so a preemption loses nothing."""
 
-    Nothing here depends on the cache, so a preemption loses nothing.
-    """
-
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.live = [Hypothesis(request)]
-        self.notices: list[str] = []
+    def __init__(self, request: Request, sampler_params: SamplerParams) -> None:
+        self.request, self._sampler_params = request, sampler_params
+        self.sequences = [Sequence(request)]
+        """The unfinished ones, all of one length. There is one until the prefill ends, and none once it is over."""
+        self.notices: list[Notice] = []
+        self._cursors = [OutputCursor(request, index) for index in range(request.params.n)]
         self.prompt_logprobs: list[Logprobs | None] | None = None
-        if request["prompt_logprobs"] is not None:
-            self.prompt_logprobs, self._prompt_rules = [None] * request.scores_from, request.prompt_rules()
+        if request.params.prompt_logprobs is not None:
+            self.prompt_logprobs = [None] * request.prompt_logprobs_start
+            self._prompt_sampler_params = request.prompt_sampler_params()
 
     @property
-    def first_wanted(self) -> int:
-        """The first position whose logits are still needed. What comes before may come from a cache."""
-        last = len(self.request.prompt) + len(self.live[0].tokens) - 1
-        is_scoring = self.prompt_logprobs is not None and len(self.prompt_logprobs) < len(self.request.prompt)
-        return len(self.prompt_logprobs or ()) - 1 if is_scoring else last
+    def length(self) -> int:
+        """Of each sequence, with the prompt."""
+        return len(self.request.prompt_ids) + len(self.sequences[0].token_ids)
 
-    def prompt_picks(self, start: int, end: int, offset: int) -> list[Pick]:
-        """To score the prompt from the positions `start` to `end`, which begin at `offset` in the step."""
+    def tokens(self, index: int, start: int, end: int) -> list[int]:
+        """A slice of the prompt followed by that sequence."""
+        prompt, output = self.request.prompt_ids, self.sequences[index].token_ids
+        if start >= len(prompt):
+            return output[start - len(prompt) : end - len(prompt)]
+        return prompt[start:end] + output[: max(end - len(prompt), 0)]
+
+    @property
+    def first_needed_logits(self) -> int:
+        """The first position that must run through the model. What comes before may come from the prefix cache."""
+        if self.prompt_logprobs is not None and len(self.prompt_logprobs) < len(self.request.prompt_ids):
+            return len(self.prompt_logprobs) - 1
+        return self.length - 1
+
+    def request_prompt_logprobs(self, samples: SampleRequests, start: int, end: int, row: int) -> int:
+        """For the positions from `start` to `end`, whose logits begin at `row`. Returns how many it adds."""
         assert self.prompt_logprobs is not None
-        prompt = self.request.prompt
+        prompt = self.request.prompt_ids
         positions = range(max(start, len(self.prompt_logprobs) - 1), min(end, len(prompt) - 1))
-        return [Pick(offset + i - start, self._prompt_rules, [], target=prompt[i + 1]) for i in positions]
+        for position in positions:
+            samples.add(row + position - start, self._prompt_sampler_params, [], target=prompt[position + 1])
+        return len(positions)
 
-    def take_prompt_choices(self, choices: Sequence[Choice]) -> None:
+    def add_prompt_logprobs(self, results: list[SampleResult]) -> None:
         assert self.prompt_logprobs is not None
-        tokenizer = self.request.tokenizer if self.request["detokenize"] else None
-        for choice in choices:
-            if choice.failure is not Failure.none:
-                raise self.failure(choice, self.live[0])
-            self.prompt_logprobs.append(logprobs_of(choice.chosen[0], choice, tokenizer))
-
-    def failure(self, choice: Choice, hypothesis: Hypothesis) -> GenerationError:
-        where = f"After {len(hypothesis.tokens)} new tokens"
-        if choice.failure is Failure.not_finite:
-            return GenerationError(
-                f"{where} the model's logits are not finite. "
-                "Try dtype float32; `samewise compare --trace` finds the layer."
-            )
-        reason = (
-            hypothesis.dead_end() or "the settings mask every token. Loosen the bans, the minimum or the constraint."
-        )
-        return GenerationError(f"{where} {reason}")
+        for result in results:
+            if result.failure is not SampleFailure.none:
+                raise self._error_for(result, self.sequences[0])
+            self.prompt_logprobs.append(logprobs_of(self.request, result.candidates[0], result))
 
     @abstractmethod
-    def picks(self, row: int, position: int) -> list[Pick]:
-        """For the row's next token. Its last token is at `position` in the step."""
+    def request_next_token(self, samples: SampleRequests, index: int, row: int) -> None:
+        """For that sequence, whose last token's logits are in `row`."""
 
-    def draft(self, most: int, position: int) -> tuple[list[int], list[Pick]]:
-        """Guesses at the only row's next tokens, to run from `position` in the step, and a pick after each."""
-        return [], []
+    def max_draft_tokens(self) -> int:
+        """How many it could verify in the next step."""
+        return 0
 
-    def has_chosen(self, guess: int) -> bool:
-        """Whether the last token is this guess. If so, the choice that follows the guess may advance the search."""
-        return False
-
-    @abstractmethod
-    def advance(self, choices: Sequence[Choice]) -> list[int] | None:
-        """Takes the choices for all rows' picks. Returns each live row's parent, or None if the rows stay as they are.
-
-        The search is over when no row is live.
-        """
+    def request_after_draft(self, samples: SampleRequests, draft: list[int], row: int) -> None:
+        """For the token after each draft token of the only sequence, as if those so far had been accepted."""
+        for count in range(1, len(draft) + 1):
+            samples.add(row + count, self._sampler_params, self.sequences[0].token_ids + draft[:count])
 
     @abstractmethod
-    def drain(self) -> list[CompletionOutput]:
-        """What has been settled since the last call."""
+    def advance(self, results: list[SampleResult]) -> list[int] | None:
+        """Adds a token to every sequence. Returns the old index of each one's parent, or None if that is its own."""
 
-    def note_ending(self, hypothesis: Hypothesis) -> None:
-        request, notice = self.request, None
-        if isinstance(hypothesis.stop_reason, str) and len(hypothesis.tokens) <= request["min_tokens"]:
-            notice = (
+    @abstractmethod
+    def take_deltas(self) -> list[CompletionOutput]:
+        """What no later token can change, and has not been taken yet."""
+
+    def _error_for(self, result: SampleResult, sequence: Sequence) -> GenerationError:
+        if result.failure is SampleFailure.not_finite:
+            reason = "the model's logits are not finite. Try dtype float32; `samewise compare --trace` finds the layer."
+        else:
+            all_masked = "the settings mask every token. Loosen the bans, the minimum or the constraint."
+            reason = (sequence.grammar and sequence.grammar.dead_end()) or all_masked
+        return GenerationError(f"After {len(sequence.token_ids)} new tokens {reason}")
+
+    def _note_early_end(self, sequence: Sequence) -> None:
+        if isinstance(sequence.stop_reason, str) and len(sequence.token_ids) <= self.request.params.min_tokens:
+            text = (
                 "A stop string ended the text before min_tokens: "
                 "as in transformers, a minimum masks only EOS and stop_token_ids."
             )
-        elif request.grammar and hypothesis.finish_reason == "length":
-            notice = "The length limit ended the text, so it may not match structured_outputs. Raise max_tokens."
-        elif request.grammar and hypothesis.stop_reason is not None:
-            notice = "A stop string or token ended the text, so it may not match structured_outputs."
-        if notice and notice not in self.notices:
-            self.notices.append(notice)
+        elif sequence.grammar and sequence.finish_reason == "length":
+            text = "The length limit ended the text, so it may not match structured_outputs. Raise max_tokens."
+        elif sequence.grammar and sequence.stop_reason is not None:
+            text = "A stop string or token ended the text, so it may not match structured_outputs."
+        else:
+            return
+        if text not in self.notices:
+            self.notices.append(Notice("incomplete", text))

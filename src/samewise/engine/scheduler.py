@@ -1,265 +1,199 @@
+"""Decides which tokens each step computes, and hands the results back to the groups."""
+
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
-from samewise.engine.cache import Cache, pages_for
-from samewise.engine.group import Group, Progress
-from samewise.engine.lifecycle import Lifecycle
+from samewise._native import PAGE_TOKENS, SampleResult
+from samewise.backends.runner import Runner, pages_for
+from samewise.decoding.speculation import NgramProposer, Proposer
+from samewise.engine.kv_cache import KVCacheManager
+from samewise.engine.policy import FcfsPolicy
+from samewise.engine.sequence_group import EngineOutput, SequenceGroup
 from samewise.errors import GenerationError, first_line
-from samewise.plan import PAGE_TOKENS, Choice, Pick, Runner, StepPlan
+from samewise.settings.options import EngineConfig
 
 _log = logging.getLogger("samewise")
 
 
-@dataclass(frozen=True)
-class Limits:
-    rows: int
-    step_tokens: int
-    """A step takes no more work once it has this many. A source, or a group's next tokens, is never split."""
-    reuses_prefixes: bool = True
-    speculates: bool = True
-
-
-@dataclass(frozen=True)
-class Pending:
-    """A change that runs after every group added before it, and before any added later."""
-
-    run: Callable[[], None]
-    is_cancelled: Callable[[], bool]
-
-
 @dataclass(slots=True)
-class _Turn:
-    """A group's part in a step: its picks start with those on the prompt, and end with one for each guess."""
+class ScheduledGroup:
+    """A group's part in one step."""
 
-    group: Group
-    prompt_picks: int
-    picks: int
-    advances: bool
-    draft: Sequence[int]
+    group: SequenceGroup
+    spans: list[tuple[int, int, int]]
+    """(index, start, end): the positions that run of the sequence with that index."""
+    gets_token: bool
+    """Whether every span reaches its sequence's end. If not, this is a chunk of a prefill."""
+    encodes_source: bool = False
+    draft: list[int] = field(default_factory=list)
+    # `build_plan` counts these. The group's results are the prompt's, the next tokens', and one for each draft token.
+    num_prompt_results: int = 0
+    num_results: int = 0
 
 
 class Scheduler:
-    """Continuous batching. The oldest groups are served first, and the youngest give way when pages run out."""
+    """Prefill and decode are one case: a step computes the tokens that a sequence has and its pages lack."""
 
-    def __init__(self, runner: Runner, limits: Limits) -> None:
-        self.runner, self._limits = runner, limits
-        self.cache = Cache(runner, limits.reuses_prefixes)
-        self.lifecycle = Lifecycle(runner, self.cache)
-        self.held: deque[Group | Pending] = deque()
-        """A change that waits for the groups before it to finish, and everything that came after it."""
-        self.waiting: deque[Group] = deque()
-        self.running: list[Group] = []
-        self.steps = self.preemptions = self.right_guesses = 0
-        self._budget = self._position = self._spare = 0
-        self._news: deque[tuple[Group, Progress]] = deque()
+    def __init__(self, runner: Runner, config: EngineConfig, policy: FcfsPolicy) -> None:
+        self._runner, self._config = runner, config
+        self.kv_cache = KVCacheManager(runner, caches_prefixes=config.enable_prefix_caching)
+        self._proposer: Proposer = NgramProposer()
+        self.policy = policy
+        self.running: list[SequenceGroup] = []
+        self.outputs: deque[tuple[SequenceGroup, EngineOutput]] = deque()
+        """For the listeners."""
+        self.num_preemptions = self.num_accepted_drafts = 0
+        self._token_budget = 0
 
     @property
-    def has_work(self) -> bool:
-        return bool(self.running or self.waiting or self.held or self.cache.plan.released or self._news)
+    def waiting(self) -> Collection[SequenceGroup]:
+        return self.policy.waiting
 
-    def add(self, groups: Sequence[Group]) -> None:
-        if self.held:
-            self.held += groups
-        elif refusal := self.lifecycle.refusal:
-            self._fail(list(groups), GenerationError(refusal))
-        else:
-            self.waiting += groups
+    def schedule(self) -> list[ScheduledGroup]:
+        """Running groups go first, and waiting ones are admitted with what is left of the token budget."""
+        self._token_budget = self._config.max_num_batched_tokens
+        draft_budget, has_preempted = self._draft_budget(), False
+        scheduled = []
+        ranked = deque(self.policy.rank(self.running))
+        while ranked and self._token_budget > 0:
+            if self.kv_cache.can_allocate(ranked[0], length := ranked[0].search.length):
+                scheduled.append(self._schedule_group(ranked.popleft(), length))
+            else:
+                self._preempt(ranked.pop())
+                has_preempted = True
 
-    def drop_cancelled(self) -> None:
-        entries, self.held = self.held, deque()
-        for entry in entries:
-            if isinstance(entry, Group):
-                self.add([entry])
-            elif not entry.is_cancelled():
-                self.held.append(entry)
+        if self.waiting and not has_preempted:
+            num_sequences = sum(group.request.params.num_sequences for group in self.running)
+            while self.waiting and self._token_budget > 0:
+                num_sequences += self.policy.peek().request.params.num_sequences
+                if self.running and not self._has_room(self.policy.peek(), num_sequences):  # Any group fits alone.
+                    break
+                scheduled.append(self._admit(self.policy.pop()))
 
-    def abort(self, groups: Collection[Group]) -> None:
+        # A draft is at most a page long, so it takes at most one new page.
+        if draft_budget > 0 and self.kv_cache.pool.available > len(self.running):
+            self._add_drafts([each for each in scheduled if each.gets_token], draft_budget)
+        return scheduled
+
+    def postprocess(self, scheduled: list[ScheduledGroup], results: list[SampleResult]) -> None:
+        end = 0
+        for each in scheduled:
+            start, end = end, end + each.num_results
+            try:
+                self._postprocess_group(each, results[start:end])
+            except Exception as cause:
+                self.fail([each.group], as_generation_error(cause))
+
+    def abort(self, groups: Collection[SequenceGroup]) -> None:
         """Groups that have finished are passed over."""
         aborted = set(groups)
-        self.waiting = deque(group for group in self.waiting if group not in aborted)
-        self.held = deque(entry for entry in self.held if entry not in aborted)
+        self.policy.remove(aborted)
         for group in aborted.intersection(self.running):
-            self._remove(group)
+            self._free(group)
 
-    def fail_all(self, error: GenerationError) -> None:
-        self._fail([*self.running, *self.waiting, *(entry for entry in self.held if isinstance(entry, Group))], error)
+    def fail(self, groups: list[SequenceGroup], error: GenerationError) -> None:
+        self.abort(groups)
+        self.outputs += [(group, EngineOutput([], True, error)) for group in groups]
 
-    def step(self) -> None:
-        if self.held and not (self.running or self.waiting or self.cache.plan.released):
-            self._make_change()
-        try:
-            turns = self._plan()
-            plan, self.cache.plan = self.cache.plan, StepPlan()
-            # Only now, so that the listeners' threads take the GIL while the runner has no need of it.
-            self._tell()
-            choices = self.runner.step(plan) if turns or plan.released else []
-        except Exception as cause:
-            self._recover(cause)
-            return
-        self.steps += bool(turns)
-        first = 0
-        for turn in turns:
-            self._advance(turn, choices[first : first + turn.picks])
-            first += turn.picks
-
-    def _make_change(self) -> None:
-        self._tell()
-        entries, self.held = self.held, deque()
-        while entries and not (self.waiting and isinstance(entries[0], Pending)):
-            if isinstance(entry := entries.popleft(), Group):
-                self.add([entry])
-            else:
-                entry.run()
-        self.held = entries
-
-    def _tell(self) -> None:
-        while self._news:
-            group, progress = self._news.popleft()
-            group.listener(progress)
-
-    def _plan(self) -> list[_Turn]:
-        self._budget, self._position = self._limits.step_tokens, 0
-        self._spare = self._count_spare_tokens()
-        turns: list[_Turn] = []
-        preemptions = self.preemptions
-        while len(turns) < len(self.running) and self._budget > 0:
-            group = self.running[len(turns)]
-            if self.cache.has_room(group, length := group.length):
-                turns.append(self._schedule(group, length))
-            else:
-                self._preempt_youngest()
-        rows = sum(group.search.request.rows for group in self.running) if self.waiting else 0
-        while (
-            self.waiting and self._budget > 0 and preemptions == self.preemptions and self._fits(self.waiting[0], rows)
-        ):
-            group = self.waiting.popleft()
-            self.running.append(group)
-            rows += group.search.request.rows
-            turns.append(self._admit(group))
-        return turns
-
-    def _count_spare_tokens(self) -> int:
-        """How many guesses the step can carry for next to nothing."""
-        if self.waiting or len(self.running) >= (spare := self.runner.free_tokens) or not self._limits.speculates:
-            return 0
-        for group in self.running:
-            spare -= len(group.rows)
-        return min(spare, PAGE_TOKENS, self._budget - 1)
-
-    def _fits(self, group: Group, rows: int) -> bool:
-        """With a page to spare for each row, so that it is not preempted at once. Any group fits alone."""
-        request = group.search.request
-        pages = pages_for(len(request.source or ())) + len(group.search.live) * pages_for(group.length)
-        rows += request.rows
-        return not self.running or (rows <= self._limits.rows and pages + rows <= self.cache.pool.available)
-
-    def _admit(self, group: Group) -> _Turn:
-        encoded = self.cache.open(group)
-        self._budget = max(self._budget - encoded, 1)
-        self.cache.take_prefix(group, 0)
-        if group.cached_tokens is None:
-            group.weights_version = self.lifecycle.version
-            group.metrics.first_scheduled_time = time.monotonic()
-            group.cached_tokens = len(group.source.tokens) - encoded if group.source else group.rows[0].computed
-        return self._schedule(group, group.length)
-
-    def _schedule(self, group: Group, length: int) -> _Turn:
-        """Rows catch up in chunks, and take their last tokens in one step, since the search needs all their choices."""
-        search, rows, cache, behind = group.search, group.rows, self.cache, 0
-        for row in rows:
-            behind += length - row.computed
-        advances = behind <= self._budget or behind <= len(rows) or not self.runner.paged
-        picks: list[Pick] = []
-        prompt_picks = 0
-        for index, row in enumerate(rows):
-            if not row.computed:
-                cache.take_prefix(group, index)
-            start = row.computed
-            end = length if advances else min(length - 1, start + self._budget)
-            if end == start:
-                continue
-            cache.extend(group, index, end)
-            if search.prompt_logprobs is not None:
-                scoring = search.prompt_picks(start, end, self._position)
-                picks += scoring
-                prompt_picks += len(scoring)
-            self._position += end - start
-            self._budget -= end - start
-            if advances:
-                picks += search.picks(index, self._position - 1)
-        draft: Sequence[int] = ()
-        if advances and self._spare > 0 and cache.pool.available > len(self.running):
-            draft, checks = search.draft(self._spare, self._position)
-            picks += checks
-            if draft:
-                cache.try_out(group, draft)
-            self._position += len(draft)
-            self._spare -= len(draft)
-        cache.plan.picks += picks
-        return _Turn(group, prompt_picks, len(picks), advances, draft)
-
-    def _advance(self, turn: _Turn, choices: Sequence[Choice]) -> None:
-        group, search, guessed = turn.group, turn.group.search, len(choices) - len(turn.draft)
-        try:
-            if turn.prompt_picks:
-                search.take_prompt_choices(choices[: turn.prompt_picks])
-            if turn.advances:
-                self._take(group, choices[turn.prompt_picks : guessed])
-            if not turn.draft:
-                return
-            for guess, choice in zip(turn.draft, choices[guessed:], strict=True):
-                if not (search.live and search.has_chosen(guess)):
-                    break
-                self.right_guesses += 1
-                self.cache.accept(group)
-                self._take(group, [choice])
-            self.cache.drop_guesses(group)
-        except Exception as cause:
-            self._report(group, Progress([], True, _as_generation_error(cause)))
-
-    def _take(self, group: Group, choices: Sequence[Choice]) -> None:
-        """One token for each row."""
+    def _has_room(self, group: SequenceGroup, num_sequences: int) -> bool:
+        """With a page to spare for each sequence that would then run, so that it is not preempted at once."""
         search = group.search
-        group.metrics.token_times.append(time.monotonic())
-        if (parents := search.advance(choices)) is not None:
-            self.cache.branch(group, parents)
-        if group.streams or not search.live:
-            self._report(group, Progress(search.drain(), not search.live))
+        pages = pages_for(len(group.request.source_ids or ())) + len(search.sequences) * pages_for(search.length)
+        return num_sequences <= self._config.max_num_seqs and pages + num_sequences <= self.kv_cache.pool.available
 
-    def _report(self, group: Group, progress: Progress) -> None:
-        if progress.finished:
-            self._remove(group)
-        if progress.pieces or progress.finished:
-            self._news.append((group, progress))
+    def _admit(self, group: SequenceGroup) -> ScheduledGroup:
+        self.running.append(group)
+        to_encode = self.kv_cache.admit(group)
+        self._token_budget = max(self._token_budget - to_encode, 1)  # A source is never split, and may run over.
+        self.kv_cache.reuse_prefix(group, 0)
+        if group.num_cached_tokens is None:
+            group.metrics.first_scheduled_time = time.monotonic()
+            source, table = group.source, group.page_tables[0]
+            group.num_cached_tokens = source.length - to_encode if source else table.num_computed
+        scheduled = self._schedule_group(group, group.search.length)
+        scheduled.encodes_source = to_encode > 0
+        return scheduled
 
-    def _preempt_youngest(self) -> None:
-        group = self.running[-1]
+    def _schedule_group(self, group: SequenceGroup, length: int) -> ScheduledGroup:
+        """A prefill runs in chunks. The sequences' last tokens share a step, since a search needs all their results."""
+        tables, uncomputed = group.page_tables, 0
+        for table in tables:
+            uncomputed += length - table.num_computed
+        gets_token = uncomputed <= self._token_budget or uncomputed <= len(tables) or not self._runner.paged
+        spans = []
+        for index, table in enumerate(tables):
+            if not table.num_computed:  # After a preemption, it may find what the sequences before it have filled.
+                self.kv_cache.reuse_prefix(group, index)
+            start = table.num_computed
+            end = length if gets_token else min(length - 1, start + self._token_budget)
+            if end > start:
+                self.kv_cache.allocate(group, index, end)
+                spans.append((index, start, end))
+                self._token_budget -= end - start
+        return ScheduledGroup(group, spans, gets_token)
+
+    def _preempt(self, group: SequenceGroup) -> None:
+        """It loses its pages and nothing else. Its tokens are prefilled again when it is next admitted."""
         if len(self.running) == 1:
             raise GenerationError("The request does not fit the cache. Raise kv_cache_memory_bytes.")
-        self._remove(group)
-        self.waiting.appendleft(group)
-        self.preemptions += 1
+        self._free(group)
+        self.policy.add_preempted(group)
+        self.num_preemptions += 1
 
-    def _remove(self, group: Group) -> None:
+    def _free(self, group: SequenceGroup) -> None:
         self.running.remove(group)
-        self.cache.close(group)
+        self.kv_cache.free(group)
 
-    def _recover(self, cause: Exception) -> None:
-        """A failed step leaves pages half written, so their groups fail and nothing is found again."""
-        self.cache.plan = StepPlan()
-        self.cache.forget()
-        self._fail([*(self.running or self.waiting)], _as_generation_error(cause))
+    def _draft_budget(self) -> int:
+        """How many more tokens the step can carry for next to nothing, as it waits for memory anyway."""
+        spare = self._runner.memory_bound_tokens
+        if len(self.running) >= spare or self.waiting or not self._config.enable_speculation:
+            return 0
+        for group in self.running:
+            spare -= len(group.page_tables)
+        return min(spare, PAGE_TOKENS, self._token_budget - 1)
 
-    def _fail(self, groups: list[Group], error: GenerationError) -> None:
-        self.abort(groups)
-        self._news += [(group, Progress([], True, error)) for group in groups]
-        self._tell()
+    def _add_drafts(self, scheduled: list[ScheduledGroup], budget: int) -> None:
+        drafts = self._proposer.propose([each.group.search for each in scheduled], budget)
+        for each, draft in zip(scheduled, drafts, strict=True):
+            if draft:
+                each.draft = draft
+                self.kv_cache.allocate_draft(each.group, len(draft))
+
+    def _postprocess_group(self, scheduled: ScheduledGroup, results: list[SampleResult]) -> None:
+        group, search, drafts_start = scheduled.group, scheduled.group.search, len(results) - len(scheduled.draft)
+        if scheduled.num_prompt_results:
+            search.add_prompt_logprobs(results[: scheduled.num_prompt_results])
+        if scheduled.gets_token:
+            self._append_token(group, results[scheduled.num_prompt_results : drafts_start])
+        if not scheduled.draft:
+            return
+        # The result after a draft token counts only if that token is the one that the sampler has just chosen.
+        for token, result in zip(scheduled.draft, results[drafts_start:], strict=True):
+            if not search.sequences or search.sequences[0].token_ids[-1] != token:
+                break
+            self.num_accepted_drafts += 1
+            self._proposer.on_accepted(search)
+            self.kv_cache.mark_computed(group, 0, search.length)
+            self._append_token(group, [result])
+        self.kv_cache.free_draft(group)
+
+    def _append_token(self, group: SequenceGroup, results: list[SampleResult]) -> None:
+        search = group.search
+        group.metrics.token_times.append(time.monotonic())
+        if (parents := search.advance(results)) is not None:
+            self.kv_cache.fork(group, parents)
+        if not search.sequences:
+            self.outputs.append((group, EngineOutput(search.take_deltas(), finished=True)))
+            self._free(group)
+        elif group.streams and (deltas := search.take_deltas()):
+            self.outputs.append((group, EngineOutput(deltas, finished=False)))
 
 
-def _as_generation_error(cause: Exception) -> GenerationError:
+def as_generation_error(cause: Exception) -> GenerationError:
     if isinstance(cause, GenerationError):
         return cause
     if isinstance(cause, MemoryError):

@@ -13,17 +13,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from samewise.batch.config import Config
+from samewise.batch.config import BatchConfig
 from samewise.batch.table import find_column
-from samewise.batch.tasks import Answer, Prompter, Task
-from samewise.batch.worker import Worker
+from samewise.batch.tasks import Answer, Task, TaskBuilder
+from samewise.batch.worker import BatchWorker
 from samewise.batch.writers import new_columns
 from samewise.errors import InputError, LoadError, SamewiseError, brief, first_line
 from samewise.integrations.local_ray import private_cluster
 from samewise.settings.fields import read_values
+from samewise.settings.kinds import pop_options, to_python
 
 if TYPE_CHECKING:
-    from samewise.batch.job import Job
+    from samewise.batch.job import BatchJob
     from samewise.batch.run import Answering, Starting
 
 __all__ = ["Generate"]
@@ -55,25 +56,25 @@ class Generate:
     def __init__(
         self, model: str, settings: Mapping[str, Any] | None = None, position_column: str | None = None, **options: Any
     ) -> None:
-        self._config, self._position_column = Config.take(options), position_column
-        self._prompter, values = Prompter(self._config), read_values(settings or {})
+        self._config, self._position_column = pop_options(BatchConfig, options), position_column
+        self._tasks, values = TaskBuilder(self._config), read_values(settings or {})
         if (seed := values.pop("seed", -1)) != -1 and position_column is None:
             raise InputError("A seed needs position_column, since Ray's batches do not say which rows they hold.")
-        self._worker = Worker(model, _sized(options), values)
+        self._worker = BatchWorker(model, _sized(options), values)
         self._seed, self._rows = secrets.randbits(48) if seed == -1 else seed, 0
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         columns = {name: batch[name] for name in batch}
-        for name in (*self._prompter.columns, *filter(None, [self._position_column])):
+        for name in (*self._tasks.columns, *filter(None, [self._position_column])):
             if not find_column(name, columns):
                 raise InputError(f"The dataset has no column {brief(name)}. Its columns: {', '.join(columns)}.")
         added = new_columns(list(columns), self._config.output_column)
-        rows = [dict(zip(columns, map(_plain, cells), strict=True)) for cells in zip(*columns.values(), strict=True)]
+        rows = [dict(zip(columns, map(to_python, cells), strict=True)) for cells in zip(*columns.values(), strict=True)]
         first, self._rows = self._rows, self._rows + len(rows)
         key = self._position_column and find_column(self._position_column, columns)
         if key and not all(isinstance(row[key], int) for row in rows):
             raise InputError(f"The position_column {brief(key)} must hold an integer in every row.")
-        tasks = (self._prompter.task(row[key] if key else i, row) for i, row in enumerate(rows, first))
+        tasks = (self._tasks.task(row[key] if key else i, row) for i, row in enumerate(rows, first))
         # Empty texts in place of nulls, so that every block has the same types.
         answers = [
             (each.text or "", each.finish_reason or "", each.error or "")
@@ -82,17 +83,13 @@ class Generate:
         return columns | {name: np.array([each[i] for each in answers], object) for i, name in enumerate(added)}
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-class _Answer:
+class _AnswerStage:
     """The stage of `samewise batch`. Its rows are whole tasks, and its errors come back as values."""
 
     def __init__(self, revision: str, model: str, options: Mapping[str, Any], *others: Any) -> None:
-        self._worker: Worker | SamewiseError
+        self._worker: BatchWorker | SamewiseError
         try:
-            self._worker = Worker(model, _sized(options), *others)
+            self._worker = BatchWorker(model, _sized(options), *others)
             if self._worker.revision != revision:
                 raise LoadError(f"{model} is not the same on every node. Copy it again, or pin it with --revision.")
         except SamewiseError as error:
@@ -111,7 +108,7 @@ def on_cluster(address: str, cpus: int | None) -> "Starting":
 
 
 @contextmanager
-def _on_cluster(address: str, cpus: int | None, job: "Job") -> Iterator["Answering"]:
+def _on_cluster(address: str, cpus: int | None, job: "BatchJob") -> Iterator["Answering"]:
     options = {name: _absolute(value) if name in _PATHS else value for name, value in job.options.items()}
     arguments = (job.revision, _absolute(job.model), options, job.settings, job.config.served_model_name or job.model)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -175,7 +172,7 @@ def _answers(
     while rows := [{"task": pickle.dumps(task)} for task in islice(remaining, _DATASET_ROWS)]:
         blocks = min(len(rows), max(4 * actors, -(-len(rows) // _MOST_BATCH_ROWS)))
         dataset = ray.data.from_items(rows, override_num_blocks=blocks).map_batches(
-            _Answer,
+            _AnswerStage,
             fn_args=(seed,),
             fn_constructor_args=arguments,
             batch_size=None,

@@ -10,9 +10,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from samewise.errors import InputError
+from samewise.inputs import TokensPrompt
 from samewise.integrations.policy import plain_weights, save_plain
 from samewise.llm import LLM
-from samewise.prompts import TokensPrompt
 from samewise.settings import SamplingParams
 from samewise.settings.options import read_options
 
@@ -27,20 +27,20 @@ def make_rollout_func(**options: Any) -> RolloutFunc:
     """`options` are those of `LLM`. The engine is made from the trainer's own model, at the first call."""
     options = {**options, "rollout": True}
     read_options(options)
-    engines: weakref.WeakKeyDictionary[Any, _Engine] = weakref.WeakKeyDictionary()
+    engines: weakref.WeakKeyDictionary[Any, _RolloutEngine] = weakref.WeakKeyDictionary()
 
     def rollout_func(prompts: Sequence[Any], trainer: Any) -> dict[str, Any]:
         if trainer in engines:
             # At every call: the step count does not show a reloaded checkpoint.
             engines[trainer].llm.update_weights(plain_weights(trainer.model), version=trainer.state.global_step)
         else:
-            engines[trainer] = _Engine(trainer, options)
+            engines[trainer] = _RolloutEngine(trainer, options)
         return engines[trainer].roll_out(prompts, trainer)
 
     return rollout_func
 
 
-class _Engine:
+class _RolloutEngine:
     def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
         deepspeed = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
         if trainer.is_fsdp_enabled or getattr(deepspeed, "zero_stage", 0) == 3:

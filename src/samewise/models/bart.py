@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 from pydantic import model_validator
 
 from samewise.models.family import ACTIVATIONS, ActivationName, Count, Family, Size
-from samewise.ops import Dense, Ops, Shape, T
+from samewise.models.ops import LinearSpec, ModelDims, Ops, T
 
 _EMBEDDINGS = ("shared", "encoder.embed_tokens", "decoder.embed_tokens", "lm_head")
 _POSITION_OFFSET = 2
@@ -40,9 +40,11 @@ class Bart(Family):
         return self
 
     @property
-    def shape(self) -> Shape:
+    def dims(self) -> ModelDims:
         heads, positions = self.decoder_attention_heads, self.max_position_embeddings
-        return Shape(self.vocab_size, self.decoder_layers, heads, self.d_model // heads, positions, has_encoder=True)
+        return ModelDims(
+            self.vocab_size, self.decoder_layers, heads, self.d_model // heads, positions, has_encoder=True
+        )
 
     def encode(self, ops: Ops[T]) -> None:
         def attend(name: str, x: T) -> T:
@@ -68,7 +70,7 @@ class Bart(Family):
             [q] = self._project(ops, x, name, "q")
             return ops.cross_attention(q, layer, scale=scale)
 
-        x, scale = self._embed(ops, "decoder"), 1 / math.sqrt(self.shape.head_dim)
+        x, scale = self._embed(ops, "decoder"), 1 / math.sqrt(self.dims.head_dim)
         for layer in range(self.decoder_layers):
             x = self._attention(ops, x, f"decoder.layers.{layer}.self_attn", partial(to_itself, layer))
             x = self._attention(ops, x, f"decoder.layers.{layer}.encoder_attn", partial(to_source, layer))
@@ -76,7 +78,7 @@ class Bart(Family):
         return x
 
     def logits(self, ops: Ops[T], hidden: T) -> T:
-        head = Dense(
+        head = LinearSpec(
             "lm_head", self.d_model, self.vocab_size, tied=self._tied("lm_head"), optional_bias="final_logits_bias"
         )
         return ops.linear(self._norm(ops, hidden, "decoder.layer_norm", self.norms_first), head)
@@ -85,26 +87,28 @@ class Bart(Family):
         return _EMBEDDINGS if self.tie_word_embeddings else () if name == "lm_head" else ("shared",)
 
     def _add_positions(self, ops: Ops[T], x: T, name: str) -> T:
-        table = Dense(name, self.d_model, self.max_position_embeddings + _POSITION_OFFSET)
+        table = LinearSpec(name, self.d_model, self.max_position_embeddings + _POSITION_OFFSET)
         return ops.add_positions(x, table, offset=_POSITION_OFFSET)
 
     def _embed(self, ops: Ops[T], stack: str) -> T:
-        tokens = Dense(name := f"{stack}.embed_tokens", self.d_model, self.vocab_size, tied=self._tied(name))
+        tokens = LinearSpec(name := f"{stack}.embed_tokens", self.d_model, self.vocab_size, tied=self._tied(name))
         x = ops.embed(tokens, scale=math.sqrt(self.d_model) if self.scale_embedding else 1.0)
         x = self._add_positions(ops, x, f"{stack}.embed_positions")
         return self._norm(ops, x, f"{stack}.layernorm_embedding", self.norms_embedding)
 
     def _attention(self, ops: Ops[T], x: T, name: str, attend: Callable[[str, T], T]) -> T:
         h = attend(name, self._norm(ops, x, f"{name}_layer_norm", self.norms_first))
-        x = ops.linear(h, Dense(f"{name}.out_proj", self.d_model, self.d_model, bias=True), residual=x)
+        x = ops.linear(h, LinearSpec(f"{name}.out_proj", self.d_model, self.d_model, bias=True), residual=x)
         return self._norm(ops, x, f"{name}_layer_norm", not self.norms_first)
 
     def _feed_forward(self, ops: Ops[T], x: T, name: str, inner: int) -> T:
         h = self._norm(ops, x, f"{name}.final_layer_norm", self.norms_first)
         h = ops.linear(
-            h, Dense(f"{name}.fc1", self.d_model, inner, bias=True), activation=ACTIVATIONS[self.activation_function]
+            h,
+            LinearSpec(f"{name}.fc1", self.d_model, inner, bias=True),
+            activation=ACTIVATIONS[self.activation_function],
         )
-        x = ops.linear(h, Dense(f"{name}.fc2", inner, self.d_model, bias=True), residual=x)
+        x = ops.linear(h, LinearSpec(f"{name}.fc2", inner, self.d_model, bias=True), residual=x)
         return self._norm(ops, x, f"{name}.final_layer_norm", not self.norms_first)
 
     def _norm(self, ops: Ops[T], x: T, name: str, is_here: bool) -> T:
@@ -112,7 +116,9 @@ class Bart(Family):
 
     def _project(self, ops: Ops[T], x: T, name: str, parts: str) -> list[T]:
         return [
-            *ops.project(x, *(Dense(f"{name}.{part}_proj", self.d_model, self.d_model, bias=True) for part in parts))
+            *ops.project(
+                x, *(LinearSpec(f"{name}.{part}_proj", self.d_model, self.d_model, bias=True) for part in parts)
+            )
         ]
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from samewise.ops import Activation, Ops, Shape, T
+from samewise.models.ops import Activation, ModelDims, Ops, T
 
 ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
@@ -31,7 +31,7 @@ Epsilon = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Family(BaseModel):
-    """A `samewise.ops.Model`. Its fields are those of config.json, with transformers' defaults."""
+    """A `samewise.models.ops.Model`. Its fields are those of config.json, with transformers' defaults."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -49,7 +49,7 @@ class Family(BaseModel):
 
     @property
     @abstractmethod
-    def shape(self) -> Shape: ...
+    def dims(self) -> ModelDims: ...
 
     def encode(self, ops: Ops[T]) -> None:
         raise TypeError(f"{type(self).__name__} has no encoder")

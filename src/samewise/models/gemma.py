@@ -8,8 +8,8 @@ from pydantic import Field, model_validator
 
 from samewise.models.family import ActivationName, Count, Size
 from samewise.models.llama import PartlySliding
+from samewise.models.ops import Ops, T
 from samewise.models.rope import Positive, Rope, gather_rope_parameters
-from samewise.ops import Ops, T
 
 _UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 
@@ -53,12 +53,14 @@ class Gemma3(PartlySliding):
 
     @model_validator(mode="after")
     def _check_local(self) -> Self:
-        self.local_rope.check(self.shape.head_dim)
+        self.local_rope.check(self.dims.head_dim)
         return self
 
     def decode(self, ops: Ops[T]) -> T:
         x = ops.embed(self._vocabulary("embed_tokens", tied="lm_head"), scale=math.sqrt(self.hidden_size))
-        full, local = (ops.angles(rope.rotary(self.shape.head_dim)) for rope in (self.rope_parameters, self.local_rope))
+        full, local = (
+            ops.rope_angles(rope.rotary(self.dims.head_dim)) for rope in (self.rope_parameters, self.local_rope)
+        )
         for layer in range(self.num_hidden_layers):
             name, angles = f"layers.{layer}", local if self._slides(layer) else full
             h = self._attention(ops, self._norm(ops, x, f"{name}.input_layernorm"), layer, angles, None)

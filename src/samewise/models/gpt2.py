@@ -4,7 +4,7 @@ from typing import ClassVar, Self
 from pydantic import model_validator
 
 from samewise.models.family import ACTIVATIONS, ActivationName, Count, Epsilon, Family, Size
-from samewise.ops import Dense, Ops, Shape, T
+from samewise.models.ops import LinearSpec, ModelDims, Ops, T
 
 
 class Gpt2(Family):
@@ -30,13 +30,13 @@ class Gpt2(Family):
         return self
 
     @property
-    def shape(self) -> Shape:
-        return Shape(self.vocab_size, self.n_layer, self.n_head, self.n_embd // self.n_head, self.n_positions)
+    def dims(self) -> ModelDims:
+        return ModelDims(self.vocab_size, self.n_layer, self.n_head, self.n_embd // self.n_head, self.n_positions)
 
     def decode(self, ops: Ops[T]) -> T:
         width, inner = self.n_embd, self.n_inner or 4 * self.n_embd
         x = ops.embed(self._vocabulary("wte", tied="lm_head"))
-        x = ops.add_positions(x, Dense("wpe", width, self.n_positions))
+        x = ops.add_positions(x, LinearSpec("wpe", width, self.n_positions))
         for layer in range(self.n_layer):
             h = ops.layer_norm(x, f"h.{layer}.ln_1", self.layer_norm_epsilon)
             q, k, v = ops.split(ops.linear(h, _conv(layer, "attn.c_attn", width, 3 * width)), 3)
@@ -53,13 +53,13 @@ class Gpt2(Family):
         hidden = ops.layer_norm(hidden, "ln_f", self.layer_norm_epsilon)
         return ops.linear(hidden, self._vocabulary("lm_head", tied="wte"))
 
-    def _vocabulary(self, name: str, tied: str) -> Dense:
-        return Dense(name, self.n_embd, self.vocab_size, tied=(tied,) if self.tie_word_embeddings else ())
+    def _vocabulary(self, name: str, tied: str) -> LinearSpec:
+        return LinearSpec(name, self.n_embd, self.vocab_size, tied=(tied,) if self.tie_word_embeddings else ())
 
     def _attention_scale(self, layer: int) -> float:
-        scale = 1 / math.sqrt(self.shape.head_dim) if self.scale_attn_weights else 1.0
+        scale = 1 / math.sqrt(self.dims.head_dim) if self.scale_attn_weights else 1.0
         return scale / (layer + 1) if self.scale_attn_by_inverse_layer_idx else scale
 
 
-def _conv(layer: int, name: str, inputs: int, outputs: int) -> Dense:
-    return Dense(f"h.{layer}.{name}", inputs, outputs, bias=True, transposed=True)
+def _conv(layer: int, name: str, inputs: int, outputs: int) -> LinearSpec:
+    return LinearSpec(f"h.{layer}.{name}", inputs, outputs, bias=True, transposed=True)

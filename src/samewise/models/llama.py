@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from samewise.models.family import ACTIVATIONS, ActivationName, Count, Epsilon, Family, Size
+from samewise.models.ops import LinearSpec, ModelDims, Ops, T
 from samewise.models.rope import Rope, gather_rope_parameters
-from samewise.ops import Dense, Ops, Shape, T
 
 
 class Llama(Family):
@@ -36,20 +36,20 @@ class Llama(Family):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.num_attention_heads % self.shape.key_heads:
+        if self.num_attention_heads % self.dims.num_kv_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
-        self.rope_parameters.check(self.shape.head_dim)
+        self.rope_parameters.check(self.dims.head_dim)
         return self
 
     @property
-    def shape(self) -> Shape:
-        key_heads = self.num_key_value_heads or self.num_attention_heads
+    def dims(self) -> ModelDims:
+        num_kv_heads = self.num_key_value_heads or self.num_attention_heads
         head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
-        return Shape(self.vocab_size, self.num_hidden_layers, key_heads, head_dim, self.rope_parameters.context)
+        return ModelDims(self.vocab_size, self.num_hidden_layers, num_kv_heads, head_dim, self.rope_parameters.context)
 
     def decode(self, ops: Ops[T]) -> T:
         x = ops.embed(self._vocabulary("embed_tokens", tied="lm_head"))
-        angles = ops.angles(self.rope_parameters.rotary(self.shape.head_dim))
+        angles = ops.rope_angles(self.rope_parameters.rotary(self.dims.head_dim))
         for layer in range(self.num_hidden_layers):
             x = self._attention(ops, self._norm(ops, x, f"layers.{layer}.input_layernorm"), layer, angles, residual=x)
             h = self._norm(ops, x, f"layers.{layer}.post_attention_layernorm")
@@ -60,26 +60,26 @@ class Llama(Family):
         return ops.linear(self._norm(ops, hidden, "norm"), self._vocabulary("lm_head", tied="embed_tokens"))
 
     def _attention(self, ops: Ops[T], x: T, layer: int, angles: T, residual: T | None) -> T:
-        def dense(part: str, inputs: int, outputs: int) -> Dense:
-            return Dense(f"{name}.{part}_proj", inputs, outputs, self._has_bias(part))
+        def dense(part: str, inputs: int, outputs: int) -> LinearSpec:
+            return LinearSpec(f"{name}.{part}_proj", inputs, outputs, self._has_bias(part))
 
-        name, width, shape = f"layers.{layer}.self_attn", self.hidden_size, self.shape
-        queries, keys = self.num_attention_heads * shape.head_dim, shape.key_heads * shape.head_dim
+        name, width, dims = f"layers.{layer}.self_attn", self.hidden_size, self.dims
+        queries, keys = self.num_attention_heads * dims.head_dim, dims.num_kv_heads * dims.head_dim
         q, k, v = ops.project(x, dense("q", width, queries), dense("k", width, keys), dense("v", width, keys))
         if self.norms_heads:
             q = self._norm(ops, q, f"{name}.q_norm", self.num_attention_heads)
-            k = self._norm(ops, k, f"{name}.k_norm", shape.key_heads)
+            k = self._norm(ops, k, f"{name}.k_norm", dims.num_kv_heads)
         ops.write_cache(layer, ops.rope(k, angles), v)
         h = ops.paged_attention(ops.rope(q, angles), layer, scale=self._scale(), window=self._window(layer))
         return ops.linear(h, dense("o", queries, width), residual=residual)
 
     def _feed_forward(self, ops: Ops[T], x: T, layer: int, residual: T | None) -> T:
-        def dense(part: str, inputs: int, outputs: int) -> Dense:
-            return Dense(f"layers.{layer}.mlp.{part}_proj", inputs, outputs, self._has_bias(part))
+        def dense(part: str, inputs: int, outputs: int) -> LinearSpec:
+            return LinearSpec(f"layers.{layer}.mlp.{part}_proj", inputs, outputs, self._has_bias(part))
 
         width, inner = self.hidden_size, self.intermediate_size
         h = ops.linear(
-            x, dense("gate", width, inner), activation=ACTIVATIONS[self.hidden_act], times=dense("up", width, inner)
+            x, dense("gate", width, inner), activation=ACTIVATIONS[self.hidden_act], up=dense("up", width, inner)
         )
         return ops.linear(h, dense("down", inner, width), residual=residual)
 
@@ -90,13 +90,13 @@ class Llama(Family):
         return self.attention_bias if part in ("q", "k", "v", "o") else self.mlp_bias
 
     def _scale(self) -> float:
-        return 1 / math.sqrt(self.shape.head_dim)
+        return 1 / math.sqrt(self.dims.head_dim)
 
     def _window(self, layer: int) -> int | None:
         return None
 
-    def _vocabulary(self, name: str, tied: str) -> Dense:
-        return Dense(name, self.hidden_size, self.vocab_size, tied=(tied,) if self.tie_word_embeddings else ())
+    def _vocabulary(self, name: str, tied: str) -> LinearSpec:
+        return LinearSpec(name, self.hidden_size, self.vocab_size, tied=(tied,) if self.tie_word_embeddings else ())
 
 
 class Mistral(Llama):

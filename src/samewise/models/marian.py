@@ -7,8 +7,8 @@ from pydantic import Field
 
 from samewise.models.bart import Bart
 from samewise.models.family import ActivationName, Size
+from samewise.models.ops import LinearSpec, Ops, Padding, T
 from samewise.models.sinusoids import FairseqSinusoids, Sinusoids
-from samewise.ops import Dense, Ops, Padding, T
 
 Positions = Annotated[int, Field(gt=0, le=1 << 16)]  # No stored tensor bounds the table that is made for them.
 
@@ -33,7 +33,7 @@ class Marian(Bart):
 
     def _add_positions(self, ops: Ops[T], x: T, name: str) -> T:
         rows = self.max_position_embeddings
-        return ops.add_positions(x, Dense(name, self.d_model, rows, formula=Sinusoids(rows, self.d_model)))
+        return ops.add_positions(x, LinearSpec(name, self.d_model, rows, formula=Sinusoids(rows, self.d_model)))
 
 
 class Pegasus(Marian):
@@ -58,5 +58,5 @@ class M2m100(Bart):
     def _add_positions(self, ops: Ops[T], x: T, name: str) -> T:
         """As `generate` has it: the decoder's cache counts a padding token, and the encoder does not."""
         pad, rows = self.pad_token_id, self.max_position_embeddings + self.pad_token_id + 1
-        table = Dense(name, self.d_model, rows, formula=FairseqSinusoids(rows, self.d_model, pad))
+        table = LinearSpec(name, self.d_model, rows, formula=FairseqSinusoids(rows, self.d_model, pad))
         return ops.add_positions(x, table, offset=pad + 1, padding=Padding(pad, is_skipped=name.startswith("encoder")))

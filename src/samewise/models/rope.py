@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
-from samewise.exact import log, power
 from samewise.models.family import Size
-from samewise.ops import Rotary
+from samewise.models.ops import Rotary
+from samewise.models.portable_math import log, power
 
 Positive = Annotated[float, Field(gt=1e-6, lt=1e15)]
 Frequencies = NDArray[np.float32]

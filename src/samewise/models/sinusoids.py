@@ -6,18 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from samewise.exact import log, power
-
-_TERMS = 16
-
-
-def _sin_cos(angles: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """By their series, since NumPy's own vary with the processor."""
-    x = angles - np.rint(angles / math.tau) * math.tau
-    square, sine, cosine = x * x, np.ones_like(x), np.ones_like(x)
-    for n in range(2 * _TERMS, 0, -2):
-        sine, cosine = 1 - square * sine / (n * (n + 1)), 1 - square * cosine / (n * (n - 1))
-    return x * sine, cosine
+from samewise.models.portable_math import log, power, sin_cos
 
 
 @dataclass(frozen=True)
@@ -27,7 +16,7 @@ class Sinusoids:
 
     def __call__(self) -> NDArray[np.float32]:
         periods = np.array([power(10000, column / self.width) for column in range(0, self.width, 2)])
-        sines, cosines = _sin_cos(np.arange(self.rows)[:, None] / periods)
+        sines, cosines = sin_cos(np.arange(self.rows)[:, None] / periods)
         return np.hstack([sines, cosines[:, : self.width // 2]]).astype(np.float32)
 
 
@@ -45,6 +34,6 @@ class FairseqSinusoids:
         frequencies = np.array([power(math.e, float(exponent)) for exponent in exponents], np.float32)
         table = np.zeros((self.rows, self.width), np.float32)
         angles = np.arange(self.rows, dtype=np.float32)[:, None] * frequencies
-        table[:, : 2 * half] = np.hstack(_sin_cos(angles.astype(np.float64)))
+        table[:, : 2 * half] = np.hstack(sin_cos(angles.astype(np.float64)))
         table[self.padding] = 0
         return table

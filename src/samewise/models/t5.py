@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Self
 import numpy as np
 from pydantic import Field, field_validator, model_validator
 
-from samewise.exact import log
 from samewise.models.family import ACTIVATIONS, ActivationName, Count, Epsilon, Family, Size
-from samewise.ops import UNFIXED_CONTEXT, Dense, Ops, RelativeBias, Shape, T
+from samewise.models.ops import UNFIXED_CONTEXT, LinearSpec, ModelDims, Ops, RelativeBias, T
+from samewise.models.portable_math import log
 
 _EMBEDDINGS = ("shared", "encoder.embed_tokens", "decoder.embed_tokens")
 
@@ -53,17 +53,10 @@ class T5(Family):
         return self
 
     @property
-    def shape(self) -> Shape:
+    def dims(self) -> ModelDims:
         layers = self.num_decoder_layers or self.num_layers
-        return Shape(
-            self.vocab_size,
-            layers,
-            self.num_heads,
-            self.d_kv,
-            UNFIXED_CONTEXT,
-            context_is_fixed=False,
-            has_encoder=True,
-        )
+        sizes = self.vocab_size, layers, self.num_heads, self.d_kv, UNFIXED_CONTEXT
+        return ModelDims(*sizes, has_fixed_positions=False, has_encoder=True)
 
     def encode(self, ops: Ops[T]) -> None:
         x = ops.embed(self._embedding("encoder"))
@@ -74,13 +67,13 @@ class T5(Family):
             x = ops.linear(h, self._output(f"{name}.0.SelfAttention"), residual=x)
             x = self._feed_forward(ops, x, f"{name}.1")
         x = ops.rms_norm(x, "encoder.final_layer_norm", self.layer_norm_epsilon)
-        for layer in range(self.shape.layers):
+        for layer in range(self.dims.num_layers):
             k, v = self._project(ops, x, f"decoder.block.{layer}.layer.1.EncDecAttention", "kv")
             ops.write_cache(layer, k, v)
 
     def decode(self, ops: Ops[T]) -> T:
         x = ops.embed(self._embedding("decoder"))
-        for layer in range(self.shape.layers):
+        for layer in range(self.dims.num_layers):
             name = f"decoder.block.{layer}.layer"
             q, k, v = self._project(ops, self._norm(ops, x, f"{name}.0"), f"{name}.0.SelfAttention", "qkv")
             ops.write_cache(layer, k, v)
@@ -97,29 +90,31 @@ class T5(Family):
         scale = 1 / np.sqrt(self.d_model) if self.scale_decoder_outputs else 1.0
         hidden = ops.rms_norm(hidden, "decoder.final_layer_norm", self.layer_norm_epsilon, scale=scale)
         tied = () if self.tie_word_embeddings is False else _EMBEDDINGS
-        return ops.linear(hidden, Dense("lm_head", self.d_model, self.vocab_size, tied=tied))
+        return ops.linear(hidden, LinearSpec("lm_head", self.d_model, self.vocab_size, tied=tied))
 
     def _feed_forward(self, ops: Ops[T], x: T, name: str) -> T:
-        def widen(part: str) -> Dense:
-            return Dense(f"{name}.DenseReluDense.{part}", self.d_model, self.d_ff)
+        def widen(part: str) -> LinearSpec:
+            return LinearSpec(f"{name}.DenseReluDense.{part}", self.d_model, self.d_ff)
 
         first, second = (widen("wi_0"), widen("wi_1")) if self.is_gated_act else (widen("wi"), None)
-        h = ops.linear(self._norm(ops, x, name), first, activation=ACTIVATIONS[self.dense_act_fn], times=second)
-        return ops.linear(h, Dense(f"{name}.DenseReluDense.wo", self.d_ff, self.d_model), residual=x)
+        h = ops.linear(self._norm(ops, x, name), first, activation=ACTIVATIONS[self.dense_act_fn], up=second)
+        return ops.linear(h, LinearSpec(f"{name}.DenseReluDense.wo", self.d_ff, self.d_model), residual=x)
 
     def _norm(self, ops: Ops[T], x: T, name: str) -> T:
         return ops.rms_norm(x, f"{name}.layer_norm", self.layer_norm_epsilon)
 
     def _project(self, ops: Ops[T], x: T, name: str, parts: str) -> list[T]:
-        return [*ops.project(x, *(Dense(f"{name}.{part}", self.d_model, self.num_heads * self.d_kv) for part in parts))]
+        return [
+            *ops.project(x, *(LinearSpec(f"{name}.{part}", self.d_model, self.num_heads * self.d_kv) for part in parts))
+        ]
 
-    def _output(self, name: str) -> Dense:
-        return Dense(f"{name}.o", self.num_heads * self.d_kv, self.d_model)
+    def _output(self, name: str) -> LinearSpec:
+        return LinearSpec(f"{name}.o", self.num_heads * self.d_kv, self.d_model)
 
-    def _embedding(self, stack: str) -> Dense:
+    def _embedding(self, stack: str) -> LinearSpec:
         # Only v1.0, which scales its output, ever has a head that can stand in for the embedding.
         head = ("lm_head",) if self.scale_decoder_outputs else ()
-        return Dense(f"{stack}.embed_tokens", self.d_model, self.vocab_size, tied=_EMBEDDINGS + head)
+        return LinearSpec(f"{stack}.embed_tokens", self.d_model, self.vocab_size, tied=_EMBEDDINGS + head)
 
     def _bias(self, stack: str, layer: int) -> RelativeBias:
         buckets = self.relative_attention_num_buckets

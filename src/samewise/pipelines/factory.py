@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from samewise.errors import InputError, brief, suggestion
-from samewise.frontend import Profile
+from samewise.frontend.model_spec import ModelSpec
 from samewise.llm import LLM
 from samewise.pipelines.tasks import Pipeline, TextGeneration, TextToText, read_keywords
 from samewise.settings.fields import read_values
@@ -56,17 +56,17 @@ def pipeline(task: str | None = None, model: Any = None, *, tokenizer: Any = Non
         options["tokenizer"] = _on_disk(stack, tokenizer)
         if options["tokenizer"] == model:
             del options["tokenizer"]
-        profile = Profile(model, read_options(options)[0])
-        has_encoder = profile.shape.has_encoder
+        spec = ModelSpec(model, read_options(options))
+        has_encoder = spec.dims.has_encoder
         kind = kind or ("text2text-generation" if has_encoder else "text-generation")
         if has_encoder == (kind == "text-generation"):
             fitting = "text2text-generation" if has_encoder else "text-generation"
-            raise InputError(f"{profile.files.name} is no model for {kind}. Use the task {fitting}.")
-        options["task"] = _own_task(profile, task or kind)
-        own_task = profile.tasks.get(options["task"], {})
-        if "prefix" not in own_task and isinstance(prefix := profile.config.get("prefix"), str):
+            raise InputError(f"{spec.name} is no model for {kind}. Use the task {fitting}.")
+        options["task"] = _own_task(spec, task or kind)
+        own_task = spec.tasks.get(options["task"], {})
+        if "prefix" not in own_task and isinstance(prefix := spec.checkpoint.config.get("prefix"), str):
             defaults = {"prefix": prefix, **defaults}  # bart-large-cnn's is a space, which changes its summaries.
-        usual = _defaults_of(profile, own_task)
+        usual = _defaults_of(spec, own_task)
         options["override_generation_config"] = usual | read_values(options.get("override_generation_config") or {})
         llm = LLM(model, **options)
     if pair and llm.get_tokenizer().languages.has_source:
@@ -101,22 +101,22 @@ def _on_disk(stack: ExitStack, given: Any) -> Any:
     return folder
 
 
-def _own_task(profile: Profile, task: str) -> str | None:
+def _own_task(spec: ModelSpec, task: str) -> str | None:
     """The entry of the model's task_specific_params."""
-    pairs: list[str] = [name for name in profile.tasks if _PAIR.fullmatch(name)]
+    pairs: list[str] = [name for name in spec.tasks if _PAIR.fullmatch(name)]
     if task == "translation" and pairs:
         _log.warning("The task translation is %s for this model. Name the pair for another.", pairs[0])
         return pairs[0]
     if pairs and _PAIR.fullmatch(task) and task not in pairs:
         raise InputError(
-            f"{profile.files.name} has no {task}. Use {', '.join(pairs)}, or text2text-generation with your own prefix."
+            f"{spec.name} has no {task}. Use {', '.join(pairs)}, or text2text-generation with your own prefix."
         )
-    return task if task in profile.tasks else None
+    return task if task in spec.tasks else None
 
 
-def _defaults_of(profile: Profile, task: dict[str, Any]) -> dict[str, Any]:
+def _defaults_of(spec: ModelSpec, task: dict[str, Any]) -> dict[str, Any]:
     """transformers 4.57's, where the model is silent. As there, a task's max_length does not count."""
-    own = {name for layer in profile.defaults.inherited if layer.source == "model" for name in layer.values}
+    own = {name for layer in spec.defaults.inherited if layer.source == "model" for name in layer.values}
     own |= {"max_tokens"} if "max_length" in own else set()
-    usual = {"num_beams": 4} if profile.shape.has_encoder else {"do_sample": True, "temperature": 0.7}
+    usual = {"num_beams": 4} if spec.dims.has_encoder else {"do_sample": True, "temperature": 0.7}
     return {name: value for name, value in {**usual, "max_tokens": 256}.items() if name not in own and name not in task}

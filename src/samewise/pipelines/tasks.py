@@ -1,28 +1,25 @@
 """The callables that `pipeline` returns. Their arguments and results are transformers 4's."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from itertools import islice
 from typing import Any
 
-from samewise.errors import InputError, brief
+from samewise.errors import InputError, NoticeLog, brief
+from samewise.inputs import TextPrompt
 from samewise.llm import LLM
 from samewise.outputs import CompletionOutput, RequestOutput
-from samewise.prompts import TextPrompt
 from samewise.settings.fields import read_values
 from samewise.settings.generation_file import generation_keys
-from samewise.settings.kinds import Integer, OneOf
+from samewise.settings.kinds import integer, one_of
+from samewise.settings.layers import values_of
 from samewise.settings.resolve import beneath
-from samewise.text.tokenizer import clean_up
-
-_log = logging.getLogger("samewise")
+from samewise.tokenization.tokenizer import clean_up
 
 Records = list[dict[str, Any]]
 
 _READ_AHEAD = 256  # Of an iterator.
-_MOST_NOTICES = 20
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,7 @@ def read_keywords(keywords: Mapping[str, Any]) -> tuple[_Style, dict[str, Any]]:
     settings = dict(keywords)
     style = _Style(**{field.name: settings.pop(field.name, None) for field in fields(_Style)})
     if style.batch_size is not None:
-        Integer(1).parse("batch_size", style.batch_size)
+        integer(1).parse("batch_size", style.batch_size)
     if hasattr(settings.get("generation_config"), "to_diff_dict"):
         config = settings.pop("generation_config")
         settings = generation_keys(config.to_diff_dict()) | settings
@@ -59,7 +56,7 @@ def read_keywords(keywords: Mapping[str, Any]) -> tuple[_Style, dict[str, Any]]:
 class Pipeline(ABC):
     def __init__(self, task: str, llm: LLM, defaults: Mapping[str, Any]) -> None:
         self.task, self.llm, self.tokenizer = task, llm, llm.get_tokenizer()
-        self._defaults, self._said = defaults, set[str]()
+        self._defaults, self._notices = defaults, NoticeLog()
 
     def __call__(self, inputs: Any, **keywords: Any) -> Any:
         """A text gives a list of results, a list gives a list, and any other iterable an iterator that reads ahead."""
@@ -88,7 +85,7 @@ class Pipeline(ABC):
             if not info.is_encoder_decoder and given.keys() >= {"max_length", "max_tokens"}:
                 settings["truncate_prompt_tokens"] = given["max_length"]
         if style.handle_long_generation:
-            OneOf("hole").parse("handle_long_generation", style.handle_long_generation)
+            one_of("hole").parse("handle_long_generation", style.handle_long_generation)
             settings |= {"truncate_prompt_tokens": -1, "truncation_side": "left"}
         return settings
 
@@ -101,16 +98,13 @@ class Pipeline(ABC):
 
     def _decode(self, result: RequestOutput, token_ids: list[int], *, cleans_up: bool) -> str:
         known = [token for token in token_ids if self.tokenizer.piece(token) is not None]
-        text = self.tokenizer.join(known, result.settings["skip_special_tokens"].value)
+        text = self.tokenizer.join(known, values_of(result.settings).skip_special_tokens)
         return clean_up(text) if cleans_up else text
 
     def _report(self, results: list[RequestOutput]) -> list[RequestOutput]:
-        """A pipeline's results have no room for notices. What is inherited, also from its own defaults, is no news."""
-        for notice in (notice for result in results for notice in result.notices):
-            is_expected = notice.startswith("From ") or "(override) has no effect" in notice
-            if notice not in self._said and len(self._said) < _MOST_NOTICES and not is_expected:
-                self._said.add(notice)
-                _log.warning("%s", notice)
+        """A pipeline's results have no room for notices. What is inherited, also from its own defaults, is expected."""
+        notices = (notice for result in results for notice in result.notices)
+        self._notices.log(notice for notice in notices if notice.code not in ("inherited", "override_no_effect"))
         return results
 
     def _is_one(self, inputs: Any) -> bool:
@@ -134,9 +128,8 @@ class TextToText(Pipeline):
     def _run(self, inputs: list[Any], style: _Style, settings: dict[str, Any]) -> list[Records]:
         if not self.tokenizer.languages.codes and self.task.startswith("translation"):
             # transformers passes over them too, for a model of one pair.
-            if codes := [name for name in ("src_lang", "tgt_lang") if name in settings and name not in self._said]:
-                self._said.update(codes)
-                _log.warning("This model has no language codes, so it ignores %s.", " and ".join(codes))
+            if codes := [name for name in ("src_lang", "tgt_lang") if name in settings]:
+                self._notices.log([f"This model has no language codes, so it ignores {' and '.join(codes)}."])
             settings = {name: value for name, value in settings.items() if name not in ("src_lang", "tgt_lang")}
         results = self._report(self.llm.generate([self._prompt(text, style) for text in inputs], **settings))
         return [[self._record(result, output, style) for output in result.outputs] for result in results]

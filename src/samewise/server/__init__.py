@@ -1,1 +1,1 @@
-"""The HTTP server. A dialect only renames fields and shapes replies; the resolver decides everything else."""
+"""The HTTP server: routes, limits and metrics around `samewise.protocols`."""

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from samewise.errors import InputError
-from samewise.frontend.async_calls import Call
-from samewise.server.config import Config
-from samewise.server.dialect import Dialect, HttpError
+from samewise.frontend.async_call import Call
+from samewise.protocols.dialect import Dialect, HttpError
+from samewise.server.config import ServerConfig
+from samewise.settings.fields import GenerationSettings
 
 _RETRY_SECONDS = 1
 
@@ -15,30 +16,30 @@ _RETRY_SECONDS = 1
 @dataclass(eq=False)
 class Ticket:
     prompts: int
-    rows: int
-    """Sequences for each prompt."""
+    sequences_each: int
     call: Call | None = None
     sends: int = 0
 
     @property
     def load(self) -> int:
         """What the engine has finished takes no place in the queue, whether the client has read it or not."""
-        return self.rows * (self.prompts if self.call is None else self.call.unfinished)
+        return self.sequences_each * (self.prompts if self.call is None else self.call.unfinished)
 
 
 class Admission:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ServerConfig) -> None:
         self._config = config
         self._tickets: set[Ticket] = set()
 
     def check(self, dialect: Dialect) -> Ticket:
-        config, settings, prompts = self._config, dialect.ask.settings, len(dialect.ask.prompts)
-        samples = max(settings.get("n", 1), settings.get("best_of", 1))
-        beams = max(settings.get("num_beams", 1), samples if settings.get("use_beam_search") else 1)
-        ticket, logprobs = (
-            Ticket(prompts, max(samples, beams)),
-            [settings.get(name, 0) for name in ("logprobs", "prompt_logprobs")],
+        config, asked, prompts = (
+            self._config,
+            GenerationSettings(**dialect.request.settings),
+            len(dialect.request.prompts),
         )
+        samples = max(asked.n, asked.best_of or 1)
+        beams = max(asked.num_beams, samples if asked.use_beam_search else 1)
+        ticket, logprobs = Ticket(prompts, max(samples, beams)), [asked.logprobs or 0, asked.prompt_logprobs or 0]
         for what, value, limit, flag in (
             ("The number of prompts", prompts, config.max_prompts, "max-prompts"),
             ("n or best_of", samples, config.max_n, "max-n"),

@@ -4,8 +4,8 @@ from itertools import pairwise
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
+from samewise.engine.engine import Stats
 from samewise.outputs import RequestOutput
-from samewise.server.dialect import Site
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 _TOKENS = [step * 10**power for power in range(5) for step in (1, 2, 5)]
@@ -14,9 +14,9 @@ _TOKENS = [step * 10**power for power in range(5) for step in (1, 2, 5)]
 class Metrics:
     """A prompt's tokens and times are counted when it finishes."""
 
-    def __init__(self, site: Site) -> None:
-        self._site, self._registry, self._preemptions_seen = site, CollectorRegistry(), 0
-        self._labels = labels = {"model_name": site.names[0], "engine": "0"}
+    def __init__(self, model_name: str) -> None:
+        self._registry, self._preemptions_seen = CollectorRegistry(), 0
+        self._labels = labels = {"model_name": model_name, "engine": "0"}
 
         def gauge(name: str, meaning: str) -> Gauge:
             return Gauge(f"vllm:{name}", meaning, list(labels), registry=self._registry).labels(**labels)
@@ -65,12 +65,8 @@ class Metrics:
         self._endings.labels(**self._labels, finished_reason=result.outputs[0].finish_reason).inc()
         if not (timing := result.metrics):
             return
-        arrival, start, first, last = (
-            timing.arrival_time,
-            timing.first_scheduled_time,
-            timing.token_times[0],
-            timing.token_times[-1],
-        )
+        arrival, start = timing.arrival_time, timing.first_scheduled_time
+        first, last = timing.token_times[0], timing.token_times[-1]
         for histogram, begin, end in (
             *((self._first_token, arrival, first), (self._whole, arrival, last), (self._queue, arrival, start)),
             *((self._prefill, start, first), (self._decode, first, last), (self._inference, start, last)),
@@ -82,9 +78,8 @@ class Metrics:
         if prompts:
             self._endings.labels(**self._labels, finished_reason=reason).inc(prompts)
 
-    def render(self) -> bytes:
-        if not self._site.fault():
-            stats = self._site.llm.get_stats()
+    def render(self, stats: Stats | None) -> bytes:
+        if stats:
             self._running.set(stats.running)
             self._waiting.set(stats.waiting)
             self._usage.set(stats.cache_usage)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from samewise.checkpoint.files import read_text
 from samewise.errors import InputError, brief
 from samewise.server.config import SERVER_OPTIONS
-from samewise.settings.kinds import Flag
+from samewise.settings.kinds import FLAG
 from samewise.settings.options import OPTIONS
 
 SAGEMAKER_FOLDER = Path("/opt/ml/model")
@@ -59,7 +59,7 @@ def read_deployment(folder: Path, environment: Mapping[str, str]) -> Deployment:
             continue
         if name in _KNOWN and not (name == "task" and text in _PIPELINES):
             kind = _KNOWN[name].kind
-            options[name] = kind.from_text(text.lower() if isinstance(kind, Flag) else text)
+            options[name] = kind.from_text(text.lower() if kind is FLAG else text)
         elif name in _LACKING:
             options[name] = None if text.lower() in _OFF else text
         else:

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from samewise.errors import brief
+from samewise.errors import Notice, brief
 from samewise.settings.export import Export, export
 from samewise.settings.fields import FIELDS, TOKEN_FIELDS
 from samewise.settings.layers import Setting
-from samewise.settings.resolve import LENGTH_PAIRS, Resolution
+from samewise.settings.resolve import LENGTH_PAIRS, ResolvedParams
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class Explanation:
     """The other values of lower layers, highest first. The built-in one is left out."""
     unused: Mapping[str, str]
     """Why each of these values has no effect."""
-    notices: list[str]
+    notices: list[Notice]
     tasks: list[str]
     """What the model offers for the option `task`."""
     _export: Callable[[str], Export] = field(repr=False, compare=False)
@@ -43,54 +42,45 @@ class Explanation:
         return "\n".join([*lines, "", *footer]).rstrip()
 
 
-class Surroundings(NamedTuple):
-    """What an explanation needs of the model."""
-
-    tasks: list[str]
-    prefix: str
-    has_encoder: bool
-    bad_word_ids: list[list[int]]
-
-
 def explain(
-    resolution: Resolution, settings: Mapping[str, Setting], notices: list[str], model: Surroundings
+    params: ResolvedParams,
+    fitted: ResolvedParams,
+    tasks: list[str],
+    prefix: str,
+    bad_word_ids: list[list[int]],
+    *,
+    has_encoder: bool,
 ) -> Explanation:
-    """`settings` are the resolution's, with the lengths fitted if there is a prompt."""
+    """`fitted` is `params` with its lengths fitted to a prompt, if there is one. The rest describes the model."""
+    settings, notices = fitted.settings, list(fitted.notices)
     overridden = {
         name: [
             Setting(layer.values[name], layer.source)
-            for layer in resolution.layers[:-1]
+            for layer in params.layers[:-1]
             if layer.values.get(name, setting.value) != setting.value
         ]
         for name, setting in settings.items()
     }
-    unused = {name: reason for name in FIELDS if (reason := resolution.why_unused(name))}
+    unused = {name: reason for name in FIELDS if (reason := params.why_unused(name))}
     for tokens, length in LENGTH_PAIRS:
         if length in unused:
             continue
-        if settings[tokens] is resolution.settings[tokens]:
+        if settings[tokens] is params.settings[tokens]:
             unused[tokens] = f"{length} ({settings[length].source}) decides"
         else:
             unused[length] = f"for this prompt it comes to {tokens}={settings[tokens].value}"
 
     def request_for(system: str) -> Export:
         values = {name: setting.value for name, setting in settings.items()}
-        own_ids = {name for name in TOKEN_FIELDS if resolution.layer_of(name).is_own}
+        own_ids = {name for name in TOKEN_FIELDS if params.layer_of(name).is_own}
         if system == "transformers":
-            values |= {"bad_words": None, "bad_words_ids": [*(values["bad_words_ids"] or []), *model.bad_word_ids]}
-        request, lost = export(system, values, set(unused), own_ids, has_encoder=model.has_encoder)
+            values |= {"bad_words": None, "bad_words_ids": [*(params.bad_words_ids or []), *bad_word_ids]}
+        request, lost = export(system, values, set(unused), own_ids, has_encoder=has_encoder)
         if system == "transformers":
-            request |= {key: None for layer in resolution.layers if layer.is_own for key in layer.unimplemented}
-        return Export(
-            request, [*lost, f"The prefix: put {brief(model.prefix)} before each prompt."] if model.prefix else lost
-        )
+            request |= {key: None for layer in params.layers if layer.is_own for key in layer.unimplemented}
+        return Export(request, lost + [f"The prefix: put {brief(prefix)} before each prompt."] * bool(prefix))
 
-    remarks = [*notices, f"The task puts {brief(model.prefix)} before each prompt."] if model.prefix else notices
-    return Explanation(
-        settings,
-        {name: lower for name, lower in overridden.items() if lower},
-        unused,
-        remarks,
-        model.tasks,
-        request_for,
-    )
+    if prefix:
+        notices.append(Notice("inherited", f"The task puts {brief(prefix)} before each prompt."))
+    overridden = {name: lower for name, lower in overridden.items() if lower}
+    return Explanation(settings, overridden, unused, notices, tasks, request_for)

@@ -13,7 +13,7 @@ class Export(NamedTuple):
     """What that system cannot do the same way, in words."""
 
 
-class _Writer:
+class _Exporter:
     """Tracks which of the values that matter have found a place."""
 
     def __init__(self, values: Mapping[str, Any], unused: Set[str], own_ids: Set[str], has_encoder: bool) -> None:
@@ -58,7 +58,7 @@ class _Writer:
         return Export(self.request, [*lost, *self.remarks])
 
 
-def _transformers(w: _Writer) -> None:
+def _transformers(w: _Exporter) -> None:
     w.always("do_sample", "num_beams", num_return_sequences="n")
     if w["max_length"] is not None:
         w.request |= {"max_length": w["max_length"], "max_new_tokens": None}
@@ -87,7 +87,7 @@ def _transformers(w: _Writer) -> None:
         w.if_on("decoder_start_token_id", "bos_token_id")
 
 
-def _vllm(w: _Writer) -> None:
+def _vllm(w: _Exporter) -> None:
     w.request["temperature"] = w["temperature"] if w["do_sample"] else 0.0
     w.request |= {"max_tokens": w.decoder_length("max"), "min_tokens": w.decoder_length("min")}
     w.always("n", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -106,7 +106,7 @@ def _vllm(w: _Writer) -> None:
         w.remarks.append("The model: vLLM itself runs neither T5 nor BART.")
 
 
-def _lmi(w: _Writer) -> None:
+def _lmi(w: _Exporter) -> None:
     # Its default handler ignores do_sample and stop_sequences, and the rolling one reads them.
     w.always("do_sample", "n", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
     w.request |= {"temperature": w["temperature"] if w.samples else 0.0, "max_new_tokens": w.decoder_length("max")}
@@ -123,7 +123,7 @@ def _lmi(w: _Writer) -> None:
     w.request = {"parameters": {name: value for name, value in w.request.items() if value is not None}}
 
 
-def _tgi(w: _Writer) -> None:
+def _tgi(w: _Exporter) -> None:
     # It refuses neutral values, and samples as soon as a filter is named.
     w.always("do_sample")
     w.request["max_new_tokens"] = w.decoder_length("max")
@@ -135,7 +135,7 @@ def _tgi(w: _Writer) -> None:
     w.request = {"parameters": w.request}
 
 
-def _openai(w: _Writer) -> None:
+def _openai(w: _Exporter) -> None:
     w.request["temperature"] = w["temperature"] if w["do_sample"] else 0.0
     if (length := w.decoder_length("max")) is not None:
         w.request["max_tokens"] = length
@@ -143,7 +143,7 @@ def _openai(w: _Writer) -> None:
     w.if_on("seed", "stop", "logit_bias", "logprobs", "best_of")
 
 
-TARGETS: dict[str, Callable[[_Writer], None]] = {
+TARGETS: dict[str, Callable[[_Exporter], None]] = {
     "transformers": _transformers,
     "vllm": _vllm,
     "lmi": _lmi,
@@ -155,7 +155,7 @@ TARGETS: dict[str, Callable[[_Writer], None]] = {
 def export(system: str, values: Mapping[str, Any], unused: Set[str], own_ids: Set[str], *, has_encoder: bool) -> Export:
     if system not in TARGETS:
         raise InputError(f"The system is {brief(system)}, but must be one of {', '.join(TARGETS)}.")
-    writer = _Writer(values, unused, own_ids, has_encoder)
+    writer = _Exporter(values, unused, own_ids, has_encoder)
     TARGETS[system](writer)
     if system in ("vllm", "tgi", "openai") and len(writer.values["stop"] or []) > 4:
         writer.remarks.append("More than 4 stop strings.")

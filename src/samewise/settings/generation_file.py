@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from samewise.errors import InputError, LoadError, brief, suggestion
+from samewise.errors import InputError, LoadError, Notice, brief, suggestion
 from samewise.settings.fields import BY_ANY_NAME, TOKEN_FIELDS, UNIMPLEMENTED, read_values, token_ids_in
 from samewise.settings.layers import Layer
 
@@ -17,8 +17,8 @@ def generation_keys(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_layer(
-    origin: str, content: Mapping[str, Any], vocabulary: int, *, in_use: bool = True
-) -> tuple[Layer, list[str]]:
+    origin: str, content: Mapping[str, Any], vocab_size: int, *, in_use: bool = True
+) -> tuple[Layer, list[Notice]]:
     """The layer, and warnings about what it leaves out. A layer that is not in use may hold bad values."""
     values: dict[str, Any] = {}
     warnings = []
@@ -28,7 +28,7 @@ def read_layer(
         if key in BY_ANY_NAME:
             is_token = BY_ANY_NAME[key].name in TOKEN_FIELDS
             try:
-                entry = _read_entry(key, raw, vocabulary)
+                entry = _read_entry(key, raw, vocab_size)
                 if clash := [name for name in entry if values.get(name, entry[name]) != entry[name]]:
                     raise InputError(f"{clash[0]} has two values, under two of its names.")
                 values |= entry
@@ -41,22 +41,23 @@ def read_layer(
             warnings.append(f"{key}={brief(raw)} in {origin} is ignored: samewise does not implement it.")
         elif in_use and key not in UNIMPLEMENTED and (close := suggestion(key, BY_ANY_NAME, cutoff=0.85)):
             warnings.append(f"{brief(key)} in {origin} is not a setting, and is ignored.{close}")
-    return Layer("model", origin, values, unimplemented=tuple(key for key in content if key in UNIMPLEMENTED)), warnings
+    layer = Layer("model", origin, values, unimplemented=tuple(key for key in content if key in UNIMPLEMENTED))
+    return layer, [Notice("ignored", warning) for warning in warnings]
 
 
-def _read_entry(key: str, raw: Any, vocabulary: int) -> dict[str, Any]:
+def _read_entry(key: str, raw: Any, vocab_size: int) -> dict[str, Any]:
     # Old files write a flag as 0 or 1.
     is_flag = isinstance(BY_ANY_NAME[key].default, bool) and raw in (0, 1)
     if key == "eos_token_id" and isinstance(raw, list):
         # An EOS that the model cannot produce does not spoil the others.
-        raw = [token for token in raw if not isinstance(token, int) or token < vocabulary] or raw
+        raw = [token for token in raw if not isinstance(token, int) or token < vocab_size] or raw
     values = read_values({key: bool(raw) if is_flag else raw})
-    check_token_ids(values, vocabulary)
+    check_token_ids(values, vocab_size)
     return values
 
 
-def check_token_ids(values: Mapping[str, Any], vocabulary: int) -> None:
+def check_token_ids(values: Mapping[str, Any], vocab_size: int) -> None:
     for name, value in values.items():
         for token in token_ids_in(name, value):
-            if token >= vocabulary:
-                raise InputError(f"{name} has the id {token}, but this model's ids run from 0 to {vocabulary - 1}.")
+            if token >= vocab_size:
+                raise InputError(f"{name} has the id {token}, but this model's ids run from 0 to {vocab_size - 1}.")

@@ -1,54 +1,112 @@
-"""The kinds of value that a setting can have. Each checks a value, and says in words what it takes."""
+"""How a setting or an option is declared: the kind of value that it takes, its default and its help.
 
+pydantic checks the values. A kind adds what pydantic lacks: words for a message, and how a command line spells it.
+"""
+
+import dataclasses
 import json
 import math
 import numbers
 import os
-import re
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from samewise.errors import InputError, brief
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 MAX_ITEMS = 1 << 20
 MAX_JSON_CHARACTERS = 1 << 18
 MAX_JSON_DEPTH = 64
 
 
-class Kind(ABC):
-    @abstractmethod
-    def __str__(self) -> str: ...
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kind(Generic[T_co]):
+    form: Literal["flag", "integer", "number", "choice", "text", "texts", "list", "other"]
+    """What a command line needs to know of it."""
+    words: str
+    """Completes "X must be ..."."""
+    annotation: Any
+    limits: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Arguments of `pydantic.Field`."""
+    prepare: Callable[[Any], Any] = lambda value: value
+    """Converts the other spellings that we allow. The check is strict, or it would take "3" and True for integers."""
+    items: tuple["Kind[Any]", ...] = ()
+    """Of a list's items, or of a dict's keys and values."""
 
-    @abstractmethod
-    def _convert(self, value: Any) -> Any:
-        """A fresh copy in standard form. Raises TypeError or ValueError."""
-
-    def parse(self, name: str, value: Any) -> Any:
+    def parse(self, name: str, value: Any) -> T_co:
+        """A fresh copy in standard form."""
         try:
-            return self._convert(_plain(value))
+            return self._validate(self._prepared(value), strict=True)
         except json.JSONDecodeError as error:
             raise InputError(f"{name} holds a text that is not valid JSON ({error}).") from None
         except (TypeError, ValueError, OverflowError, RecursionError):
-            raise InputError(f"{name} is {brief(value)}, but must be {self}.") from None
+            raise InputError(f"{name} is {brief(value)}, but must be {self.words}.") from None
 
     def from_text(self, text: str) -> Any:
         """What a command line means by this text, for `parse` to judge."""
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError):
-            return text
+        with suppress(ValueError, RecursionError):
+            if self.form == "number" and (text.startswith((".", "-.", "+")) or text.endswith(".")):
+                return float(text)
+            if self.form == "list" and not text.lstrip().startswith("["):
+                text = f"[{text}]"
+            if self.form not in ("text", "texts"):
+                return json.loads(text)
+        return text
+
+    def _prepared(self, value: Any) -> Any:
+        return self.prepare(to_python(value))
+
+    @cached_property
+    def _annotated(self) -> Any:
+        import pydantic  # Only now, so that `import samewise` and `samewise --help` stay quick.
+
+        items = tuple(Annotated[item._annotated, pydantic.BeforeValidator(item._prepared)] for item in self.items)
+        return Annotated[self.annotation[items] if items else self.annotation, pydantic.Field(**self.limits)]
+
+    @cached_property
+    def _validate(self) -> Callable[..., T_co]:
+        import pydantic
+
+        return pydantic.TypeAdapter(self._annotated).validate_python
 
 
-def _plain(value: Any) -> Any:
+@dataclasses.dataclass(frozen=True)
+class Field:
+    name: str
+    kind: Kind[Any]
+    default: Any
+    help: str
+    aliases: tuple[str, ...] = ()
+    needs: Literal["sampling", "beams", None] = None
+    """It has no effect without this."""
+    also_off: tuple[Any, ...] = ()
+
+    def is_on(self, value: Any) -> bool:
+        return value not in (self.default, None, [], {}, *self.also_off)
+
+
+def declare(kind: Kind[T], default: T, help: str, *aliases: str, **details: Any) -> T:
+    """A dataclass's field that also gives a keyword, a flag and a line of docs/settings.md."""
+    return dataclasses.field(default=default, metadata={"field": Field("", kind, default, help, aliases, **details)})
+
+
+def fields_of(declaring: type[Any]) -> list[Field]:
+    return [dataclasses.replace(each.metadata["field"], name=each.name) for each in dataclasses.fields(declaring)]
+
+
+def pop_options(declaring: type[T], given: dict[str, Any]) -> T:
+    """Takes the class's own options out of `given`, and checks them. None is unset."""
+    popped = [(field, given.pop(field.name, None)) for field in fields_of(declaring)]
+    return declaring(**{field.name: field.kind.parse(field.name, raw) for field, raw in popped if raw is not None})
+
+
+def to_python(value: Any) -> Any:
     """NumPy's and torch's arrays and scalars as Python's own."""
     return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _require(condition: object) -> None:
-    if not condition:
-        raise ValueError
 
 
 def is_text(value: object) -> bool:
@@ -59,184 +117,128 @@ def is_text(value: object) -> bool:
         return False
 
 
-class Flag(Kind):
-    def __str__(self) -> str:
-        return "true or false"
-
-    def _convert(self, value: Any) -> bool:
-        _require(isinstance(value, bool))
-        return bool(value)
-
-
-@dataclass(frozen=True)
-class Integer(Kind):
-    low: int
-    high: int = 1 << 24
-
-    def __str__(self) -> str:
-        return f"an integer from {self.low} to {self.high}"
-
-    def _convert(self, value: Any) -> int:
-        _require(isinstance(value, int | float) and not isinstance(value, bool))
-        _require(self.low <= value <= self.high and value == int(value))
-        return int(value)
+def nests_deeper(value: Any, limit: int) -> bool:
+    """Level by level, so that a container that holds itself is simply too deep."""
+    level: Iterable[Any] = [value]
+    for _ in range(limit + 1):
+        if not (containers := {id(part): part for part in level if isinstance(part, dict | list | tuple)}.values()):
+            return False
+        level = [item for part in containers for item in (part.values() if isinstance(part, dict) else part)]
+    return True
 
 
-@dataclass(frozen=True)
-class Number(Kind):
-    low: float
-    high: float
-    above_low: bool = False
-    below_high: bool = False
-
-    def __str__(self) -> str:
-        low, high = "above" if self.above_low else "from", "below" if self.below_high else "up to"
-        return f"a number {low} {self.low:g}, {high} {self.high:g}"
-
-    def _convert(self, value: Any) -> float:
-        _require(isinstance(value, numbers.Real) and not isinstance(value, bool))
-        _require(self.low < value if self.above_low else self.low <= value)
-        _require(value < self.high if self.below_high else value <= self.high)
-        return float(value)
-
-    def from_text(self, text: str) -> Any:
-        try:
-            return float(text) if text.startswith((".", "-.", "+")) or text.endswith(".") else super().from_text(text)
-        except ValueError:
-            return text
+def load_json(text: str | bytes, max_depth: int) -> Any:
+    """`json.loads`, whose RecursionError comes at a stated depth, and not wherever the stack runs out."""
+    value = json.loads(text)
+    brackets = text.count("[") + text.count("{") if isinstance(text, str) else text.count(b"[") + text.count(b"{")
+    if brackets > max_depth and nests_deeper(value, max_depth):
+        raise RecursionError
+    return value
 
 
-class OneOf(Kind):
+def _as_int(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _as_float(value: Any) -> Any:
+    return float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else None
+
+
+def integer(low: int, high: int = 1 << 24) -> Kind[int]:
+    return Kind("integer", f"an integer from {low} to {high}", int, {"ge": low, "le": high}, _as_int)
+
+
+def number(**bounds: float) -> Kind[float]:
+    """Takes pydantic's ge or gt, and then le or lt."""
+    wording = {"ge": "from", "gt": "above", "le": "up to", "lt": "below"}
+    words = "a number " + ", ".join(f"{wording[name]} {bound:g}" for name, bound in bounds.items())
+    return Kind("number", words, float, bounds, _as_float)
+
+
+def one_of(*choices: T, spellings: Mapping[str, str] | None = None) -> Kind[T]:
     """`spellings` maps other names to the choices."""
 
-    def __init__(self, *choices: str | bool, spellings: Mapping[str, str] | None = None) -> None:
-        self._choices, self._spellings = choices, spellings or {}
+    def prepare(value: Any) -> Any:
+        value = (spellings or {}).get(str(value), value)
+        return value if isinstance(value, str | bool) else None  # To a Literal, 1 is True.
 
-    def __str__(self) -> str:
-        return "one of " + ", ".join(str(choice).lower() for choice in self._choices)
-
-    def _convert(self, value: Any) -> Any:
-        value = self._spellings.get(str(value), value)
-        _require(isinstance(value, str | bool) and value in self._choices)
-        return value
+    words = "one of " + ", ".join(str(choice).lower() for choice in choices)
+    return Kind("choice", words, Literal[choices], prepare=prepare)
 
 
-@dataclass(frozen=True)
-class Text(Kind):
-    longest: int = 4096
-    words: str = ""
-
-    def __str__(self) -> str:
-        return self.words or f"a text of 1 to {self.longest} characters"
-
-    def _convert(self, value: Any) -> str:
-        value = os.fspath(value)
-        _require(0 < len(value) <= self.longest and is_text(value))
-        return str(value)
-
-    def from_text(self, text: str) -> str:
-        return text
+def text(longest: int = 4096, words: str = "", **limits: Any) -> Kind[str]:
+    limits |= {"min_length": 1, "max_length": longest}
+    return Kind("text", words or f"a text of 1 to {longest} characters", str, limits, os.fspath)
 
 
-class Device(Kind):
-    def __str__(self) -> str:
-        return "cpu, cuda or cuda:N"
+def list_of(item: Kind[T], words: str, *, least: int = 0, most: int = MAX_ITEMS) -> Kind[list[T]]:
+    """A lone item stands for a list of one."""
 
-    def _convert(self, value: Any) -> str | None:
-        _require(re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", str(value)))
-        return None if value == "auto" else str(value)
-
-
-class TokenId(Integer):
-    def __init__(self) -> None:
-        super().__init__(0)
-
-    def __str__(self) -> str:
-        return "a token id"
-
-
-@dataclass(frozen=True)
-class Many(Kind):
-    item: Kind
-    words: str
-    most: int = MAX_ITEMS
-    least: int = 0
-
-    def __str__(self) -> str:
-        return self.words
-
-    def _convert(self, value: Any) -> list[Any]:
-        if isinstance(value, str | int) and not isinstance(self.item, Many):
-            value = [value]
-        _require(isinstance(value, list | tuple | range | set | frozenset) and self.least <= len(value) <= self.most)
+    def prepare(value: Any) -> list[Any]:
+        items = [value] if isinstance(value, str | int) else value
+        if not isinstance(items, list | tuple | range | set | frozenset) or len(items) > most:
+            raise ValueError
         # A flat list where lists are wanted could mean one sequence or many.
-        _require(not (isinstance(self.item, Many) and any(isinstance(item, int) for item in value)))
-        return [self.item._convert(_plain(item)) for item in value]
+        if item.form == "list" and any(isinstance(each, int) for each in items):
+            raise ValueError
+        return list(items)
 
-    def from_text(self, text: str) -> Any:
-        if isinstance(self.item, Text):
-            return text
-        return super().from_text(text if text.lstrip().startswith("[") else f"[{text}]")
-
-
-class Biases(Kind):
-    def __str__(self) -> str:
-        return "a mapping from token ids to numbers from -1e6 to 1e6, or to minus infinity"
-
-    def _convert(self, value: Any) -> dict[int, float]:
-        _require(isinstance(value, Mapping) and len(value) <= MAX_ITEMS)
-        token, bias = TokenId()._convert, Number(-1e6, 1e6)._convert
-        return {
-            token(int(key) if isinstance(key, str) else _plain(key)): -math.inf if by == -math.inf else bias(_plain(by))
-            for key, by in value.items()
-        }
+    limits = {"min_length": least, "fail_fast": True}
+    return Kind("texts" if item.form == "text" else "list", words, list, limits, prepare, (item,))
 
 
-class Table(Kind):
-    def __str__(self) -> str:
-        return 'a mapping of settings, such as {"top_k": 5}'
-
-    def _convert(self, value: Any) -> dict[str, Any]:
-        _require(isinstance(value, Mapping))
-        return dict(value)
+def _as_bias(value: Any) -> Any:
+    return None if -math.inf < value < -1e6 else _as_float(value)
 
 
-class Structure(Kind):
-    """Becomes a dict with one entry."""
-
-    def __str__(self) -> str:
-        return (
-            "exactly one of json (a schema), json_object (true), regex, choice (a list of texts) and grammar, "
-            f"of at most {MAX_JSON_CHARACTERS} characters and {MAX_JSON_DEPTH} levels"
-        )
-
-    def _convert(self, value: Any) -> dict[str, Any]:
-        given = value if isinstance(value, Mapping) else vars(value)
-        [(form, body)] = [(form, body) for form, body in given.items() if body is not None and body is not False]
-        if form == "json":
-            body = body.model_json_schema() if hasattr(body, "model_json_schema") else body
-            body = json.loads(body) if isinstance(body, str) else body
-        kinds: dict[str, Any] = {
-            "json": dict,
-            "json_object": bool,
-            "regex": str,
-            "choice": list | tuple,
-            "grammar": str,
-        }
-        _require(form in kinds and isinstance(body, kinds[form]) and (body or form == "json"))
-        _require(form != "choice" or all(isinstance(choice, str) for choice in body))
-        _require(depth_of(body, MAX_JSON_DEPTH + 1) <= MAX_JSON_DEPTH)
-        text = json.dumps(body, ensure_ascii=False, allow_nan=False)
-        _require(len(text) <= MAX_JSON_CHARACTERS and is_text(text))
-        return {form: json.loads(text)}
+def _as_dict(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else None
 
 
-def depth_of(value: Any, most: int) -> int:
-    """How deeply containers nest, counted up to `most`. One that holds itself is that deep."""
-    level: Iterable[Any] = [value]
-    for depth in range(most):
-        containers = {id(part): part for part in level if isinstance(part, dict | list | tuple)}.values()
-        if not containers:
-            return depth
-        level = [item for part in containers for item in (part.values() if isinstance(part, dict) else part)]
-    return most
+_STRUCTURES: dict[str, Any] = {"json": dict, "json_object": bool, "regex": str, "choice": list | tuple, "grammar": str}
+
+
+def _as_structure(value: Any) -> dict[str, Any]:
+    """A dict with one entry, whose body has been through JSON."""
+    given = value if isinstance(value, Mapping) else vars(value)
+    [(form, body)] = [(form, body) for form, body in given.items() if body is not None and body is not False]
+    if form == "json":
+        body = body.model_json_schema() if hasattr(body, "model_json_schema") else body
+        body = json.loads(body) if isinstance(body, str) else body
+    fits = isinstance(body, _STRUCTURES.get(form, ())) and (body or form == "json")
+    if not fits or nests_deeper(body, MAX_JSON_DEPTH) or (form == "choice" and not all(map(is_text, body))):
+        raise ValueError
+    written = json.dumps(body, ensure_ascii=False, allow_nan=False)
+    if len(written) > MAX_JSON_CHARACTERS or not is_text(written):
+        raise ValueError
+    return {form: json.loads(written)}
+
+
+FLAG = Kind[bool]("flag", "true or false", bool)
+TOKEN_ID = dataclasses.replace(integer(0), words="a token id")
+MAPPING = Kind[dict[str, Any]]("other", 'a mapping of settings, such as {"top_k": 5}', dict, prepare=_as_dict)
+DEVICE = Kind[str | None](
+    "other",
+    "cpu, cuda or cuda:N",
+    str | None,
+    {"pattern": r"^(cpu|cuda(:(0|[1-9][0-9]?))?)$"},
+    lambda value: None if value == "auto" else str(value),
+)
+STRUCTURE = Kind[dict[str, Any]](
+    "other",
+    "exactly one of json (a schema), json_object (true), regex, choice (a list of texts) and grammar, "
+    f"of at most {MAX_JSON_CHARACTERS} characters and {MAX_JSON_DEPTH} levels",
+    dict,
+    prepare=_as_structure,
+)
+# JSON has only texts for keys.
+_TOKEN_KEY = dataclasses.replace(TOKEN_ID, prepare=lambda key: int(key) if isinstance(key, str) else _as_int(key))
+_BIAS = Kind[float]("number", "", float, {"le": 1e6}, _as_bias)
+BIASES = Kind[dict[int, float]](
+    "other",
+    "a mapping from token ids to numbers from -1e6 to 1e6, or to minus infinity",
+    dict,
+    {"max_length": MAX_ITEMS},
+    _as_dict,
+    (_TOKEN_KEY, _BIAS),
+)

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from samewise.settings.fields import FIELDS, TOKEN_FIELDS
+from samewise.errors import Notice
+from samewise.settings.fields import FIELDS, TOKEN_FIELDS, GenerationSettings
 
 Source = Literal["request", "override", "model", "default"]
 Use = Literal["text", "chat", "file"]
-"""A batch file is for whole texts, which the usual default would cut."""
+"""What a request is for, which decides its default length. A batch file's whole texts need more than the usual."""
 
 # What each system does differently from samewise. A max_tokens of None is the rest of the context.
 SYSTEMS: dict[str, dict[Use, dict[str, Any]]] = {
@@ -25,6 +26,11 @@ class Setting:
     source: Source
 
 
+def values_of(settings: Mapping[str, Setting]) -> GenerationSettings:
+    """An output's `settings`, typed."""
+    return GenerationSettings(**{name: setting.value for name, setting in settings.items()})
+
+
 class Layer(NamedTuple):
     source: Source
     origin: str
@@ -39,8 +45,8 @@ class Layer(NamedTuple):
         return self._replace(values={name: value for name, value in self.values.items() if name in TOKEN_FIELDS})
 
 
-class Rollout(NamedTuple):
-    """Rollout mode, and the length that the engine's set-up gives. None is the rest of the context."""
+class RolloutDefaults(NamedTuple):
+    """RolloutDefaults mode, and the length that the engine's set-up gives. None is the rest of the context."""
 
     has_length: bool
     max_tokens: int | None
@@ -50,7 +56,7 @@ class Rollout(NamedTuple):
 class Defaults:
     """All that an engine knows of a request before it arrives."""
 
-    vocabulary: int
+    vocab_size: int
     has_encoder: bool = False
     inherited: Sequence[Layer] = ()
     """The override and model layers, highest first."""
@@ -58,9 +64,9 @@ class Defaults:
     """The model's own file, where the engine's `generation_config` has set it aside. Its token ids still apply."""
     system: str = "samewise"
     logprobs_mode: str = "raw_logprobs"
-    notices: Sequence[str] = ()
+    notices: Sequence[Notice] = ()
     """For every output."""
-    rollout: Rollout | None = None
+    rollout: RolloutDefaults | None = None
 
     def below(self, *, inherits: bool, use: Use) -> list[Layer]:
         if inherits:

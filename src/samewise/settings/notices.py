@@ -3,37 +3,37 @@
 from collections.abc import Iterator
 from typing import Any
 
+from samewise.errors import Notice
 from samewise.settings.fields import FIELDS, FILTERS, TOKEN_FIELDS, in_words
 from samewise.settings.layers import Defaults, Layer, Setting
 from samewise.settings.params import SamplingParams
-from samewise.settings.resolve import LENGTH_PAIRS, Resolution, resolve, wants_logprobs
+from samewise.settings.resolve import LENGTH_PAIRS, ResolvedParams, resolve
 
 _SAMPLING_FIELDS = ("do_sample", "temperature", "num_beams", *FILTERS)
 
 
-def describe(resolution: Resolution, defaults: Defaults, *, from_object: bool) -> list[str]:
-    notices = [*resolution.notices, *_unused(resolution, defaults)]
-    for layer in resolution.layers:
-        if layer.source in ("override", "model") and (values := in_effect(resolution, layer)):
+def describe(params: ResolvedParams, defaults: Defaults, *, from_object: bool) -> Iterator[Notice]:
+    """`from_object` says that the caller gave a SamplingParams."""
+    yield from _unused(params, defaults)
+    for layer in params.layers:
+        if layer.source in ("override", "model") and (values := in_effect(params, layer)):
             advice = ' To skip this, pass generation_config="none".' if values.keys() - _kept_under_none(layer) else ""
-            notices.append(f"From {layer.origin}: {in_words(values)}.{advice}")
+            yield Notice("inherited", f"From {layer.origin}: {in_words(values)}.{advice}")
 
     skipped = [(layer, "the engine's generation_config sets it aside") for layer in defaults.switched_off]
-    if resolution["generation_config"] == "none":
+    if params.generation_config == "none":
         reason = 'generation_config is "none"' + (", as in a SamplingParams by default" if from_object else "")
         skipped += [(layer, reason) for layer in defaults.inherited]
     for layer, reason in skipped:
         if values := {name: value for name, value in changes(layer).items() if name not in _kept_under_none(layer)}:
-            notices.append(f"Not applied, since {reason}: {in_words(values)} in {layer.origin}.")
+            yield Notice("not_applied", f"Not applied, since {reason}: {in_words(values)} in {layer.origin}.")
 
-    request = resolution.layers[0].values
-    is_greedy = not resolution["do_sample"] and resolution["num_beams"] == 1 and resolution["max_tokens"] != 0
+    request = params.layers[0].values
+    is_greedy = not params.do_sample and params.num_beams == 1 and params.max_tokens != 0
     if from_object and is_greedy and not any(name in request for name in _SAMPLING_FIELDS):
-        notices.append(
-            "This SamplingParams has no sampling field, so it is greedy. vLLM would sample: "
-            "give a temperature for that."
-        )
-    return [*notices, *defaults.notices]
+        greedy = "This SamplingParams has no sampling field, so it is greedy."
+        yield Notice("assumed", f"{greedy} vLLM would sample: give a temperature for that.")
+    yield from defaults.notices
 
 
 def _kept_under_none(layer: Layer) -> frozenset[str]:
@@ -49,58 +49,50 @@ def changes(layer: Layer) -> dict[str, Any]:
     }
 
 
-def in_effect(resolution: Resolution, layer: Layer) -> dict[str, Any]:
+def in_effect(params: ResolvedParams, layer: Layer) -> dict[str, Any]:
     """Those of its changes that this request uses."""
 
     def decides(name: str) -> bool:
         rivals = next((pair for pair in LENGTH_PAIRS if name in pair), (name,))
-        return resolution.layer_of(*rivals) is layer and resolution.settings[name] == Setting(
-            layer.values[name], layer.source
-        )
+        is_unchanged = params.settings[name] == Setting(layer.values[name], layer.source)
+        return params.layer_of(*rivals) is layer and is_unchanged
 
-    return {name: value for name, value in changes(layer).items() if decides(name) and not resolution.why_unused(name)}
+    return {name: value for name, value in changes(layer).items() if decides(name) and not params.why_unused(name)}
 
 
 def inherited_params(defaults: Defaults) -> SamplingParams:
     """It shows the layered values without giving them, so that they still yield as inherited ones do."""
-    resolution = resolve(defaults, None, {})
-    shown = {name: setting.value for name, setting in resolution.settings.items()}
+    params = resolve(defaults, None, {})
+    shown = {name: setting.value for name, setting in params.settings.items()}
     for tokens, length in LENGTH_PAIRS:
-        shown[length if resolution.why_unused(length) else tokens] = None
-    params = SamplingParams(generation_config="auto")
-    params._inherited = {name: value for name, value in shown.items() if value != FIELDS[name].default}
-    return params
+        shown[length if params.why_unused(length) else tokens] = None
+    result = SamplingParams(generation_config="auto")
+    result._inherited = {name: value for name, value in shown.items() if value != FIELDS[name].default}
+    return result
 
 
-def _unused(resolution: Resolution, defaults: Defaults) -> Iterator[str]:
-    eos = [] if resolution["ignore_eos"] else resolution["eos_token_id"] or []
-    for name, setting in resolution.settings.items():
+def _unused(params: ResolvedParams, defaults: Defaults) -> Iterator[Notice]:
+    eos, wants_logprobs = params.eos_tokens, params.computes_logprobs or params.prompt_logprobs is not None
+    for name, setting in params.settings.items():
         if setting.source not in ("request", "override") or not FIELDS[name].is_on(setting.value):
             continue
-        reason = resolution.why_unused(name)
-        if name == "top_k" and setting.value > defaults.vocabulary:
-            reason = f"the vocabulary has only {defaults.vocabulary} tokens"
+        reason = params.why_unused(name)
+        if name == "top_k" and setting.value > defaults.vocab_size:
+            reason = f"the vocabulary has only {defaults.vocab_size} tokens"
         elif name in ("bos_token_id", "decoder_start_token_id") and not defaults.has_encoder:
             reason = "this model starts from the prompt"
-        elif name == "bos_token_id" and resolution["decoder_start_token_id"] is not None:
+        elif name == "bos_token_id" and params.decoder_start_token_id is not None:
             reason = "decoder_start_token_id decides"
-        elif (
-            name == "logprobs_mode"
-            and not wants_logprobs(resolution.settings)
-            and resolution["prompt_logprobs"] is None
-        ):
+        elif name == "logprobs_mode" and not wants_logprobs:
             reason = "no logprobs were asked for"
-        elif name in ("min_tokens", "min_length") and not (eos or resolution["stop_token_ids"]):
+        elif name in ("min_tokens", "min_length") and not (eos or params.stop_token_ids):
             reason = "there is no EOS or stop token to mask"
-        elif name == "use_beam_search" and resolution["num_beams"] == 1:
+        elif name == "use_beam_search" and params.num_beams == 1:
             reason = "n and best_of leave only one beam"
-        elif (
-            name == "temperature"
-            and resolution["max_tokens"] == 0
-            and resolution["logprobs_mode"] != "temperature_logprobs"
-        ):
+        elif name == "temperature" and params.max_tokens == 0 and params.logprobs_mode != "temperature_logprobs":
             reason = "nothing is generated, and logprobs_mode is not temperature_logprobs"
         elif name == "bad_words_ids" and any([token] in setting.value for token in eos):
-            yield "As in transformers, a bad word that is just an EOS is not banned. Use suppress_tokens for that."
+            text = "As in transformers, a bad word that is just an EOS is not banned. Use suppress_tokens for that."
+            yield Notice("no_effect", text)
         if reason:
-            yield f"{resolution.cite(name)} has no effect: {reason}."
+            yield params.no_effect(name, reason)

@@ -2,11 +2,11 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
-from samewise.errors import InputError, brief
-from samewise.settings.fields import FIELDS, FILTERS, read_values
+from samewise.errors import InputError, Notice, brief
+from samewise.settings.fields import FIELDS, FILTERS, GenerationSettings, read_values
 from samewise.settings.generation_file import check_token_ids
 from samewise.settings.layers import Defaults, Layer, Setting, Use
 from samewise.settings.params import SamplingParams
@@ -14,26 +14,40 @@ from samewise.settings.params import SamplingParams
 LENGTH_PAIRS = (("max_tokens", "max_length"), ("min_tokens", "min_length"))
 
 
-@dataclass
-class Resolution:
-    """What a request means, but for the lengths, which `fit_lengths` settles for each prompt."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ResolvedParams(GenerationSettings):
+    """What a request means. A call's prompts share one, until `fit_lengths` makes a copy for each."""
 
+    settings: Mapping[str, Setting]
+    """The same values by name, each with its source, as an output shows them."""
     layers: Sequence[Layer]
-    settings: dict[str, Setting]
-    notices: list[str] = field(default_factory=list)
+    """Where they were looked for, highest first."""
+    use: Use
+    notices: Sequence[Notice] = ()
 
-    def __getitem__(self, name: str) -> Any:
-        return self.settings[name].value
+    def updated(self, *notices: Notice, **settings: Setting) -> Self:
+        """A copy with more notices, and with these settings replaced."""
+        values = {name: setting.value for name, setting in settings.items()}
+        return replace(self, **values, settings={**self.settings, **settings}, notices=[*self.notices, *notices])
 
     @property
-    def rows(self) -> int:
-        """How many sequences it keeps at once."""
-        if self["num_beams"] > 1:
-            return int(self["num_beams"])
-        return int(self["best_of"] or self["n"]) if self["do_sample"] else 1
+    def num_sequences(self) -> int:
+        """How many it keeps at once."""
+        if self.num_beams > 1:
+            return self.num_beams
+        return (self.best_of or self.n) if self.do_sample else 1
+
+    @property
+    def computes_logprobs(self) -> bool:
+        """Whether its outputs get a cumulative logprob."""
+        return self.logprobs is not None or self.num_beams > 1 or self.best_of is not None
+
+    @property
+    def eos_tokens(self) -> list[int]:
+        return [] if self.ignore_eos else self.eos_token_id or []
 
     def cite(self, name: str) -> str:
-        return f"{name}={brief(self[name])} ({self.settings[name].source})"
+        return f"{name}={brief(self.settings[name].value)} ({self.settings[name].source})"
 
     def layer_of(self, *names: str) -> Layer:
         """The highest that sets any of them."""
@@ -41,47 +55,40 @@ class Resolution:
 
     def why_unused(self, name: str) -> str | None:
         """Why the field's value has no effect, if so."""
-        needs, beams = FIELDS[name].needs, self["num_beams"] > 1
-        if needs == "sampling" and not self["do_sample"] and not (name == "temperature" and self[name] == 0):
-            return "it needs sampling" + (", and under beams that takes do_sample=True" if beams else ", which is off")
-        if needs == "beams" and not beams:
+        needs, has_beams = FIELDS[name].needs, self.num_beams > 1
+        if needs == "sampling" and not self.do_sample and not (name == "temperature" and self.temperature == 0):
+            hint = ", and under beams that takes do_sample=True" if has_beams else ", which is off"
+            return f"it needs sampling{hint}"
+        if needs == "beams" and not has_beams:
             return "there is only one beam"
         for tokens, length in LENGTH_PAIRS:
-            layer = self.layer_of(tokens, length)
-            if name == length and tokens in layer.values:
+            if name == length and tokens in (layer := self.layer_of(tokens, length)).values:
                 return f"{tokens} ({layer.source}) decides"
-        if (
-            name == "best_of"
-            and not self["use_beam_search"]
-            and (beams or not self["do_sample"])
-            and self[name] != self["n"]
-        ):
+        draws_samples = self.do_sample and not has_beams
+        if name == "best_of" and not (self.use_beam_search or draws_samples) and self.best_of != self.n:
             return "it needs sampling with one beam"
-        if name == "truncation_side" and self["truncate_prompt_tokens"] is None:
+        if name == "truncation_side" and self.truncate_prompt_tokens is None:
             return "truncate_prompt_tokens is unset"
-        if name == "include_stop_str_in_output" and not (self["stop"] or self["stop_token_ids"]):
+        if name == "include_stop_str_in_output" and not (self.stop or self.stop_token_ids):
             return "there is no stop string or stop token"
-        if name == "eos_token_id" and self["ignore_eos"]:
+        if name == "eos_token_id" and self.ignore_eos:
             return "ignore_eos is on"
         return "nothing is padded" if name == "pad_token_id" else None
 
-
-def wants_logprobs(settings: Mapping[str, Setting]) -> bool:
-    """Whether outputs get a cumulative logprob."""
-    return (
-        settings["logprobs"].value is not None
-        or settings["num_beams"].value > 1
-        or settings["best_of"].value is not None
-    )
+    def no_effect(self, name: str, reason: str) -> Notice:
+        is_override = self.settings[name].source == "override"
+        return Notice(
+            "override_no_effect" if is_override else "no_effect", f"{self.cite(name)} has no effect: {reason}."
+        )
 
 
 def resolve(
-    defaults: Defaults, params: SamplingParams | None, keywords: Mapping[str, Any], use: Use = "text"
-) -> Resolution:
-    """Keywords go on top of `params`."""
-    request = {} if params is None else {"generation_config": "none", **vars(SamplingParams(**vars(params)))}
+    defaults: Defaults, given: SamplingParams | None, keywords: Mapping[str, Any], use: Use = "text"
+) -> ResolvedParams:
+    """Keywords go on top of `given`."""
+    request = {} if given is None else {"generation_config": "none", **vars(SamplingParams(**vars(given)))}
     request |= read_values(keywords)
-    check_token_ids(request, defaults.vocabulary)
+    check_token_ids(request, defaults.vocab_size)
     below = defaults.below(inherits=request.get("generation_config") != "none", use=use)
     layers = [_expand(layer) for layer in (Layer("request", "the request", request), *below)]
     settings = {
@@ -89,13 +96,18 @@ def resolve(
         for layer in reversed(layers)
         for name, value in layer.values.items()
     }
-    resolution = Resolution(layers, settings)
-    _decide_sampling(resolution, defaults.vocabulary)
-    _check(resolution, defaults.vocabulary)
-    return resolution
+    values = {name: setting.value for name, setting in settings.items()}
+    params = _decide_sampling(ResolvedParams(**values, settings=settings, layers=layers, use=use), defaults.vocab_size)
+    if params.do_sample and params.temperature == 0:
+        notice = Notice("not_applied", f"{params.cite('temperature')} does not apply, since sampling is on.")
+        lower = next(layer for layer in layers if layer.values.get("temperature"))
+        params = params.updated(notice, temperature=Setting(lower.values["temperature"], lower.source))
+    _check(params, defaults.vocab_size)
+    return params
 
 
 def _expand(layer: Layer) -> Layer:
+    """Spells out use_beam_search."""
     values = layer.values
     if not values.get("use_beam_search"):
         return layer
@@ -109,75 +121,64 @@ def _expand(layer: Layer) -> Layer:
     return layer._replace(values={**values, "do_sample": False, **width})
 
 
-def _says_to_sample(values: Mapping[str, Any], vocabulary: int) -> bool | None:
+def _says_to_sample(values: Mapping[str, Any], vocab_size: int) -> bool | None:
     """Lines 1 to 3 of the table in docs/decoding.md."""
     if values.get("do_sample") is False or values.get("temperature") == 0:
         return False
     filters = [name for name in FILTERS if FIELDS[name].is_on(values.get(name))]
-    if values.get("top_k", 0) > vocabulary:
+    if values.get("top_k", 0) > vocab_size:
         filters.remove("top_k")
     implied = bool(filters or "temperature" in values) and values.get("num_beams", 1) == 1
     return True if values.get("do_sample") or implied else None
 
 
-def _decide_sampling(resolution: Resolution, vocabulary: int) -> None:
-    layers, settings = resolution.layers, resolution.settings
-    for depth, layer in enumerate(layers):
-        verdict = _says_to_sample(layer.values, vocabulary) if layer.source in ("request", "override") else None
-        if verdict is None:
+def _decide_sampling(params: ResolvedParams, vocab_size: int) -> ResolvedParams:
+    """The highest layer that speaks of sampling decides, but a model's file only through `_inherited_sampling`."""
+    for depth, layer in enumerate(params.layers):
+        samples = _says_to_sample(layer.values, vocab_size) if layer.source in ("request", "override") else None
+        if samples is None:
             continue
-        if not verdict and layer.values.get("do_sample"):
-            resolution.notices.append(f"do_sample=True ({layer.source}) has no effect: the temperature is 0.")
-        settings["do_sample"] = Setting(verdict, layer.source)
-        if (
-            verdict
-            and resolution["num_beams"] > 1
-            and not any("num_beams" in above.values for above in layers[: depth + 1])
-        ):
-            resolution.notices.append(
-                f"{resolution.cite('num_beams')} does not apply, since the {layer.source} turns sampling on. "
+        if not samples and layer.values.get("do_sample"):
+            params = params.updated(params.no_effect("do_sample", "the temperature is 0"))
+        inherits_beams = not any("num_beams" in above.values for above in params.layers[: depth + 1])
+        if samples and params.num_beams > 1 and inherits_beams:
+            text = (
+                f"{params.cite('num_beams')} does not apply, since the {layer.source} turns sampling on. "
                 "Give num_beams as well to sample with beams."
             )
-            settings["num_beams"] = Setting(1, layer.source)
-        break
-    else:
-        settings["do_sample"] = _inherited_sampling(resolution)
-    if resolution["do_sample"] and resolution["temperature"] == 0:
-        resolution.notices.append(f"{resolution.cite('temperature')} does not apply, since sampling is on.")
-        lower = next(layer for layer in layers if layer.values.get("temperature"))
-        settings["temperature"] = Setting(lower.values["temperature"], lower.source)
+            params = params.updated(Notice("not_applied", text), num_beams=Setting(1, layer.source))
+        return params.updated(do_sample=Setting(samples, layer.source))
+    return params.updated(do_sample=_inherited_sampling(params))
 
 
-def _inherited_sampling(resolution: Resolution) -> Setting:
+def _inherited_sampling(params: ResolvedParams) -> Setting:
     """Lines 4 to 6."""
-    one_beam, inherited = resolution["num_beams"] == 1, resolution.settings["do_sample"]
-    for name in ("n", "best_of"):
-        if one_beam and (resolution[name] or 1) > 1:
-            return Setting(True, resolution.settings[name].source)
-    if resolution["temperature"] == 0:
-        return Setting(False, resolution.settings["temperature"].source)
+    one_beam, inherited = params.num_beams == 1, params.settings["do_sample"]
+    for name, count in (("n", params.n), ("best_of", params.best_of or 1)):
+        if one_beam and count > 1:
+            return Setting(True, params.settings[name].source)
+    if params.temperature == 0:
+        return Setting(False, params.settings["temperature"].source)
     # No system samples beams unless told to.
     return inherited if one_beam or inherited.source != "default" else Setting(False, "default")
 
 
-def _check(resolution: Resolution, vocabulary: int) -> None:
-    cite, n, beams = resolution.cite, resolution["n"], resolution["num_beams"]
+def _check(params: ResolvedParams, vocab_size: int) -> None:
+    cite, n, beams = params.cite, params.n, params.num_beams
     if 1 < beams < n:
         raise InputError(f"{cite('n')} is above {cite('num_beams')}. Use more beams, or a smaller n.")
-    if beams == 1 and n > 1 and not resolution["do_sample"]:
-        off = cite("temperature" if resolution["temperature"] == 0 else "do_sample")
+    if beams == 1 and n > 1 and not params.do_sample:
+        off = cite("temperature" if params.temperature == 0 else "do_sample")
         raise InputError(
             f"{cite('n')} needs sampling or beams, but there is {off} and {cite('num_beams')}. Change one of them."
         )
-    if beams == 1 and (resolution["best_of"] or n) < n:
+    if beams == 1 and (params.best_of or n) < n:
         raise InputError(f"{cite('best_of')} is below {cite('n')}. Raise it, or leave it out.")
-    if resolution["stop"] and not resolution["detokenize"]:
+    if params.stop and not params.detokenize:
         raise InputError(f"{cite('stop')} needs text, but there is {cite('detokenize')}. Use stop_token_ids.")
-    for name in ("logprobs", "prompt_logprobs"):
-        if (resolution[name] or 0) > vocabulary:
-            raise InputError(
-                f"{name} is {resolution[name]}, but must be from -1 to {vocabulary}, the vocabulary's size."
-            )
+    for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
+        if (count or 0) > vocab_size:
+            raise InputError(f"{name} is {count}, but must be from -1 to {vocab_size}, the vocabulary's size.")
 
 
 def beneath(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import torch
 
 from samewise import LLM
 from samewise.backends.torch import plain_kernels, runner, triton_kernels
-from samewise.backends.torch.rows import Segment, Segments
+from samewise.backends.torch.forward_batch import Segment, Segments
 
 CPU = torch.device("cpu")
 DTYPES = pytest.mark.parametrize(
@@ -21,13 +21,13 @@ def same_sums_for_every_row(monkeypatch):
 
 
 @DTYPES
-@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 1, 1), (33, 65, 130), (5, 200, 64)])
-def test_a_product(dtype, tolerance, rows, columns, depth):
+@pytest.mark.parametrize(("rows", "columns", "k"), [(1, 1, 1), (33, 65, 130), (5, 200, 64)])
+def test_a_product(dtype, tolerance, rows, columns, k):
     torch.manual_seed(0)
-    x, weight = torch.randn(rows, depth).to(dtype), torch.randn(columns, depth).to(dtype)
-    found = triton_kernels.multiply(x, weight)
-    torch.testing.assert_close(found, plain_kernels.multiply(x, weight), atol=1e-4, rtol=1e-5)
-    assert torch.equal(found[-1:], triton_kernels.multiply(x[-1:], weight))
+    x, weight = torch.randn(rows, k).to(dtype), torch.randn(columns, k).to(dtype)
+    found = triton_kernels.matmul(x, weight)
+    torch.testing.assert_close(found, plain_kernels.matmul(x, weight), atol=1e-4, rtol=1e-5)
+    assert torch.equal(found[-1:], triton_kernels.matmul(x[-1:], weight))
 
 
 @DTYPES
@@ -44,12 +44,12 @@ def test_attention_over_pages_that_hold_nan_where_unwritten(dtype, tolerance, ca
     pool[2, 1, 1, 3, 0, 0] = torch.inf
     queries, bias = torch.randn(21, 2 * group, head_dim).to(dtype), torch.randn(2 * group, 9) if has_bias else None
     found, expected = (
-        kernels.attend(queries, pool[:, 1], Segments(segments, CPU), 0.3, bias, causal)
+        kernels.attention(queries, pool[:, 1], Segments(segments, CPU), 0.3, bias, causal)
         for kernels in (triton_kernels, plain_kernels)
     )
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
     assert found.isnan().any(2).any(1).nonzero().flatten().tolist() == ([19] if causal else list(range(1, 20)))
-    alone = triton_kernels.attend(
+    alone = triton_kernels.attention(
         queries[5:6], pool[:, 1], Segments([Segment(0, 1, 21, 22 if causal else 36, [1, 6, 2])], CPU), 0.3, bias, causal
     )
     torch.testing.assert_close(alone, found[5:6], atol=0, rtol=0, equal_nan=True)

@@ -1,5 +1,1 @@
-"""The native CPU backend."""
-
-from samewise.backends.cpu.runner import CpuRunner
-
-__all__ = ["CpuRunner"]
+"""The families of `samewise.models` on the C++ kernels of csrc/."""

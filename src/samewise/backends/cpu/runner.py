@@ -1,93 +1,85 @@
+"""The cpu backend's runner."""
+
 from samewise import _native
 from samewise.backends import machine
-from samewise.backends.catalog import Arrays
 from samewise.backends.cpu.recorder import Recorder
-from samewise.backends.cpu.weights import Weights
-from samewise.backends.layers import Layers
-from samewise.checkpoint.tensors import Tensors
-from samewise.ops import Model
-from samewise.plan import Choice, StepPlan
+from samewise.backends.cpu.weights import PackedWeights
+from samewise.backends.runner import StepPlan
+from samewise.backends.weight_loader import WeightLoader
+from samewise.backends.weight_schema import Arrays
+from samewise.checkpoint.tensors import TensorReader
+from samewise.models.ops import Model
+from samewise.settings.options import RunOptions
 
-# How many rows a product takes while it waits for 16-bit weights anyway. The shortcuts stay off on the sets that are
-# missing here, where nobody has timed them.
-_FREE_TOKENS = {"avx512vnni": 6, "avx512": 6, "avx2vnni": 3, "avx2": 3}
+# How many rows a matmul takes while it waits for 16-bit weights anyway. Screening and speculation stay off on the
+# instruction sets that are missing here, where nobody has timed them.
+MEMORY_BOUND_TOKENS = {"avx512vnni": 6, "avx512": 6, "avx2vnni": 3, "avx2": 3}
 
 
 class CpuRunner:
-    """Records a model's three programs once, then runs each step in one native call without the GIL."""
+    """Records a model's three graphs once, then runs each step in one native call without the GIL."""
 
     paged = True
 
-    def __init__(
-        self,
-        model: Model,
-        tensors: Tensors,
-        *,
-        dtype: str,
-        threads: int | None,
-        cache_bytes: int | None,
-        quantization: str | None,
-        screens: bool,
-    ) -> None:
-        self.instruction_set, self.threads = machine.instruction_set(), threads or machine.usable_cores()
-        self._family, self._screens = model, screens and self.instruction_set in _FREE_TOKENS
-        shape, quantizes = model.shape, quantization == "int8"
-        self._layout = layout = _native.PageLayout(shape.layers, shape.key_heads, shape.head_dim, is_half=quantizes)
-        self.pages = machine.count_pages(cache_bytes, layout.page_bytes, machine.usable_memory())
+    def __init__(self, model: Model, tensors: TensorReader, options: RunOptions) -> None:
+        self.instruction_set, self.threads = machine.instruction_set(), options.threads or machine.usable_cores()
+        self._model, dims, quantizes = model, model.dims, options.quantization == "int8"
+        self._screens = options.enable_vocabulary_screening and self.instruction_set in MEMORY_BOUND_TOKENS
+        self._layout = layout = _native.PageLayout(dims.num_layers, dims.num_kv_heads, dims.head_dim, is_half=quantizes)
+        self.num_pages = machine.count_pages(options.kv_cache_memory_bytes, layout.page_bytes, machine.usable_memory())
+        self.max_idle_pages = machine.IDLE_BYTES // layout.page_bytes // (2 if quantizes else 1)
         self.device = _native.Device(self.instruction_set, self.threads)
-        self._weights = Weights(self.device, Layers(tensors, dtype), quantizes=quantizes)
-        self._model: _native.Model | None = self._record(self._weights)
-        self.idle_pages = machine.IDLE_BYTES // layout.page_bytes // (2 if quantizes else 1)
+        self._weights = PackedWeights(self.device, WeightLoader(tensors, options.dtype), quantizes=quantizes)
+        self._executor: _native.Executor | None = self._record(self._weights)
+        """None while it sleeps."""
         machine.return_free_memory()
 
     def __str__(self) -> str:
         return f"{self.instruction_set}, {self.threads} threads, weights in {' and '.join(self.storage)}"
 
     @property
-    def screened(self) -> int:
-        """How many choices were made without the whole output layer."""
-        return self._model.screened if self._model else 0
+    def num_screened(self) -> int:
+        """How many tokens were chosen without the whole output layer."""
+        return self._executor.num_screened if self._executor else 0
 
-    def step(self, plan: StepPlan) -> list[Choice]:
-        assert self._model
-        return self._model.step(plan.copies, plan.sources, plan.spans, plan.picks)
+    def execute(self, plan: StepPlan) -> list[_native.SampleResult]:
+        assert self._executor
+        return self._executor.execute(plan)
 
-    def check(self, weights: Arrays) -> None:
-        self._weights.without(self._weights.layers.catalog.admit(weights, whole=False))
+    def check_weights(self, weights: Arrays) -> None:
+        self._weights.without(self._weights.loader.schema.validate(weights, whole=False))
 
-    def update(self, weights: Arrays) -> None:
+    def update_weights(self, weights: Arrays) -> None:
         """New matrices stand beside the old until all are packed. Recording again leaves nothing derived stale."""
         old = self._weights
-        changes = old.layers.catalog.admit(weights, whole=not old.matrices)
+        changes = old.loader.schema.validate(weights, whole=not old.matrices)
         new = old.without(changes)
-        with old.layers.updating(changes, old.unpack):
-            model = self._record(new)
-        self._weights, self._model = new, self._model and model
+        with old.loader.updating(changes, old.unpack):
+            executor = self._record(new)
+        self._weights, self._executor = new, self._executor and executor
 
     def sleep(self, *, discards: bool) -> None:
-        self._model = None
+        self._executor = None
         if discards:
             self._weights.matrices.clear()
         machine.return_free_memory()
 
     def wake(self) -> None:
-        self._model = self._model or self._record(self._weights)
+        self._executor = self._executor or self._record(self._weights)
 
-    def _record(self, weights: Weights) -> _native.Model:
-        family, has_encoder = self._family, self._family.shape.has_encoder
+    def _record(self, weights: PackedWeights) -> _native.Executor:
+        model, has_encoder = self._model, self._model.dims.has_encoder
         encoder, decoder, head = (
-            Recorder(_native.Program(self.device, self._layout, name), weights)
-            for name in ("encoder", "decoder", "head")
+            _native.Graph(self.device, self._layout, name) for name in ("encoder", "decoder", "head")
         )
         if has_encoder:
-            family.encode(encoder)
-            encoder.program.finish(None)
-        hidden = family.decode(decoder)
-        decoder.program.finish(hidden)
-        head.program.finish(family.logits(head, head.program.input(decoder.program.width(hidden))))
-        model = _native.Model(
-            encoder.program if has_encoder else None, decoder.program, head.program, self.pages, self._screens
-        )
+            model.encode(Recorder(encoder, weights))
+            encoder.finish(None)
+        hidden = model.decode(Recorder(decoder, weights))
+        decoder.finish(hidden)
+        head.finish(model.logits(Recorder(head, weights), head.input(decoder.width(hidden))))
+        executor = _native.Executor(encoder if has_encoder else None, decoder, head, self.num_pages, self._screens)
         self.storage = sorted({matrix.storage.name for matrix in weights.matrices.values()})
-        self.free_tokens = _FREE_TOKENS.get(self.instruction_set, 0) * (2 if self.storage == ["float32"] else 1)
-        return model
+        wait_factor = 2 if self.storage == ["float32"] else 1
+        self.memory_bound_tokens = MEMORY_BOUND_TOKENS.get(self.instruction_set, 0) * wait_factor
+        return executor

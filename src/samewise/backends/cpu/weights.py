@@ -7,42 +7,42 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samewise._native import Device, Matrix, Storage
-from samewise.backends.layers import Layers
+from samewise.backends.weight_loader import WeightLoader
 from samewise.errors import InputError
-from samewise.ops import Dense
+from samewise.models.ops import LinearSpec
 
 
-class Weights:
-    def __init__(self, device: Device, layers: Layers, *, quantizes: bool) -> None:
-        self._device, self.layers, self._quantizes = device, layers, quantizes
+class PackedWeights:
+    def __init__(self, device: Device, loader: WeightLoader, *, quantizes: bool) -> None:
+        self._device, self.loader, self._quantizes = device, loader, quantizes
         # By the tensors that each holds, in order, so that a tied head shares the embedding's panels.
         self.matrices: dict[tuple[tuple[str, ...], bool], Matrix] = {}
 
-    def matrix(self, layers: Sequence[Dense], *, gated: bool = False, exact: bool = False) -> Matrix:
+    def matrix(self, layers: Sequence[LinearSpec], *, gated: bool = False, exact: bool = False) -> Matrix:
         """One matrix with the outputs of all the layers; or, if gated, of its two halves. `exact` spares it int8."""
-        key = self.layers.names(layers), gated
+        key = self.loader.names(layers), gated
         if key not in self.matrices:
             self.matrices[key] = self._pack(layers, gated, exact)
         return self.matrices[key]
 
-    def without(self, changed: Collection[str]) -> "Weights":
+    def without(self, changed: Collection[str]) -> "PackedWeights":
         """A set that shares the matrices which hold none of these tensors."""
         for (names, _), matrix in self.matrices.items():
             if matrix.storage == Storage.int8 and len({name in changed for name in names}) > 1:
                 raise InputError(f"In int8, {', '.join(names)} are rounded together. Update all of them, or none.")
-        rest = Weights(self._device, self.layers, quantizes=self._quantizes)
+        rest = PackedWeights(self._device, self.loader, quantizes=self._quantizes)
         rest.matrices = {key: matrix for key, matrix in self.matrices.items() if set(key[0]).isdisjoint(changed)}
         return rest
 
-    def unpack(self, layers: Sequence[Dense], index: int) -> NDArray[np.float32]:
-        names, layer = self.layers.names(layers), layers[index]
+    def unpack(self, layers: Sequence[LinearSpec], index: int) -> NDArray[np.float32]:
+        names, layer = self.loader.names(layers), layers[index]
         matrix = self.matrices.get((names, False)) or self.matrices[names, True]
         array = np.empty((layer.outputs, layer.inputs), np.float32)
         matrix.unpack(sum(before.outputs for before in layers[:index]), array)
         return np.ascontiguousarray(array.T) if layer.transposed else array
 
-    def _pack(self, layers: Sequence[Dense], gated: bool, exact: bool) -> Matrix:
-        arrays = self.layers.matrices(layers)
+    def _pack(self, layers: Sequence[LinearSpec], gated: bool, exact: bool) -> Matrix:
+        arrays = self.loader.matrices(layers)
         storage = Storage.int8 if self._quantizes and not exact else self._storage(arrays)
         outputs = layers[0].outputs if gated else sum(layer.outputs for layer in layers)
         matrix, parts = Matrix(self._device, outputs, layers[0].inputs, storage, gated), []
@@ -53,8 +53,8 @@ class Weights:
         return matrix
 
     def _storage(self, arrays: Sequence[NDArray[Any]]) -> Storage:
-        if self.layers.dtype != "auto":
-            return Storage[self.layers.dtype]
+        if self.loader.dtype != "auto":
+            return Storage[self.loader.dtype]
         needs = {
             self._device.narrowest_storage(array) if array.dtype == np.float32 else Storage[array.dtype.name]
             for array in arrays

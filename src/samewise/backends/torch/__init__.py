@@ -1,5 +1,1 @@
 """The families of `samewise.models` on PyTorch: on a GPU with Triton kernels, or on the CPU with plain ones."""
-
-from samewise.backends.torch.runner import TorchRunner
-
-__all__ = ["TorchRunner"]

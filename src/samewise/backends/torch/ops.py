@@ -1,3 +1,5 @@
+"""A model's operations on tensors."""
+
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
@@ -6,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from samewise.backends.torch.rows import Rows, Segments
-from samewise.backends.torch.weights import Weights
-from samewise.ops import Activation, Dense, Observer, Padding, RelativeBias, Rotary
-from samewise.plan import PAGE_TOKENS
+from samewise._native import PAGE_TOKENS
+from samewise.backends.torch.forward_batch import ForwardBatch, Segments
+from samewise.backends.torch.weights import TorchWeights
+from samewise.models.ops import Activation, LinearSpec, Observer, Padding, RelativeBias, Rotary
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
@@ -20,25 +22,25 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class TorchOps:
-    """`samewise.ops.Ops` for one pass. `pool` is [pages, layers, keys or values, 16, key heads, head_dim].
+    """`samewise.models.ops.Ops` for one pass. `pool` is [pages, layers, keys or values, 16, key heads, head_dim].
 
     Every value is float32, and is rounded to the pool's type only as it enters a product or the cache. So neither the
     residual stream nor what is added to it can overflow.
     """
 
-    def __init__(self, weights: Weights, kernels: ModuleType, pool: Tensor, rows: Rows) -> None:
-        self._weights, self._kernels, self._pool, self._rows = weights, kernels, pool, rows
+    def __init__(self, weights: TorchWeights, kernels: ModuleType, pool: Tensor, batch: ForwardBatch) -> None:
+        self._weights, self._kernels, self._pool, self._batch = weights, kernels, pool, batch
 
-    def embed(self, table: Dense, *, scale: float = 1.0) -> Tensor:
-        return self._weights.matrix((table,))[self._rows.tokens].float() * scale
+    def embed(self, table: LinearSpec, *, scale: float = 1.0) -> Tensor:
+        return self._weights.matrix((table,))[self._batch.tokens].float() * scale
 
-    def add_positions(self, x: Tensor, table: Dense, *, offset: int = 0, padding: Padding | None = None) -> Tensor:
-        ids = self._rows.positions + offset
+    def add_positions(self, x: Tensor, table: LinearSpec, *, offset: int = 0, padding: Padding | None = None) -> Tensor:
+        ids = self._batch.positions + offset
         if padding:
-            pads = self._rows.tokens == padding.token
+            pads = self._batch.tokens == padding.token
             before = pads.cumsum(0) - pads.long()
             if padding.is_skipped:
-                ids = ids - before + before[torch.arange(len(ids), device=ids.device) - self._rows.positions]
+                ids = ids - before + before[torch.arange(len(ids), device=ids.device) - self._batch.positions]
             ids = ids.masked_fill(pads, padding.token)
         return x + self._weights.matrix((table,))[ids]
 
@@ -61,21 +63,21 @@ class TorchOps:
     def linear(
         self,
         x: Tensor,
-        layer: Dense,
+        layer: LinearSpec,
         *,
         activation: Activation | None = None,
-        times: Dense | None = None,
+        up: LinearSpec | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        y, *gate = self.project(x, layer, *([times] if times else []))
+        y, *factor = self.project(x, layer, *([up] if up else []))
         if activation:
             y = _ACTIVATIONS[activation](y)
-        if gate:
-            y = y * gate[0]
+        if factor:
+            y = y * factor[0]
         return y if residual is None else y + residual
 
-    def project(self, x: Tensor, *layers: Dense) -> Sequence[Tensor]:
-        y = self._kernels.multiply(x.to(self._pool.dtype), self._weights.matrix(layers))
+    def project(self, x: Tensor, *layers: LinearSpec) -> Sequence[Tensor]:
+        y = self._kernels.matmul(x.to(self._pool.dtype), self._weights.matrix(layers))
         if (bias := self._weights.bias(layers)) is not None:
             y += bias
         return list(y.split([layer.outputs for layer in layers], 1))
@@ -83,8 +85,8 @@ class TorchOps:
     def split(self, x: Tensor, parts: int) -> Sequence[Tensor]:
         return list(x.chunk(parts, 1))
 
-    def angles(self, rotary: Rotary) -> Tensor:
-        angles = self._rows.positions[:, None].float() * self._weights.frequencies(rotary)
+    def rope_angles(self, rotary: Rotary) -> Tensor:
+        angles = self._batch.positions[:, None].float() * self._weights.frequencies(rotary)
         return torch.cat([angles.cos(), angles.sin()], 1) * rotary.scale
 
     def rope(self, x: Tensor, angles: Tensor) -> Tensor:
@@ -93,7 +95,7 @@ class TorchOps:
         return torch.cat([a * cos - b * sin, b * cos + a * sin], 2).flatten(1)
 
     def write_cache(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        _write(self._pool[:, layer], self._rows.own, keys, values)
+        _write(self._pool[:, layer], self._batch.own, keys, values)
 
     def encoder_attention(
         self,
@@ -105,7 +107,7 @@ class TorchOps:
         scale: float,
         bias: RelativeBias | None = None,
     ) -> Tensor:
-        segments, count = self._rows.within
+        segments, count = self._batch.within
         pages = self._pool.new_empty((count, 2, PAGE_TOKENS, heads, keys.shape[1] // heads))
         _write(pages, segments, keys, values)
         return self._attend(queries, pages, segments, scale, bias, causal=False)
@@ -113,10 +115,12 @@ class TorchOps:
     def paged_attention(
         self, queries: Tensor, layer: int, *, scale: float, bias: RelativeBias | None = None, window: int | None = None
     ) -> Tensor:
-        return self._attend(queries, self._pool[:, layer], self._rows.own, scale, bias, causal=True, window=window or 0)
+        return self._attend(
+            queries, self._pool[:, layer], self._batch.own, scale, bias, causal=True, window=window or 0
+        )
 
     def cross_attention(self, queries: Tensor, layer: int, *, scale: float) -> Tensor:
-        return self._attend(queries, self._pool[:, layer], self._rows.source, scale, None, causal=False)
+        return self._attend(queries, self._pool[:, layer], self._batch.source, scale, None, causal=False)
 
     def observe(self, x: Tensor, observer: Observer) -> None:
         observer(x.cpu().numpy().copy())
@@ -134,7 +138,7 @@ class TorchOps:
     ) -> Tensor:
         by_head = queries.to(pages.dtype).unflatten(1, (-1, pages.shape[-1]))
         table = self._weights.by_distance(bias) if bias else None
-        return self._kernels.attend(by_head, pages, segments, scale, table, causal, window).flatten(1)
+        return self._kernels.attention(by_head, pages, segments, scale, table, causal, window).flatten(1)
 
 
 def _write(pages: Tensor, segments: Segments, keys: Tensor, values: Tensor) -> None:

@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from samewise.backends.torch.rows import Segments
+from samewise.backends.torch.forward_batch import Segments
 
 NAME = "plain"
 
@@ -17,12 +17,12 @@ def stored(weight: torch.Tensor) -> torch.Tensor:
     return weight.float()
 
 
-def multiply(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """[rows, depth] by [outputs, depth]."""
+def matmul(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """[rows, k] by [outputs, k]."""
     return torch.nn.functional.linear(x.float(), weight.float())
 
 
-def attend(
+def attention(
     queries: torch.Tensor,
     pages: torch.Tensor,
     segments: Segments,
@@ -36,18 +36,18 @@ def attend(
     `bias` has, for each head, a value for each (key - query) from -reach to reach. A `window` of 0 is none.
     """
     out = torch.empty_like(queries, dtype=torch.float32)
-    key_heads = pages.shape[3]
+    num_kv_heads = pages.shape[3]
     for count, table in segments.alike:
         steps = torch.arange(count, device=table.device)
         rows, positions, lengths = table[:, :1] + steps, table[:, 2:3] + steps, table[:, 3:4]
         keys, values = (pages[table[:, 4:], side].flatten(1, 2).float() for side in (0, 1))
-        grouped = queries[rows].float().unflatten(2, (key_heads, -1))
+        grouped = queries[rows].float().unflatten(2, (num_kv_heads, -1))
         scores = torch.einsum("sqhgd,skhd->hgsqk", grouped, keys) * scale
         key_positions = torch.arange(keys.shape[1], device=table.device)
         if bias is not None:
             reach = bias.shape[1] // 2
             scores += bias[:, (key_positions - positions[..., None]).clamp(-reach, reach) + reach].unflatten(
-                0, (key_heads, -1)
+                0, (num_kv_heads, -1)
             )
         # A hidden slot may hold anything, and 0 * NaN is not 0. So a bad value spoils its score, which gets masked.
         is_bad = ~values.sum(-1).isfinite()

@@ -1,3 +1,5 @@
+"""The torch backend's runner."""
+
 import importlib.util
 import math
 from contextlib import nullcontext
@@ -6,18 +8,19 @@ from typing import Any
 
 import torch
 
-from samewise.backends import devices, machine
-from samewise.backends.catalog import Arrays
-from samewise.backends.layers import Layers
-from samewise.backends.selection import Selection
+from samewise._native import PAGE_TOKENS, SampleResult, SamplerParams
+from samewise.backends import machine, torch_support
+from samewise.backends.runner import StepPlan, plan_for_one
 from samewise.backends.torch import plain_kernels
+from samewise.backends.torch.forward_batch import ForwardBatch
 from samewise.backends.torch.ops import TorchOps
-from samewise.backends.torch.rows import Rows
-from samewise.backends.torch.weights import Weights
-from samewise.checkpoint.tensors import Tensors
+from samewise.backends.torch.weights import TorchWeights
+from samewise.backends.weight_loader import WeightLoader
+from samewise.backends.weight_schema import Arrays
+from samewise.checkpoint.tensors import TensorReader
 from samewise.errors import LoadError
-from samewise.ops import Model
-from samewise.plan import PAGE_TOKENS, Choice, Pick, Rules, Source, Span, StepPlan
+from samewise.models.ops import Model
+from samewise.settings.options import RunOptions
 
 
 def kernels_for(device: torch.device) -> ModuleType:
@@ -30,52 +33,43 @@ class TorchRunner:
     """Runs a model's code at each step. `dtype` "auto" is float32: half precision changes answers, so it is opt-in."""
 
     paged = True
-    free_tokens = 0
+    memory_bound_tokens = 0
 
-    def __init__(
-        self,
-        model: Model,
-        tensors: Tensors,
-        *,
-        dtype: str,
-        device: str | None,
-        threads: int | None,
-        cache_bytes: int | None,
-    ) -> None:
-        self._model, self._selection = model, Selection()
-        self._device = devices.open_device(device or ("cuda" if torch.cuda.is_available() else "cpu"), threads)
+    def __init__(self, model: Model, tensors: TensorReader, options: RunOptions) -> None:
+        self._model, self._sampler, dims, dtype = model, torch_support.HostSampler(), model.dims, options.dtype
+        device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+        self._device = torch_support.open_device(device, options.threads)
         self._dtype = torch.float32 if dtype == "auto" else getattr(torch, dtype)
         self._kernels = kernels_for(self._device)
-        self._weights = Weights(Layers(tensors, dtype), self._dtype, self._device, self._kernels.stored)
-        shape = model.shape
-        self._page = (shape.layers, 2, PAGE_TOKENS, shape.key_heads, shape.head_dim)
+        self._weights = TorchWeights(WeightLoader(tensors, dtype), self._dtype, self._device, self._kernels.stored)
+        self._page = (dims.num_layers, 2, PAGE_TOKENS, dims.num_kv_heads, dims.head_dim)
         page_bytes = math.prod(self._page) * self._dtype.itemsize
         try:
             self._try_out(self._weights)
-            self.pages = devices.count_pages(self._device, cache_bytes, page_bytes)
-            self._pool: torch.Tensor | None = self._new_pool(self.pages)
+            self.num_pages = torch_support.count_pages(self._device, options.kv_cache_memory_bytes, page_bytes)
+            self._pool: torch.Tensor | None = self._new_pool(self.num_pages)
         except torch.OutOfMemoryError as error:
             raise LoadError(
                 f"The model does not fit the memory of {self._device}. Use dtype bfloat16, or a smaller model."
             ) from error
         # A GPU's pool takes up its memory whether it is filled or not.
-        self.idle_pages = self.pages if self._device.type == "cuda" else machine.IDLE_BYTES // page_bytes
+        self.max_idle_pages = self.num_pages if self._device.type == "cuda" else machine.IDLE_BYTES // page_bytes
 
     def __str__(self) -> str:
         return f"{self._device}, {self._kernels.NAME} kernels, {self._dtype}"
 
-    def step(self, plan: StepPlan) -> list[Choice]:
+    def execute(self, plan: StepPlan) -> list[SampleResult]:
         return self._run(plan, self._weights, self._pool)
 
-    def check(self, weights: Arrays) -> None:
-        self._weights.layers.catalog.admit(weights, whole=False)
+    def check_weights(self, weights: Arrays) -> None:
+        self._weights.loader.schema.validate(weights, whole=False)
 
-    def update(self, weights: Arrays) -> None:
+    def update_weights(self, weights: Arrays) -> None:
         old = self._weights
-        changes = old.layers.catalog.admit(weights, whole=not old.matrices)
+        changes = old.loader.schema.validate(weights, whole=not old.matrices)
         new = old.without(changes)
         new.move(self._device)
-        with old.layers.updating(changes, old.unpack):
+        with old.loader.updating(changes, old.unpack):
             self._try_out(new)
         self._weights = new
         if self._pool is None:
@@ -86,36 +80,30 @@ class TorchRunner:
         if discards:
             self._weights.matrices.clear()
         self._weights.move("cpu")
-        devices.return_free_memory()
+        torch_support.return_free_memory()
 
     def wake(self) -> None:
         self._weights.move(self._device)
-        self._pool = self._new_pool(self.pages) if self._pool is None else self._pool
+        self._pool = self._new_pool(self.num_pages) if self._pool is None else self._pool
 
     def _new_pool(self, pages: int) -> torch.Tensor:
         return torch.empty((pages, *self._page), dtype=self._dtype, device=self._device)
 
-    def _try_out(self, weights: Weights) -> None:
+    def _try_out(self, weights: TorchWeights) -> None:
         """One step, which reads and checks every weight."""
-        source = Source([0], [0], 0) if self._model.shape.has_encoder else None
-        span, pick = Span([0], 0, [1], source, 1), Pick(0, Rules(), [])
-        self._run(StepPlan(sources=[source] if source else [], spans=[span], picks=[pick]), weights, self._new_pool(2))
+        plan = plan_for_one([0], [0] if self._model.dims.has_encoder else None)
+        plan.samples.add(0, SamplerParams(), [])
+        self._run(plan, weights, self._new_pool(2))
 
-    def _run(self, plan: StepPlan, weights: Weights, pool: Any) -> list[Choice]:
-        def ops_for(spans: list[Span]) -> TorchOps:
-            return TorchOps(weights, self._kernels, pool, Rows(spans, self._device))
-
+    def _run(self, plan: StepPlan, weights: TorchWeights, pool: Any) -> list[SampleResult]:
         with torch.no_grad(), torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
-            if plan.copies:
+            if plan.copy_from:
                 # No copy reads an earlier one's target, so all may read first.
-                sources, targets = map(list, zip(*plan.copies, strict=True))
-                pool[targets] = pool[sources]
-            if plan.sources:
-                self._model.encode(
-                    ops_for([Span(source.tokens, 0, source.pages, None, source.id) for source in plan.sources])
-                )
-            if not plan.spans:
+                pool[plan.copy_to.tolist()] = pool[plan.copy_from.tolist()]
+            if plan.encoder:
+                self._model.encode(TorchOps(weights, self._kernels, pool, ForwardBatch(plan.encoder, self._device)))
+            if not plan.decoder:
                 return []
-            ops = ops_for(plan.spans)
-            hidden = self._model.decode(ops)
-            return self._selection.choose(plan.picks, lambda positions: self._model.logits(ops, hidden[positions]))
+            ops = TorchOps(weights, self._kernels, pool, ForwardBatch(plan.decoder, self._device))
+            hidden, samples = self._model.decode(ops), plan.samples
+            return self._sampler.sample(samples, 0, len(samples), lambda rows: self._model.logits(ops, hidden[rows]))

@@ -8,12 +8,12 @@ import torch
 import triton
 import triton.language as tl
 
-from samewise.backends.torch.rows import Segments
-from samewise.plan import PAGE_TOKENS
+from samewise._native import PAGE_TOKENS
+from samewise.backends.torch.forward_batch import Segments
 
 NAME = "Triton"
-MULTIPLY_TILE = {"ROWS": 32, "COLUMNS": 64, "DEPTH": 64}
-ATTEND_TILE = {"QUERIES": 16, "KEYS": 32, "PAGE": PAGE_TOKENS}
+MATMUL_TILE = {"ROWS": 32, "COLUMNS": 64, "K": 64}
+ATTENTION_TILE = {"QUERIES": 16, "KEYS": 32, "PAGE": PAGE_TOKENS}
 
 # The interpreter multiplies bfloat16 wrongly unless it is widened first.
 _WIDEN = bool(triton.knobs.runtime.interpret)
@@ -28,31 +28,31 @@ def _dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, WIDEN: tl.constexpr) -> tl
 
 
 @triton.jit(do_not_specialize=["rows"])
-def multiply_kernel(
+def matmul_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    depth: tl.tensor,
+    k: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    K: tl.constexpr,
     WIDEN: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, depth, DEPTH):
-        k = start + tl.arange(0, DEPTH)
-        a = tl.load(x + row * depth + k[None, :], (row < rows) & (k[None, :] < depth), 0.0)
-        b = tl.load(weight + column * depth + k[:, None], (column < columns) & (k[:, None] < depth), 0.0)
+    for start in range(0, k, K):
+        inner = start + tl.arange(0, K)
+        a = tl.load(x + row * k + inner[None, :], (row < rows) & (inner[None, :] < k), 0.0)
+        b = tl.load(weight + column * k + inner[:, None], (column < columns) & (inner[:, None] < k), 0.0)
         sums = _dot(a, b, sums, WIDEN)
     tl.store(out + row * columns + column, sums, (row < rows) & (column < columns))
 
 
 @triton.jit(do_not_specialize=["table_width", "window"])
-def attend_kernel(
+def attention_kernel(
     queries: tl.tensor,
     pages: tl.tensor,
     out: tl.tensor,
@@ -64,7 +64,7 @@ def attend_kernel(
     reach: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
-    KEY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
@@ -82,7 +82,7 @@ def attend_kernel(
     token, head = tl.minimum(query // GROUP, count - 1), key_head * GROUP + query % GROUP
     position = tl.load(segment + 2) + token
     d = tl.arange(0, PADDED_DIM)[None, :]
-    place = ((tl.load(segment) + token) * KEY_HEADS * GROUP + head) * HEAD_DIM + d
+    place = ((tl.load(segment) + token) * KV_HEADS * GROUP + head) * HEAD_DIM + d
     q = tl.load(queries + place, d < HEAD_DIM, 0.0)
     if CAUSAL:
         length = tl.max(position) + 1
@@ -93,9 +93,9 @@ def attend_kernel(
     for start in range(tl.maximum(tl.min(position) - window + 1, 0) // KEYS * KEYS, length, KEYS):
         key = start + tl.arange(0, KEYS)
         page = tl.load(segment + 4 + key // PAGE, key < length, 0)
-        slot = (pages + page * page_stride + (key % PAGE * KEY_HEADS + key_head) * HEAD_DIM)[:, None] + d
+        slot = (pages + page * page_stride + (key % PAGE * KV_HEADS + key_head) * HEAD_DIM)[:, None] + d
         is_written = (key < length)[:, None] & (d < HEAD_DIM)
-        k, v = tl.load(slot, is_written, 0.0), tl.load(slot + PAGE * KEY_HEADS * HEAD_DIM, is_written, 0.0)
+        k, v = tl.load(slot, is_written, 0.0), tl.load(slot + PAGE * KV_HEADS * HEAD_DIM, is_written, 0.0)
         scores = _dot(q, tl.trans(k), tl.zeros((QUERIES, KEYS), tl.float32), WIDEN) * scale
         if bias is not None:
             distance = tl.minimum(tl.maximum(key[None, :] - position, -reach), reach)
@@ -119,15 +119,15 @@ def stored(weight: torch.Tensor) -> torch.Tensor:
     return weight.contiguous()
 
 
-def multiply(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    (rows, depth), columns = x.shape, weight.shape[0]
+def matmul(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    (rows, k), columns = x.shape, weight.shape[0]
     out = x.new_empty((rows, columns), dtype=torch.float32)
-    grid = (triton.cdiv(rows, MULTIPLY_TILE["ROWS"]), triton.cdiv(columns, MULTIPLY_TILE["COLUMNS"]))
-    multiply_kernel[grid](x.contiguous(), weight, out, rows, columns, depth, **MULTIPLY_TILE, WIDEN=_WIDEN)
+    grid = (triton.cdiv(rows, MATMUL_TILE["ROWS"]), triton.cdiv(columns, MATMUL_TILE["COLUMNS"]))
+    matmul_kernel[grid](x.contiguous(), weight, out, rows, columns, k, **MATMUL_TILE, WIDEN=_WIDEN)
     return out
 
 
-def attend(
+def attention(
     queries: torch.Tensor,
     pages: torch.Tensor,
     segments: Segments,
@@ -138,13 +138,13 @@ def attend(
 ) -> torch.Tensor:
     queries = queries.contiguous()
     out = torch.empty_like(queries, dtype=torch.float32)
-    key_heads, head_dim = pages.shape[3:]
-    group, reach = queries.shape[1] // key_heads, 0 if bias is None else bias.shape[1] // 2
-    tiles, table = segments.tiles(group, ATTEND_TILE["QUERIES"]), segments.table
-    attend_kernel[len(tiles), key_heads](
+    num_kv_heads, head_dim = pages.shape[3:]
+    group, reach = queries.shape[1] // num_kv_heads, 0 if bias is None else bias.shape[1] // 2
+    tiles, table = segments.tiles(group, ATTENTION_TILE["QUERIES"]), segments.table
+    attention_kernel[len(tiles), num_kv_heads](
         *(queries, pages, out, tiles, table, bias, table.shape[1], pages.stride(0), reach, window or 1 << 30, scale),
-        *(key_heads, group, head_dim, max(triton.next_power_of_2(head_dim), 16), causal),
-        **ATTEND_TILE,
+        *(num_kv_heads, group, head_dim, max(triton.next_power_of_2(head_dim), 16), causal),
+        **ATTENTION_TILE,
         WIDEN=_WIDEN,
     )
     return out

@@ -5,48 +5,52 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from samewise.backends.layers import Layers
-from samewise.ops import Dense, RelativeBias, Rotary
+from samewise.backends.weight_loader import WeightLoader
+from samewise.models.ops import LinearSpec, RelativeBias, Rotary
 
 
-class Weights:
+class TorchWeights:
     """The tensors that a model names, on the device. Each is read on first use: in the runner's trial step."""
 
     def __init__(
-        self, layers: Layers, dtype: torch.dtype, device: torch.device, stored: Callable[[torch.Tensor], torch.Tensor]
+        self,
+        loader: WeightLoader,
+        dtype: torch.dtype,
+        device: torch.device,
+        stored: Callable[[torch.Tensor], torch.Tensor],
     ) -> None:
-        self.layers, self._dtype, self._device, self._stored = layers, dtype, device, stored
+        self.loader, self._dtype, self._device, self._stored = loader, dtype, device, stored
         self.matrices: dict[tuple[str, ...], torch.Tensor] = {}
         self._small: dict[Hashable, Any] = {}
 
-    def matrix(self, parts: Sequence[Dense]) -> torch.Tensor:
+    def matrix(self, parts: Sequence[LinearSpec]) -> torch.Tensor:
         """[outputs, inputs]. A tied head gets the embedding's tensor."""
-        if (names := self.layers.names(parts)) not in self.matrices:
-            arrays = zip(self.layers.matrices(parts), parts, strict=True)
+        if (names := self.loader.names(parts)) not in self.matrices:
+            arrays = zip(self.loader.matrices(parts), parts, strict=True)
             tensors = [self._tensor(array.T if part.transposed else array).to(self._dtype) for array, part in arrays]
             self.matrices[names] = self._stored(torch.cat(tensors))
         return self.matrices[names]
 
-    def bias(self, parts: tuple[Dense, ...]) -> torch.Tensor | None:
-        return self._once(parts, lambda: self.layers.bias(parts))
+    def bias(self, parts: tuple[LinearSpec, ...]) -> torch.Tensor | None:
+        return self._once(parts, lambda: self.loader.bias(parts))
 
     def vector(self, name: str, width: int) -> torch.Tensor:
-        return self._once(name, lambda: self.layers.floats(name, width))
+        return self._once(name, lambda: self.loader.floats(name, width))
 
     def by_distance(self, relative: RelativeBias) -> torch.Tensor:
-        return self._once(relative, lambda: self.layers.by_distance(relative))
+        return self._once(relative, lambda: self.loader.by_distance(relative))
 
     def frequencies(self, rotary: Rotary) -> torch.Tensor:
         return self._once(rotary, lambda: np.array(rotary.frequencies))
 
-    def without(self, changed: Collection[str]) -> "Weights":
+    def without(self, changed: Collection[str]) -> "TorchWeights":
         """A set that shares the matrices which hold none of these tensors."""
-        rest = Weights(self.layers, self._dtype, self._device, self._stored)
+        rest = TorchWeights(self.loader, self._dtype, self._device, self._stored)
         rest.matrices = {names: matrix for names, matrix in self.matrices.items() if set(names).isdisjoint(changed)}
         return rest
 
-    def unpack(self, parts: Sequence[Dense], index: int) -> NDArray[np.float32]:
-        tensor = self.matrices[self.layers.names(parts)].split([part.outputs for part in parts])[index]
+    def unpack(self, parts: Sequence[LinearSpec], index: int) -> NDArray[np.float32]:
+        tensor = self.matrices[self.loader.names(parts)].split([part.outputs for part in parts])[index]
         array: NDArray[np.float32] = tensor.float().cpu().numpy()
         return array.T if parts[index].transposed else array
 

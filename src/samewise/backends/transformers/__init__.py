@@ -1,1 +1,1 @@
-"""Any text model that transformers can load. It supplies logits and a tokenizer, and samewise does all the rest."""
+"""Any text model that transformers can load. Its code runs the model and the tokenizer, and ours the rest."""

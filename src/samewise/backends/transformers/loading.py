@@ -6,7 +6,7 @@ import torch
 import transformers as hf
 
 from samewise.errors import LoadError, SamewiseError, brief, first_line
-from samewise.ops import UNFIXED_CONTEXT, Shape
+from samewise.models.ops import UNFIXED_CONTEXT, ModelDims
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def load_config(name: str, revision: str | None, model_type: object) -> Any:
     return config
 
 
-def shape_of(config: Any) -> Shape:
+def dims_of(config: Any) -> ModelDims:
     """The cache's sizes are an upper estimate, since only the pool's accounts use them."""
     text = config.get_text_config(decoder=True)
 
@@ -58,7 +58,7 @@ def shape_of(config: Any) -> Shape:
     if not (vocabulary := size("vocab_size")):
         raise LoadError(f"The config of this {config.model_type} model gives no vocab_size. Use another model.")
     layers, width = size("num_hidden_layers") or 1, size("hidden_size") or 1024
-    return Shape(
+    return ModelDims(
         vocabulary, layers, 1, width, context or UNFIXED_CONTEXT, context is not None, bool(config.is_encoder_decoder)
     )
 

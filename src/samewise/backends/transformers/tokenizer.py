@@ -2,8 +2,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from samewise.text import Tokenizer
-from samewise.text.config import ROLES
+from samewise.tokenization import Tokenizer
+from samewise.tokenization.config import ROLES
 
 
 class TransformersTokenizer(Tokenizer):

@@ -3,32 +3,32 @@ from typing import Any
 import numpy as np
 import torch
 
-from samewise.backends.catalog import Arrays, Catalog
-from samewise.backends.layers import too_large
+from samewise.backends.weight_loader import too_large
+from samewise.backends.weight_schema import Arrays, WeightSchema
 
 
-class Weights:
+class TransformersWeights:
     """A transformers model's tensors, held in float32 and rounded to `dtype`."""
 
     def __init__(self, model: Any, dtype: str) -> None:
         self._model, self._dtype = model, dtype
-        self.catalog = catalog = Catalog(f"{model.base_model_prefix}.")
+        self.schema = schema = WeightSchema(f"{model.base_model_prefix}.")
         self._is_discarded = False
         first_names: dict[int, str] = {}
         for name, tensor in self._tensors().items():
             if not tensor.is_floating_point():
-                catalog.unused.add(name)
+                schema.unused.add(name)
             elif (first := first_names.setdefault(id(tensor), name)) != name:
-                catalog.aliases[name] = first
+                schema.aliases[name] = first
             else:
-                catalog.shapes[name], tensor.data = tuple(tensor.shape), self._rounded(name, tensor.data)
+                schema.shapes[name], tensor.data = tuple(tensor.shape), self._rounded(name, tensor.data)
                 if not isinstance(tensor, torch.nn.Parameter):
-                    catalog.buffers.add(name)
+                    schema.buffers.add(name)
 
     def update(self, weights: Arrays, device: Any) -> None:
         changes = {
             name: self._rounded(name, torch.tensor(array.astype(np.float32, copy=False), device=device))
-            for name, array in self.catalog.admit(weights, whole=self._is_discarded).items()
+            for name, array in self.schema.validate(weights, whole=self._is_discarded).items()
         }
         tensors = self._tensors()
         for name, values in changes.items():
@@ -42,7 +42,7 @@ class Weights:
 
     def _tensors(self) -> dict[str, Any]:
         named = self._model.state_dict(keep_vars=True)
-        return {name.removeprefix(self.catalog.prefix): tensor for name, tensor in named.items()}
+        return {name.removeprefix(self.schema.prefix): tensor for name, tensor in named.items()}
 
     def _rounded(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         if self._dtype in ("auto", "float32"):

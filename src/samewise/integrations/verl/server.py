@@ -12,8 +12,8 @@ from verl.workers.rollout.replica import RolloutMode, TokenOutput
 
 from samewise.async_llm import AsyncLLM
 from samewise.errors import InputError
-from samewise.server.app import Server
-from samewise.server.config import Config
+from samewise.server.config import ServerConfig
+from samewise.server.http_server import HttpServer
 from samewise.settings.fields import read_values
 
 
@@ -43,7 +43,7 @@ class RolloutServer:
         host = ray.util.get_node_ip_address()
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         names = list(dict.fromkeys([self._model.path, self._model.local_path]))
-        self._http = asyncio.create_task(Server(self._llm, Config.read({"served_model_name": names})).serve([listener]))
+        self._http = asyncio.create_task(HttpServer(self._llm, ServerConfig(served_model_name=names)).serve([listener]))
         return f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
     async def generate(

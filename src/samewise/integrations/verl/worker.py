@@ -7,7 +7,7 @@ import ray
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.utils import ensure_async_iterator
 
-from samewise.checkpoint.given import read_given
+from samewise.checkpoint.named_weights import read_weights
 from samewise.errors import InputError
 from samewise.integrations.verl.server import server_name
 
@@ -40,7 +40,7 @@ class Rollout(BaseRollout):
         server, bucket, size = self._server, dict[str, Any](), 0
         await server.begin_update.remote()
         async for name, tensor in ensure_async_iterator(weights):
-            bucket |= read_given(iter([(name, tensor)]))
+            bucket |= read_weights(iter([(name, tensor)]))
             if (size := size + bucket[name].nbytes) >= _BUCKET_BYTES:
                 await server.stage_weights.remote(bucket)
                 bucket, size = {}, 0

@@ -1,0 +1,73 @@
+"""Which backend runs a model, and the loading of its runner. Each backend is imported only when it is chosen."""
+
+import importlib.util
+from contextlib import closing
+from typing import NamedTuple
+
+from samewise.backends.runner import Runner
+from samewise.backends.weight_schema import check_complete
+from samewise.checkpoint import Checkpoint
+from samewise.checkpoint.adapter import Adapter
+from samewise.checkpoint.tensors import TensorReader
+from samewise.errors import InputError, LoadError
+from samewise.models.ops import Model, ModelDims
+from samewise.models.registry import obstacle
+from samewise.settings.options import RunOptions
+
+
+class Backend(NamedTuple):
+    name: str
+    reason: str
+
+
+def require_torch(feature: str) -> None:
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise LoadError(
+            f'{feature} needs PyTorch and transformers. Install the torch extra: pip install "samewise[torch]"'
+        )
+
+
+def choose_backend(options: RunOptions, checkpoint: Checkpoint) -> Backend:
+    """`auto` takes a GPU only when `device` names one, since that path has not been checked on any."""
+    asked, device, off_cpu = options.backend, options.device, options.device not in (None, "cpu")
+    if asked == "cpu" and off_cpu:
+        raise InputError(f"The cpu backend cannot run on {device}. Use the torch backend, or leave out `device`.")
+    if asked != "auto":
+        backend, feature = Backend(asked, "as asked"), f"The {asked} backend"
+    elif lacking := obstacle(checkpoint.config):
+        backend = Backend("transformers", f"since samewise has no kernels for {lacking}")
+        feature = f"T{lacking[1:]} runs only on the transformers backend, which"
+    elif off_cpu:
+        backend, feature = Backend("torch", f"since the device is {device}"), f"The device {device}"
+    else:
+        return Backend("cpu", "the default")
+    if backend.name != "cpu":
+        require_torch(feature)
+    if checkpoint.adapter_files and backend.name == "transformers":
+        raise InputError("The transformers backend takes no adapter. Call merge_and_unload(), and save the model.")
+    if options.quantization and backend.name != "cpu":
+        raise InputError(
+            f"Only the cpu backend has int8, and this model runs on {backend.name}, {backend.reason}. "
+            "Leave out `quantization`."
+        )
+    return backend
+
+
+def load_runner(
+    backend: Backend, checkpoint: Checkpoint, model: Model | None, dims: ModelDims, options: RunOptions
+) -> Runner:
+    """`model` is None on the transformers backend, which has its own code for it."""
+    if model is None:
+        from samewise.backends.transformers.runner import TransformersRunner
+
+        return TransformersRunner(checkpoint.files, dims, options)
+    adapter = Adapter(checkpoint.adapter_files, model.tensor_prefix) if checkpoint.adapter_files else None
+    with closing(TensorReader(checkpoint.files, model.tensor_prefix, adapter)) as tensors:
+        check_complete(checkpoint.files.name, model, tensors)
+        if backend.name == "torch":
+            from samewise.backends.torch.runner import TorchRunner
+
+            return TorchRunner(model, tensors, options)
+        from samewise.backends.cpu.runner import CpuRunner
+
+        return CpuRunner(model, tensors, options)

@@ -1,0 +1,168 @@
+"""The seam between the engine and a backend: a `StepPlan` goes down, and a few candidate tokens come back.
+
+A plan is flat typed arrays, so that it reaches C++ or a GPU without a walk over Python objects. The structs in
+csrc/graph/step_plan.h have the same names, and the bindings read each field by its name.
+"""
+
+from array import array
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from samewise._native import PAGE_TOKENS, SampleResult, SamplerParams
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+class Ragged:
+    """Lists of integers, back to back. List i is `values[offsets[i] : offsets[i + 1]]`."""
+
+    __slots__ = ("offsets", "values")
+
+    def __init__(self) -> None:
+        self.values, self.offsets = array("i"), array("i", [0])
+
+    def append(self, values: list[int]) -> None:
+        self.values.fromlist(values)
+        self.offsets.append(len(self.values))
+
+    def __getitem__(self, index: int) -> list[int]:
+        return self.values[self.offsets[index] : self.offsets[index + 1]].tolist()
+
+
+class EncodedSource(NamedTuple):
+    """Where the keys and values of an encoder's input are, for cross-attention to read."""
+
+    id: int
+    length: int
+    pages: list[int]
+
+
+class Spans:
+    """The tokens of one forward pass. A span is consecutive tokens of one sequence, and has an entry in each field."""
+
+    def __init__(self) -> None:
+        self.sequence_ids = array("q")
+        self.starts = array("i")
+        """The position of a span's first token in its sequence."""
+        self.tokens = Ragged()
+        self.pages = Ragged()
+        """The page table of the whole sequence: position p lives in its page number p // PAGE_TOKENS."""
+        # What each span attends to across. These stay empty, except in the decoder of an encoder-decoder.
+        self.source_ids, self.source_lengths, self.source_pages = array("q"), array("i"), Ragged()
+
+    def add(
+        self, sequence_id: int, start: int, tokens: list[int], pages: list[int], source: EncodedSource | None = None
+    ) -> None:
+        self.sequence_ids.append(sequence_id)
+        self.starts.append(start)
+        self.tokens.append(tokens)
+        self.pages.append(pages)
+        if source:
+            self.source_ids.append(source.id)
+            self.source_lengths.append(source.length)
+            self.source_pages.append(source.pages)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+
+class SampleRequests:
+    """The tokens to choose or score. Each request has an entry in each field, and gets one `SampleResult`."""
+
+    def __init__(self) -> None:
+        self.rows = array("i")
+        """Whose logits it reads: an index into the decoder's tokens of this step. They never decrease."""
+        self.params: list[SamplerParams] = []
+        self.outputs = Ragged()
+        """The sequence's tokens after the prompt, for the penalties and the bans."""
+        self.noise_streams = array("i")
+        """The sample's index or the beam's rank, which keys the noise together with the seed."""
+        self.beam_scores = array("f")
+        """The sum of a beam's scores so far."""
+        self.masks: list[bytes] = []
+        """A bit for each token that a grammar allows. Empty allows all."""
+        self.targets = array("i")
+        """A given token to score in place of a choice, or -1."""
+
+    def add(
+        self,
+        row: int,
+        params: SamplerParams,
+        output: list[int],
+        noise_stream: int = 0,
+        beam_score: float = 0.0,
+        mask: bytes = b"",
+        target: int = -1,
+    ) -> None:
+        self.rows.append(row)
+        self.params.append(params)
+        self.outputs.append(output)
+        self.noise_streams.append(noise_stream)
+        self.beam_scores.append(beam_score)
+        self.masks.append(mask)
+        self.targets.append(target)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+class StepPlan:
+    """One step's work, done in the order of these fields.
+
+    Within a layer every span's keys are written before any span attends, so a span may read a page that another fills.
+    """
+
+    def __init__(self) -> None:
+        self.forks: list[tuple[int, int]] = []
+        """(parent, child) ids: a new sequence that starts with all that its parent has seen. Only if not paged."""
+        self.released: list[int] = []
+        """Sequences and sources that will not come again. After a failed step one may be unknown. Only if not paged."""
+        self.copy_from, self.copy_to = array("i"), array("i")
+        """Shared pages that a sequence is about to write to, and its own copies of them."""
+        self.encoder = Spans()
+        """Whole sources. Their pages take the keys and values of cross-attention."""
+        self.decoder = Spans()
+        self.samples = SampleRequests()
+
+
+def plan_for_one(tokens: list[int], source: list[int] | None = None) -> StepPlan:
+    """A whole sequence on the first pages of an empty cache, for a trial or a trace."""
+    plan, encoded, own = StepPlan(), None, pages_for(len(tokens))
+    if source:
+        encoded = EncodedSource(-2, len(source), list(range(own, own + pages_for(len(source)))))
+        plan.encoder.add(encoded.id, 0, source, encoded.pages)
+    plan.decoder.add(-1, 0, tokens, list(range(own)), encoded)
+    return plan
+
+
+class Runner(Protocol):
+    """Runs a model's forward passes and the sampler."""
+
+    paged: bool
+    """If not, it keeps one cache for each sequence id, and gets no prefix hits or chunked prefills."""
+    num_pages: int
+    """How many pages' worth of tokens it may hold."""
+    max_idle_pages: int
+    """How many of them may stay filled only for the prefix cache."""
+    memory_bound_tokens: int
+    """A step with this many tokens takes hardly longer than with one, and gives each the same bits. 0 if not."""
+
+    def execute(self, plan: StepPlan) -> list[SampleResult]: ...
+
+    def check_weights(self, weights: Mapping[str, Any]) -> None:
+        """Raises what `update_weights` would, on account of the names and shapes. It changes nothing."""
+        ...
+
+    def update_weights(self, weights: Mapping[str, Any]) -> None:
+        """Takes all of these arrays, or none, asleep or awake. After a sleep that discards, none may be missing."""
+        ...
+
+    def sleep(self, *, discards: bool) -> None:
+        """Gives back the cache's memory, and either moves the weights off a GPU or discards them."""
+        ...
+
+    def wake(self) -> None:
+        """Only with weights."""
+        ...

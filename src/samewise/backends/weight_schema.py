@@ -1,0 +1,119 @@
+"""The names and shapes of a model's tensors, and the checks of a checkpoint or an update against them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samewise.checkpoint.tensors import TensorReader
+from samewise.errors import InputError, LoadError, brief, suggestion
+from samewise.models.ops import LinearSpec, Model, Ops, RelativeBias
+
+Arrays = Mapping[str, NDArray[Any]]
+
+_FLOATS = ("float32", "bfloat16", "float16")
+_MOST_NAMED = 40
+
+
+@dataclass
+class WeightSchema:
+    prefix: str
+    """What a name may or may not start with."""
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """Of the tensors that the runner holds."""
+    aliases: dict[str, str] = field(default_factory=dict)
+    """Tied names, and the tensor that each stands for."""
+    buffers: set[str] = field(default_factory=set)
+    """Held, but not trained, so a whole set of weights may lack them."""
+    unused: set[str] = field(default_factory=set)
+    """A checkpoint may have these, and they change nothing."""
+
+    def validate(self, given: Arrays, *, whole: bool) -> Arrays:
+        """The arrays under the names that the runner holds them by."""
+        validated: dict[str, NDArray[Any]] = {}
+        spelt: dict[str, str] = {}
+        for name, array in given.items():
+            short = name.removeprefix(self.prefix)
+            if (held := self.aliases.get(short, short)) not in self.shapes:
+                if short in self.unused:
+                    continue
+                known = [start + each for each in (*self.shapes, *self.aliases) for start in ("", self.prefix)]
+                raise InputError(
+                    f"The model has no tensor {brief(name)}.{suggestion(name, known)} "
+                    "Use transformers' names, without a wrapper's prefix, and merge any adapter."
+                )
+            if array.shape != self.shapes[held]:
+                raise InputError(f"{name} has the shape {list(array.shape)}, but must have {list(self.shapes[held])}.")
+            if array.dtype.name not in _FLOATS:
+                raise InputError(f"{name} does not hold floats. Give unquantized weights.")
+            if held in validated and not _are_equal(validated[held], array):
+                raise InputError(f"{spelt[held]} and {name} are tied in this model, but their values differ. Give one.")
+            validated[held], spelt[held] = array, name
+        if not validated:
+            raise InputError("The update has no weights of this model. Give (name, tensor) pairs, or a folder.")
+        if whole and (missing := sorted(self.shapes.keys() - validated.keys() - self.buffers)):
+            raise InputError(
+                "Sleep at level 2 discarded the weights, so the update must have all of them. "
+                f"It lacks {some(missing)}."
+            )
+        return validated
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+
+
+def _are_equal(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    return first.__array_interface__ == second.__array_interface__ or np.array_equal(first, second, equal_nan=True)
+
+
+class _TensorLister:
+    """`samewise.models.ops.Ops` that computes nothing. Each entry lists the names of which one must be stored."""
+
+    def __init__(self) -> None:
+        self.wanted: list[Sequence[str]] = []
+
+    def rms_norm(self, x: None, name: str, *_: Any, **__: Any) -> None:
+        self.wanted.append([f"{name}.weight"])
+
+    def layer_norm(self, x: None, name: str, *_: Any) -> None:
+        self.wanted += [[f"{name}.weight"], [f"{name}.bias"]]
+
+    def project(self, x: None, *layers: LinearSpec) -> list[None]:
+        return list(map(self._note, layers))
+
+    def split(self, x: None, parts: int) -> list[None]:
+        return [None] * parts
+
+    def __getattr__(self, _: str) -> Any:
+        """Any other operation names its tensors only through specs."""
+        return self._note
+
+    def _note(self, *arguments: Any, **keywords: Any) -> Any:
+        for each in (*arguments, *keywords.values()):
+            if isinstance(each, RelativeBias):
+                self.wanted.append([f"{each.name}.weight"])
+            elif isinstance(each, LinearSpec) and not each.formula:
+                self.wanted.append([f"{name}.weight" for name in (each.name, *each.tied)])
+                self.wanted += [[f"{each.name}.bias"]] * each.bias
+
+
+def check_complete(name: str, model: Model, tensors: TensorReader) -> None:
+    lister = _TensorLister()
+    ops = cast(Ops[None], lister)
+    if model.dims.has_encoder:
+        model.encode(ops)
+    model.logits(ops, model.decode(ops))
+    if missing := dict.fromkeys(names[0] for names in lister.wanted if not any(each in tensors for each in names)):
+        raise LoadError(
+            f"{name} lacks the tensor{'s' * (len(missing) > 1)} {some(missing, _MOST_NAMED)}, which its config.json "
+            "calls for. Save the whole generating model, with its own config."
+        )
+    if tensors.adapter and (strays := sorted(tensors.adapter.patches.keys() - {names[0] for names in lister.wanted})):
+        raise LoadError(
+            f"The adapter {tensors.adapter.name} changes {some(strays)}, which {name} does not have. "
+            "Use the model that it was trained on."
+        )

@@ -1,0 +1,57 @@
+"""Greedy decoding and parallel sampling: independent sequences from one prompt."""
+
+from samewise._native import SampleResult
+from samewise.backends.runner import SampleRequests
+from samewise.decoding.request import Request
+from samewise.decoding.search import Search
+from samewise.outputs import CompletionOutput, mean_logprob
+
+
+class ParallelSampling(Search):
+    """The prompt is prefilled once, and all the samples draw their first token from its last logits."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request, request.sampler_params())
+        count = request.params.num_sequences
+        self._samples = [*self.sequences, *(self.sequences[0].fork() for _ in range(count - 1))]
+        # For each unfinished sequence, the samples that draw from its logits. With max_tokens=0, none does.
+        self._drawing = [range(count if request.max_tokens else 0)]
+        # A grammar's mask is not known ahead, and the last token needs no draft after it.
+        self._draft_limit = 0 if count > 1 or request.grammar else request.max_tokens - 1
+
+    def request_next_token(self, samples: SampleRequests, index: int, row: int) -> None:
+        sequence = self.sequences[index]
+        mask = sequence.token_mask()
+        for sample_index in self._drawing[index]:
+            samples.add(row, self._sampler_params, sequence.token_ids, sample_index, 0.0, mask)
+
+    def max_draft_tokens(self) -> int:
+        return self._draft_limit - len(self.sequences[0].token_ids)
+
+    def advance(self, results: list[SampleResult]) -> list[int] | None:
+        unfinished = []  # (parent, sample index)
+        remaining = iter(results)
+        for parent, sample_indices in enumerate(self._drawing):
+            for sample_index in sample_indices:
+                sample, result = self._samples[sample_index], next(remaining)
+                if not (candidates := result.candidates):
+                    raise self._error_for(result, sample)
+                sample.append(candidates[0], result)
+                if sample.finish_reason:
+                    self._note_early_end(sample)
+                else:
+                    unfinished.append((parent, sample_index))
+        if len(unfinished) == len(results) == len(self.sequences):
+            return None
+        self.sequences = [self._samples[index] for _, index in unfinished]
+        self._drawing = [range(index, index + 1) for _, index in unfinished]
+        return [parent for parent, _ in unfinished]
+
+    def take_deltas(self) -> list[CompletionOutput]:
+        samples = self._samples
+        if len(samples) > len(self._cursors):  # best_of can rank only finished samples.
+            if self.sequences:
+                return []
+            samples = sorted(samples, key=lambda sample: -mean_logprob(sample.cumulative_logprob, sample.token_ids))
+        deltas = (cursor.advance(sample) for cursor, sample in zip(self._cursors, samples, strict=False))
+        return [delta for delta in deltas if delta]

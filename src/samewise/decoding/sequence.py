@@ -1,0 +1,93 @@
+"""One generated sequence, and how much of it has been handed out."""
+
+from typing import Self
+
+from samewise._native import Candidate, SampleResult
+from samewise.decoding.request import Request
+from samewise.outputs import CompletionOutput, FinishReason, Logprob
+
+Logprobs = dict[int, Logprob]
+
+
+def logprobs_of(request: Request, chosen: Candidate, result: SampleResult) -> Logprobs:
+    spell = request.tokenizer.token_text if request.params.detokenize else lambda _: None
+    return {each.token: Logprob(each.logprob, each.rank, spell(each.token)) for each in (chosen, *result.top_logprobs)}
+
+
+class Sequence:
+    """A sample or a beam: its tokens after the prompt, and why it ended."""
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._max_tokens = request, request.max_tokens
+        self._stop_checker = request.new_stop_checker() if request.params.stop else None
+        self.grammar = request.grammar.fork() if request.grammar else None
+        self.token_ids: list[int] = []
+        self.logprobs: list[Logprobs] | None = None if request.params.logprobs is None else []
+        self.cumulative_logprob = 0.0
+        self.finish_reason: FinishReason | None = None if self._max_tokens else "length"
+        self.stop_reason: int | str | None = None
+
+    def fork(self) -> Self:
+        child = object.__new__(type(self))  # Beam search forks at every step, and `copy.copy` is several times slower.
+        child.__dict__ = self.__dict__.copy()
+        child.token_ids = self.token_ids.copy()
+        if self.logprobs is not None:
+            child.logprobs = self.logprobs.copy()
+        child._stop_checker = self._stop_checker and self._stop_checker.fork()
+        child.grammar = self.grammar and self.grammar.fork()
+        return child
+
+    def token_mask(self) -> bytes:
+        return self.grammar.mask() if self.grammar else b""
+
+    def append(self, chosen: Candidate, result: SampleResult) -> None:
+        request, params, token = self._request, self._request.params, chosen.token
+        self.token_ids.append(token)
+        self.cumulative_logprob += chosen.logprob
+        if self.logprobs is not None:
+            self.logprobs.append(logprobs_of(request, chosen, result))
+        is_last = len(self.token_ids) == self._max_tokens
+        if is_last and params.forced_eos_token_id:
+            self.finish_reason = "length"
+        elif token in request.all_stop_token_ids:
+            self.finish_reason, self.stop_reason = "stop", None if token in params.eos_tokens else token
+        elif self._stop_checker and (stop := self._stop_checker.push([token])):
+            self.finish_reason, self.stop_reason = "stop", stop
+        elif is_last:
+            self.finish_reason = "length"
+        elif self.grammar:
+            is_forced_bos = (
+                params.forced_bos_token_id is not None and len(request.prompt_ids) + len(self.token_ids) == 2
+            )
+            if not is_forced_bos:
+                self.grammar.consume(token)
+
+
+class OutputCursor:
+    """Hands out one output in deltas. Under beams it may follow another sequence at each call."""
+
+    def __init__(self, request: Request, index: int) -> None:
+        params = request.params
+        self._index, self._gives_logprob = index, params.computes_logprobs
+        self._text = request.new_stop_checker() if params.detokenize else None
+        self._hidden_tokens = () if params.include_stop_str_in_output else params.stop_token_ids or ()
+        self._num_sent, self._is_closed = 0, False
+
+    def advance(self, sequence: Sequence, length: int | None = None) -> CompletionOutput | None:
+        """What is new in the first `length` tokens, or in all of them and how they end."""
+        is_last = length is None and sequence.finish_reason is not None
+        tokens = sequence.token_ids[self._num_sent : length]
+        if self._is_closed or not (tokens or is_last):
+            return None
+        delta = CompletionOutput(self._index, "", tokens)
+        if self._text:
+            self._text.push(tokens[:-1] if is_last and tokens and tokens[-1] in self._hidden_tokens else tokens)
+            delta.text = self._text.take(last=is_last)
+        if sequence.logprobs is not None:
+            delta.logprobs = sequence.logprobs[self._num_sent : length]
+        if self._gives_logprob and length is None:
+            delta.cumulative_logprob = sequence.cumulative_logprob
+        if is_last:
+            delta.finish_reason, delta.stop_reason = sequence.finish_reason, sequence.stop_reason
+        self._num_sent, self._is_closed = self._num_sent + len(tokens), is_last
+        return delta

@@ -1,0 +1,132 @@
+"""Page accounting: which pages hold each sequence's keys and values, with prefix caching and copy on write."""
+
+from itertools import count
+
+from samewise._native import PAGE_TOKENS
+from samewise.backends.runner import EncodedSource, Runner, StepPlan, pages_for
+from samewise.engine.page_pool import PagePool, chain_hash
+from samewise.engine.sequence_group import PageTable, SequenceGroup
+
+
+class KVCacheManager:
+    """A page joins the prefix cache as soon as a step is planned to fill it, so that groups share work in that step."""
+
+    def __init__(self, runner: Runner, *, caches_prefixes: bool) -> None:
+        self.pool = PagePool(runner.num_pages, runner.max_idle_pages)
+        self.next_plan = StepPlan()
+        """Holds only the page copies, forks and releases that the runner has yet to make."""
+        self._paged, self._caches_prefixes = runner.paged, caches_prefixes and runner.paged
+        self._ids = count()
+        self._epoch = 0
+
+    def take_plan(self) -> StepPlan:
+        plan, self.next_plan = self.next_plan, StepPlan()
+        return plan
+
+    def reset_prefix_cache(self) -> None:
+        """No page filled so far is found again, nor any that a running sequence adds to them."""
+        self._epoch += 1
+        self.pool.uncache_all()
+
+    def admit(self, group: SequenceGroup) -> int:
+        """Gives the group empty page tables, and its source pages. Returns how many source tokens must be encoded."""
+        source, to_encode = group.request.source_ids, 0
+        root = chain_hash(b"epoch %d;" % self._epoch, source or ())
+        if source is not None:
+            # An encoder looks both ways, so only a whole source can be reused.
+            hashes = [chain_hash(b"source" + root, [index]) for index in range(pages_for(len(source)))]
+            pages = [page for page_hash in hashes if (page := self.pool.find(page_hash)) is not None]
+            if len(pages) == len(hashes):
+                self.pool.share(pages)
+            else:
+                pages, to_encode = [self.pool.allocate() for _ in hashes], len(source)
+                for page_hash, page in zip(hashes, pages, strict=True):
+                    self._cache(page_hash, page)
+            group.source = EncodedSource(next(self._ids), len(source), pages)
+        group.page_tables = [PageTable(next(self._ids), root) for _ in group.search.sequences]
+        return to_encode
+
+    def free(self, group: SequenceGroup) -> None:
+        self.fork(group, [])
+        if group.source:
+            self._release(group.source.id, group.source.pages)
+            group.source = None
+
+    def fork(self, group: SequenceGroup, parents: list[int]) -> None:
+        """Follows the search: a parent's first child takes its page table, and the others share its pages."""
+        tables, childless = [], dict(enumerate(group.page_tables))
+        for index in parents:
+            table = parent = group.page_tables[index]
+            if childless.pop(index, None) is None:
+                self.pool.share(parent.pages)
+                table = PageTable(next(self._ids), parent.prefix_hash, parent.pages.copy(), parent.num_computed)
+                if not self._paged:
+                    self.next_plan.forks.append((parent.sequence_id, table.sequence_id))
+            tables.append(table)
+        for table in childless.values():
+            self._release(table.sequence_id, table.pages)
+        group.page_tables = tables
+
+    def can_allocate(self, group: SequenceGroup, length: int) -> bool:
+        """Enough pages to bring every sequence to that length."""
+        tables, available = group.page_tables, self.pool.available
+        if length * len(tables) <= available:  # The usual case, settled without counting.
+            return True
+        new_pages = pages_for(length) * len(tables) - sum(len(table.pages) for table in tables)
+        part_filled = [table.pages[-1] for table in tables if table.num_computed % PAGE_TOKENS]
+        copies = len(part_filled) - len(set(part_filled))
+        return new_pages + copies <= available
+
+    def reuse_prefix(self, group: SequenceGroup, index: int) -> None:
+        table, search = group.page_tables[index], group.search
+        while self._caches_prefixes and (end := table.num_computed + PAGE_TOKENS) <= search.first_needed_logits:
+            page_hash = chain_hash(table.prefix_hash, search.tokens(index, table.num_computed, end))
+            if (page := self.pool.find(page_hash)) is None:
+                return
+            self.pool.share([page])
+            table.pages.append(page)
+            table.prefix_hash, table.num_computed = page_hash, end
+
+    def allocate(self, group: SequenceGroup, index: int, end: int) -> None:
+        """For that sequence's tokens up to `end`, which count as computed from now on."""
+        table, pool = group.page_tables[index], self.pool
+        if table.num_computed % PAGE_TOKENS and pool.is_shared(table.pages[-1]):
+            shared, table.pages[-1] = table.pages[-1], pool.allocate()
+            self.next_plan.copy_from.append(shared)
+            self.next_plan.copy_to.append(table.pages[-1])
+            pool.release([shared])
+        if len(table.pages) * PAGE_TOKENS <= end:
+            self._grow(table, end)
+            self.mark_computed(group, index, end)
+        table.num_computed = end
+
+    def mark_computed(self, group: SequenceGroup, index: int, end: int) -> None:
+        """Puts the pages that this fills into the prefix cache."""
+        table = group.page_tables[index]
+        for full in range(table.num_computed // PAGE_TOKENS, end // PAGE_TOKENS):
+            tokens = group.search.tokens(index, full * PAGE_TOKENS, (full + 1) * PAGE_TOKENS)
+            table.prefix_hash = chain_hash(table.prefix_hash, tokens)
+            self._cache(table.prefix_hash, table.pages[full])
+        table.num_computed = end
+
+    def allocate_draft(self, group: SequenceGroup, num_tokens: int) -> None:
+        """Room after the group's only sequence. A draft token counts as computed only once it is accepted."""
+        self._grow(group.page_tables[0], group.search.length + num_tokens)
+
+    def free_draft(self, group: SequenceGroup) -> None:
+        for table in group.page_tables:
+            self.pool.release(table.pages[pages_for(table.num_computed) :])
+            del table.pages[pages_for(table.num_computed) :]
+
+    def _grow(self, table: PageTable, num_tokens: int) -> None:
+        while len(table.pages) * PAGE_TOKENS < num_tokens:
+            table.pages.append(self.pool.allocate())
+
+    def _cache(self, page_hash: bytes, page: int) -> None:
+        if self._caches_prefixes:
+            self.pool.cache(page_hash, page)
+
+    def _release(self, owner_id: int, pages: list[int]) -> None:
+        self.pool.release(pages)
+        if not self._paged:
+            self.next_plan.released.append(owner_id)

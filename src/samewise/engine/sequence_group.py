@@ -1,0 +1,49 @@
+"""A request inside the engine, and what the engine says of it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from samewise.backends.runner import EncodedSource
+from samewise.decoding.beam_search import BeamSearch
+from samewise.decoding.request import Request
+from samewise.decoding.sampling import ParallelSampling
+from samewise.errors import GenerationError
+from samewise.outputs import CompletionOutput, RequestMetrics
+
+
+class EngineOutput(NamedTuple):
+    deltas: list[CompletionOutput]
+    finished: bool
+    error: GenerationError | None = None
+
+
+@dataclass(slots=True)
+class PageTable:
+    """What the KV cache holds of one sequence. vLLM calls it a block table."""
+
+    sequence_id: int
+    prefix_hash: bytes
+    """Of the source and of all the tokens on full pages."""
+    pages: list[int] = field(default_factory=list)
+    num_computed: int = 0
+    """The tokens whose keys and values are there, or will be after the step that is being planned."""
+
+
+class SequenceGroup:
+    """The unit of scheduling: one request, whose samples or beams run and are preempted together."""
+
+    def __init__(self, request: Request, listener: Callable[[EngineOutput], None], *, streams: bool = False) -> None:
+        self.request = request
+        self.search = BeamSearch(request) if request.params.num_beams > 1 else ParallelSampling(request)
+        self.listener = listener
+        """Called on the engine's thread: at the end, or if it `streams` at every token."""
+        self.streams = streams
+        self.page_tables: list[PageTable] = []
+        """One for each of the search's sequences, while the group runs."""
+        self.source: EncodedSource | None = None
+        self.num_cached_tokens: int | None = None
+        """What the prefix cache gave when it was first scheduled."""
+        self.weights_version = 0
+        self.metrics = RequestMetrics(time.monotonic())

@@ -1,0 +1,150 @@
+"""All that `LLM` and `AsyncLLM` share: everything but the waiting."""
+
+import logging
+import os
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+from samewise.backends.registry import load_runner
+from samewise.decoding.request import Request
+from samewise.engine.core import EngineCore
+from samewise.engine.engine import Engine, Stats
+from samewise.errors import InputError, brief
+from samewise.frontend.defaults import log_defaults
+from samewise.frontend.input_processor import GivenParams, InputProcessor
+from samewise.frontend.model_spec import ModelSpec
+from samewise.frontend.prompts import ChatStyle, as_prompts, tokenize_chat
+from samewise.inputs import Conversation, Prompt
+from samewise.settings import BeamSearchParams, SamplingParams
+from samewise.settings.explanation import Explanation
+from samewise.settings.notices import inherited_params
+from samewise.settings.options import OPTIONS, read_options
+from samewise.tokenization import Tokenizer
+
+_log = logging.getLogger("samewise")
+
+_SCORE_SETTINGS = (
+    *("logprobs", "logprobs_mode", "temperature", "truncate_prompt_tokens", "truncation_side"),
+    *("decoder_start_token_id", "src_lang", "tgt_lang"),
+)
+
+
+class ModelInfo(NamedTuple):
+    name: str
+    backend: str
+    max_model_len: int
+    vocab_size: int
+    is_encoder_decoder: bool
+    has_chat_template: bool
+
+
+class BaseLLM:
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        config = read_options(options)
+        self._spec = spec = ModelSpec(model, config)
+        _ = spec.tokenizer, spec.chat_template  # A fault in these should show before the weights download.
+        runner = load_runner(spec.backend, spec.checkpoint, spec.family, spec.dims, config)
+        self._engine = Engine(EngineCore(runner, config))
+        self._processor = InputProcessor(spec, runner.num_pages)
+        self._finalize = weakref.finalize(self, self._engine.close)
+
+        level = logging.WARNING if config.backend == "auto" and spec.family is None else logging.INFO
+        _log.log(
+            level, "%s runs on the %s backend (%s), %s.", spec.name, spec.backend.name, str(runner), spec.backend.reason
+        )
+        if idle := [name for name, value in options.items() if name not in OPTIONS and value is not None]:
+            _log.warning("These options of vLLM have no effect in samewise: %s.", ", ".join(idle))
+        log_defaults(spec.name, spec.defaults)
+
+    @property
+    def model_info(self) -> ModelInfo:
+        spec, has_template = self._spec, self._spec.chat_template is not None
+        return ModelInfo(
+            spec.name, spec.backend.name, spec.max_model_len, spec.dims.vocab_size, spec.dims.has_encoder, has_template
+        )
+
+    def explain(
+        self,
+        sampling_params: SamplingParams | None = None,
+        *,
+        prompt: Prompt | Conversation | None = None,
+        chat: bool = False,
+        **settings: Any,
+    ) -> Explanation:
+        """What `generate`, or `chat`, would make of these settings. With a prompt, the lengths are fitted to it."""
+        return self._processor.explain(prompt, sampling_params, settings, "chat" if chat else "text")
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """An object that decodes as a call without settings does."""
+        return inherited_params(self._spec.defaults)
+
+    def get_tokenizer(self) -> Tokenizer:
+        """Its `encode`, `decode`, `eos_token_id` and the like agree with transformers'."""
+        return self._spec.tokenizer
+
+    def tokenize_chat(self, messages: Conversation, **style: Any) -> list[int]:
+        """The ids that `chat` would run on. It takes the same keywords for the template."""
+        return tokenize_chat(self._spec, messages, ChatStyle(**style)).token_ids
+
+    def get_stats(self) -> Stats:
+        """Raises GenerationError once the engine is closed or has died."""
+        return self._engine.stats()
+
+    def reset_prefix_cache(self) -> bool:
+        """No later request reuses earlier work."""
+        self._engine.post(lambda core: core.kv_cache.reset_prefix_cache())
+        return True
+
+    @property
+    def weights_version(self) -> int:
+        return self._engine.core.state.weights_version
+
+    def is_sleeping(self) -> bool:
+        """Whether it refuses requests: also after a waking, for as long as its weights are discarded."""
+        return self._engine.core.state.refusal is not None
+
+    def close(self) -> None:
+        """Frees the weights and the threads. Requests in flight fail."""
+        self._finalize()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _generate_requests(self, prompts: Any, params: GivenParams, settings: Mapping[str, Any]) -> list[Request]:
+        return self._processor.process(as_prompts(prompts), params, settings)
+
+    def _chat_requests(self, messages: Any, params: GivenParams, keywords: Mapping[str, Any]) -> list[Request]:
+        settings = dict(keywords)
+        style = ChatStyle.take(settings)
+        is_many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        return self._processor.process(messages if is_many else [messages], params, settings, chat=style)
+
+    def _stream_requests(self, prompt: Any, params: GivenParams, settings: Mapping[str, Any]) -> list[Request]:
+        prompts = as_prompts(prompt)
+        if prompts and isinstance(prompts[0], Mapping) and "role" in prompts[0]:
+            return self._chat_requests(prompts, params, settings)
+        if len(prompts) != 1:
+            raise InputError(f"stream takes one prompt, not {len(prompts)}. Use generate for many.")
+        return self._generate_requests(prompts, params, settings)
+
+    def _beam_requests(self, prompts: Any, params: BeamSearchParams) -> list[Request]:
+        if not isinstance(params, BeamSearchParams):
+            raise InputError(f"params must be a samewise.BeamSearchParams, not {brief(params)}.")
+        given = SamplingParams(**vars(params), n=params.beam_width, do_sample=False, logprobs=0)
+        return self._generate_requests(prompts, given, {})
+
+    def _score_requests(self, prompts: Any, targets: Any, settings: Mapping[str, Any]) -> list[Request]:
+        each_prompt, each_target = as_prompts(prompts), as_prompts(targets)
+        if len(each_prompt) == 1:
+            each_prompt *= len(each_target)
+        if len(each_prompt) != len(each_target):
+            raise InputError(f"There are {len(each_target)} targets for {len(each_prompt)} prompts. Give one for each.")
+        given = vars(SamplingParams(**settings))
+        if extra := [name for name in given if name not in _SCORE_SETTINGS]:
+            raise InputError(f"score does not take {extra[0]}. It takes {', '.join(_SCORE_SETTINGS)}.")
+        given |= {"prompt_logprobs": given.pop("logprobs", 0), "max_tokens": 0, "generation_config": "none"}
+        return self._processor.process(each_prompt, None, given, targets=each_target)

@@ -1,0 +1,217 @@
+"""From a call's prompts and settings to requests. Whatever can be refused is refused here, before anything runs."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import count
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from samewise._native import PAGE_TOKENS
+from samewise.backends.runner import pages_for
+from samewise.decoding.request import Request
+from samewise.errors import InputError, Notice, brief
+from samewise.frontend.model_spec import ModelSpec
+from samewise.frontend.prompts import ChatStyle, TokenizedPrompt, tokenize_chat, tokenize_prompt, tokenize_single
+from samewise.frontend.translation import resolve_languages, source_prefix
+from samewise.settings import SamplingParams, Setting
+from samewise.settings.explanation import Explanation, explain
+from samewise.settings.layers import Use
+from samewise.settings.lengths import LengthBudget, fit_lengths, longest_prompt
+from samewise.settings.notices import describe
+from samewise.settings.resolve import ResolvedParams, resolve
+
+if TYPE_CHECKING:
+    from samewise.decoding.grammar import Grammar, GrammarCompiler
+
+GivenParams = SamplingParams | Sequence[SamplingParams | None] | None
+
+_SEED_BITS = 53  # What a JSON reader keeps of a number.
+_CHECKED_STOPS = 16
+_TRUNCATE = "Shorten it, or pass truncate_prompt_tokens=-1"
+
+
+class InputProcessor:
+    """`num_pages` is the size of the engine's KV cache, if there is an engine."""
+
+    def __init__(self, spec: ModelSpec, num_pages: int | None = None) -> None:
+        self._spec, self._num_pages, seed = spec, num_pages, spec.options.seed
+        self._seeds = random.SystemRandom() if seed in (None, -1) else random.Random(str(seed))
+        self._ids = count()
+        self._grammars: WeakKeyDictionary[ResolvedParams, Grammar] = WeakKeyDictionary()
+        self._compiler_for = lru_cache(maxsize=4)(self._new_compiler)
+
+    def process(
+        self,
+        prompts: Sequence[Any],
+        given: GivenParams,
+        keywords: Mapping[str, Any],
+        *,
+        chat: ChatStyle | None = None,
+        targets: Sequence[Any] = (),
+    ) -> list[Request]:
+        """A request for each prompt, or none at all. They are conversations if there is a `chat` style."""
+        use: Use = "chat" if chat else "text"
+        if not isinstance(given, list | tuple):
+            each_params = [self.resolve(given, keywords, use)] * len(prompts)
+        elif len(given) == len(prompts):
+            each_params = [self.resolve(each, keywords, use) for each in given]
+        else:
+            raise InputError(
+                f"There are {len(given)} SamplingParams for {len(prompts)} prompts. Give one for all, or one for each."
+            )
+        requests = []
+        for index, (prompt, params) in enumerate(zip(prompts, each_params, strict=True)):
+            try:
+                if targets:
+                    requests.append(self._score_request(prompt, targets[index], params))
+                else:
+                    requests.append(self.request(prompt, params, chat))
+            except InputError as error:
+                where = f"Prompt {index + 1} of {len(prompts)}: " if len(prompts) > 1 else ""
+                numbered = InputError(f"{where}{error}")
+                numbered.prompt_index, numbered.reason = index, str(error)
+                raise numbered from error.__cause__
+        # Last, so that a refused call uses up no seeds.
+        return [with_seed(request, lambda: self._seeds.getrandbits(_SEED_BITS)) for request in requests]
+
+    def resolve(self, given: Any, keywords: Mapping[str, Any], use: Use) -> ResolvedParams:
+        """The resolver's result, checked against the tokenizer and with its notices."""
+        if not isinstance(given, SamplingParams | None):
+            raise InputError(
+                f"sampling_params must be a samewise.SamplingParams, not {brief(given)}. Keywords work too."
+            )
+        spec = self._spec
+        params = resolve(spec.defaults, given, keywords, use)
+        if spec.dims.has_encoder or params.src_lang or params.tgt_lang:
+            params = resolve_languages(params, spec.tokenizer)
+        notices = list(describe(params, spec.defaults, from_object=given is not None))
+        for stop in (params.stop or ())[:_CHECKED_STOPS]:
+            if not spec.tokenizer.can_write(stop):
+                text = f"The stop string {brief(stop)} has no effect: this model cannot write it."
+                notices.append(Notice("no_effect", text))
+        params = params.updated(*notices)
+        self._grammar(params)  # A bad one is the call's fault, and not its first prompt's.
+        return params
+
+    def request(self, prompt: Any, params: ResolvedParams, chat: ChatStyle | None = None) -> Request:
+        """A sampled one still needs `with_seed`."""
+        tokenized = tokenize_chat(self._spec, prompt, chat) if chat else tokenize_prompt(self._spec, prompt)
+        return self._build_request(tokenized, params)
+
+    def explain(self, prompt: Any, given: SamplingParams | None, keywords: Mapping[str, Any], use: Use) -> Explanation:
+        spec = self._spec
+        params = fitted = self.resolve(given, keywords, use)
+        if prompt is not None and use == "chat":
+            conversation = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            fitted = self.request(conversation, params, ChatStyle()).params
+        elif prompt is not None:
+            fitted = self.request(prompt, params).params
+        bad_word_ids = spec.tokenizer.word_ids(params.bad_words) if params.bad_words else []
+        return explain(params, fitted, list(spec.tasks), spec.prefix, bad_word_ids, has_encoder=spec.dims.has_encoder)
+
+    def _score_request(self, prompt: Any, target: Any, params: ResolvedParams) -> Request:
+        """The target goes on the end of the prompt, and only its tokens get prompt logprobs."""
+        spec = self._spec
+        tokenized = tokenize_prompt(spec, prompt)
+        scored = tokenize_single(spec, target, special_tokens=spec.dims.has_encoder, is_target=True)
+        tokenized.notices += scored.notices
+        ids = (
+            spec.tokenizer.languages.marked(scored.token_ids, params.tgt_lang) if params.tgt_lang else scored.token_ids
+        )
+        return self._build_request(tokenized, params, ids)
+
+    def _build_request(
+        self, prompt: TokenizedPrompt, params: ResolvedParams, target: list[int] | None = None
+    ) -> Request:
+        spec, rollout = self._spec, self._spec.defaults.rollout
+        if rollout and not rollout.has_length and params.layer_of("max_tokens", "max_length").source == "default":
+            raise InputError(
+                "In rollout mode a length must be given. Pass max_tokens, "
+                "or set up the engine with rollout_max_tokens or max_model_len."
+            )
+        prefix = source_prefix(params, spec.tokenizer, prompt.token_ids)
+        ids = prefix + self._truncate(prompt, params, len(target or ()), len(prefix))
+        if params.src_lang:
+            ids = spec.tokenizer.languages.marked(ids, params.src_lang)
+        if not ids:
+            raise InputError("The prompt is empty, and this model has nothing to start from. Give it some text.")
+        source_ids, context = (ids, self._decoder_prompt(prompt, params)) if spec.dims.has_encoder else (None, ids)
+        if source_ids and len(source_ids) > spec.max_model_len:
+            fix = _TRUNCATE + ("" if spec.dims.has_fixed_positions else ", or raise max_model_len")
+            raise InputError(f"The source has {len(source_ids)} tokens, and the limit is {spec.max_model_len}. {fix}.")
+        prompt_ids = context + (target or [])
+        budget = self._length_budget(source_ids, params.num_sequences)
+        return Request(
+            id=str(next(self._ids)),
+            text=prompt.text,
+            source_ids=source_ids,
+            prompt_ids=prompt_ids,
+            params=fit_lengths(params.updated(*prompt.notices), len(prompt_ids), budget),
+            tokenizer=spec.tokenizer,
+            vocab_size=spec.dims.vocab_size,
+            continues_text=prompt.continues_text,
+            grammar=self._grammar(params),
+            prompt_logprobs_start=1 if target is None else len(context),
+        )
+
+    def _truncate(self, prompt: TokenizedPrompt, params: ResolvedParams, target_length: int, prefix: int) -> list[int]:
+        spec, length = self._spec, params.truncate_prompt_tokens
+        if length is None:
+            return prompt.token_ids
+        if length == -1 and spec.dims.has_encoder:
+            length = spec.max_model_len
+        elif length == -1:
+            length = max(longest_prompt(params, spec.max_model_len) - target_length, 1)
+        side = params.truncation_side or spec.tokenizer.truncation_side
+        ids = spec.tokenizer.truncate(prompt.token_ids, length - prefix, side)
+        if len(ids) < len(prompt.token_ids):
+            text = f"The prompt was cut on the {side}, from {len(prompt.token_ids)} tokens to {len(ids)}."
+            prompt.notices.append(Notice("prompt_truncated", text))
+        return ids
+
+    def _decoder_prompt(self, prompt: TokenizedPrompt, params: ResolvedParams) -> list[int]:
+        start = params.bos_token_id if params.decoder_start_token_id is None else params.decoder_start_token_id
+        if start is None:
+            raise InputError(f"{self._spec.name} names no token to start its decoder. Give decoder_start_token_id.")
+        return prompt.decoder_ids if prompt.decoder_ids[:1] == [start] else [start, *prompt.decoder_ids]
+
+    def _length_budget(self, source_ids: list[int] | None, num_sequences: int) -> LengthBudget:
+        """A request must fit the cache with nothing shared, so that every request can finish."""
+        context = self._spec.max_model_len
+        if self._num_pages is not None:
+            pages_each = max(self._num_pages - pages_for(len(source_ids or ())), 0) // num_sequences
+            if (tokens := pages_each * PAGE_TOKENS) < context:
+                sharing = f"{num_sequences} sequences" if num_sequences > 1 else "this request"
+                fix = "Raise kv_cache_memory_bytes, or ask for less."
+                return LengthBudget(tokens, f"the cache's room, for {sharing},", fix, is_context=False)
+        if source_ids:
+            return LengthBudget(
+                context, "the decoder's context", "Ask for fewer tokens, or shorten the decoder's prompt."
+            )
+        return LengthBudget(context, "the context", f"{_TRUNCATE}, or ask for fewer tokens.")
+
+    def _grammar(self, params: ResolvedParams) -> "Grammar | None":
+        """Compiled once for all the prompts that share these params."""
+        if params.structured_outputs and params not in self._grammars:
+            if not params.eos_tokens:
+                raise InputError(
+                    "structured_outputs needs an EOS to end on. Leave out ignore_eos, or give eos_token_id."
+                )
+            starts_text = self._spec.dims.has_encoder or params.use == "chat"
+            self._grammars[params] = self._compiler_for(tuple(params.eos_tokens)).compile(
+                params.structured_outputs, leading_space=starts_text and self._spec.tokenizer.strips_first_space
+            )
+        return self._grammars.get(params)
+
+    def _new_compiler(self, eos: tuple[int, ...]) -> "GrammarCompiler":
+        from samewise.decoding.grammar import GrammarCompiler
+
+        return GrammarCompiler(self._spec.tokenizer, self._spec.dims.vocab_size, eos)
+
+
+def with_seed(request: Request, draw: Callable[[], int]) -> Request:
+    if not request.params.do_sample or request.params.seed not in (None, -1):
+        return request
+    return replace(request, params=request.params.updated(seed=Setting(draw(), "default")))

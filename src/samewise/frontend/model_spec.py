@@ -1,0 +1,64 @@
+"""All that is known of a model before its weights load."""
+
+import os
+from functools import cached_property
+
+from samewise.backends.registry import choose_backend
+from samewise.checkpoint import Checkpoint
+from samewise.checkpoint.files import read_template
+from samewise.errors import InputError
+from samewise.frontend.defaults import load_defaults, read_tasks
+from samewise.models import registry
+from samewise.models.family import Family
+from samewise.settings.fields import read_values
+from samewise.settings.options import EngineConfig
+from samewise.tokenization import Tokenizer, load_tokenizer_files
+
+
+class ModelSpec:
+    def __init__(self, model: str | os.PathLike[str], options: EngineConfig) -> None:
+        override = read_values(options.override_generation_config or {})  # A mistake shows before any download.
+        self.options, self.checkpoint = options, Checkpoint(model, options)
+        files, config = self.checkpoint.files, self.checkpoint.config
+        self.name, self.backend = files.name, choose_backend(options, self.checkpoint)
+        self.family: Family | None = None
+        """Our code for the model. None on the transformers backend."""
+        if self.backend.name == "transformers":
+            from samewise.backends.transformers.loading import dims_of, load_config
+
+            self.dims = dims_of(load_config(files.location, files.revision, config.get("model_type")))
+        else:
+            self.family = registry.describe(self.name, config)
+            self.dims = self.family.dims
+        self.max_model_len = options.max_model_len or self.dims.max_positions
+        if self.max_model_len > self.dims.max_positions and self.dims.has_fixed_positions:
+            raise InputError(
+                f"max_model_len is {self.max_model_len}, but {self.name} has only {self.dims.max_positions} positions. "
+                "Lower it."
+            )
+        self.tasks = read_tasks(self.checkpoint, options.task)
+        task = self.tasks[options.task] if options.task else {}
+        self.prefix = str(task.get("prefix") or "")
+        """What the task puts before each prompt."""
+        self.defaults = load_defaults(
+            self.checkpoint, options, self.dims, override, task, lambda: self.tokenizer.eos_token_id
+        )
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        files = self.checkpoint.tokenizer_files
+        if not self.family:
+            from samewise.backends.transformers.loading import load_tokenizer
+            from samewise.backends.transformers.tokenizer import TransformersTokenizer
+
+            return TransformersTokenizer(load_tokenizer(files.location, files.revision))
+        # As in transformers, the config.json beside the tokenizer decides its class.
+        config = self.checkpoint.tokenizer_model_config()
+        own = registry.family_of(config)
+        default, insists = (own or self.family).default_tokenizer, bool(own and own.insists_on_tokenizer)
+        return load_tokenizer_files(files, default, config.get("tokenizer_class"), insists=insists)
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        given = self.options.chat_template
+        return self.tokenizer.chat_template if given is None else read_template(given)

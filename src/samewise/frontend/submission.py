@@ -1,0 +1,40 @@
+"""One call's requests on an engine."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from samewise.decoding.request import Request
+from samewise.engine.engine import Engine
+from samewise.engine.sequence_group import EngineOutput, SequenceGroup
+from samewise.frontend.results import Outcome, to_request_output
+
+
+class Submission:
+    """`listener` is called on the engine's thread. It must get its arguments to `receive`, on the caller's thread."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        requests: Sequence[Request],
+        listener: Callable[[int, EngineOutput], None],
+        *,
+        streams: bool,
+    ) -> None:
+        self._engine = engine
+        self.unfinished = {
+            index: SequenceGroup(request, partial(listener, index), streams=streams)
+            for index, request in enumerate(requests)
+        }
+
+    def start(self) -> None:
+        self._engine.submit(list(self.unfinished.values()))
+
+    def receive(self, index: int, output: EngineOutput) -> Outcome | None:
+        """None for a request that has ended already."""
+        group = self.unfinished.pop(index, None) if output.finished else self.unfinished.get(index)
+        return None if group is None else output.error or to_request_output(group, output)
+
+    def abort(self) -> None:
+        if self.unfinished:
+            self._engine.abort(list(self.unfinished.values()))
+            self.unfinished.clear()

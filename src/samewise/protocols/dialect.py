@@ -1,0 +1,168 @@
+"""What every dialect has in common."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from samewise.errors import InputError, SamewiseError, brief, suggestion
+from samewise.outputs import RequestOutput, to_jsonable
+from samewise.settings.fields import BY_ANY_NAME, FOREIGN, GenerationSettings, read_values
+from samewise.settings.layers import values_of
+from samewise.tokenization import Tokenizer
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+_KIND_WORDS = {bool: "true or false", int: "an integer", str: "a text", dict: "an object", list: "a list"}
+_MOST_NAMED = 10
+
+# Fields that would change the answer, and that we cannot honour. Empty or false is harmless.
+_LACKING = {
+    **dict.fromkeys(("tools", "functions"), "samewise makes no tool calls."),
+    **dict.fromkeys(
+        ("audio", "prompt_embeds", "mm_processor_kwargs", "web_search_options"), "samewise takes and gives text only."
+    ),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), "Use structured_outputs."),
+    **dict.fromkeys(("adapter_id", "adapter", "adapters"), "Merge the adapter into the model."),
+    "suffix": "samewise does not fill in a middle.",
+    "watermark": "samewise does not watermark.",
+    "cache_salt": "Start the server with --no-enable-prefix-caching to share nothing.",
+    "chat_template": "Start the server with --chat-template.",
+}
+
+
+class HttpError(SamewiseError):
+    """`status` is OpenAI's; a dialect may translate it."""
+
+    def __init__(self, status: int, message: str, *, retry_after: int | None = None) -> None:
+        super().__init__(message)
+        self.status, self.retry_after = status, retry_after
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """What a dialect needs to know."""
+
+    names: list[str]
+    tokenizer: Tokenizer
+    is_encoder_decoder: bool
+    tgi_compat: bool = False
+
+    def check_name(self, name: str | None) -> None:
+        if name and name not in self.names:
+            raise HttpError(404, f"There is no model {brief(name)} here. Use {brief(self.names[0])}.")
+
+
+class RequestBody:
+    """A JSON object whose fields are taken one by one. What is left over must be settings."""
+
+    def __init__(self, given: Mapping[str, Any], *, refuses_misspellings: bool = False) -> None:
+        self._left = {name: value for name, value in given.items() if value is not None}
+        self._refuses_misspellings = refuses_misspellings
+
+    def take(self, name: str, kind: type[T]) -> T | None:
+        value = self._left.pop(name, None)
+        if value is not None and kind is not object and type(value) is not kind:
+            raise InputError(f"{name} is {brief(value)}, but must be {_KIND_WORDS[kind]}.")
+        return value  # type: ignore[no-any-return]
+
+    def flag(self, name: str) -> bool:
+        return bool(self.take(name, bool))
+
+    def need(self, name: str) -> Any:
+        if name not in self._left:
+            raise InputError(f"The request has no {name}.{suggestion(name, self._left) and ' Check its spelling.'}")
+        return self._left.pop(name)
+
+    def settings(self, notices: list[str]) -> Json:
+        """Real clients send extras, so an unknown field is only a notice."""
+        for name, advice in _LACKING.items():
+            if self._left.pop(name, None):
+                raise InputError(f"{name} is not supported. {advice}")
+        unknown = [name for name in self._left if name not in BY_ANY_NAME and name not in FOREIGN]
+        for name in unknown[:_MOST_NAMED]:
+            if (hint := suggestion(name, BY_ANY_NAME)) and self._refuses_misspellings:
+                raise InputError(f"There is no field {brief(name)}.{hint}")
+            notices.append(f"The field {brief(name)} is ignored.{hint}")
+        if len(unknown) > _MOST_NAMED:
+            notices.append(f"{len(unknown) - _MOST_NAMED} more fields are ignored.")
+        return read_values(
+            {name: value for name, value in self._left.items() if name in BY_ANY_NAME or name in FOREIGN}
+        )
+
+
+class ParsedRequest(NamedTuple):
+    """The arguments of `AsyncLLM.submit`."""
+
+    prompts: list[Any]
+    settings: Json
+    stream: bool
+    chat_style: Json | None = None
+    """For conversations: the keywords for their template."""
+
+
+class Dialect(ABC):
+    """Reads one request, and writes its reply."""
+
+    overloaded_status = 503
+    uses_events = True
+    """Server-sent events, or else JSON lines."""
+
+    def __init__(self, model: ServedModel, body: RequestBody, request_id: str) -> None:
+        self.model, self.request_id, self.tokenizer = model, request_id, model.tokenizer
+        self.notices: list[str] = []
+        self._settings: dict[str, GenerationSettings] = {}
+        self.explains = body.flag("explain")
+        self.request = self.read(body)
+
+    @abstractmethod
+    def read(self, body: RequestBody) -> ParsedRequest: ...
+
+    @abstractmethod
+    def reply(self, results: Sequence[RequestOutput]) -> Any: ...
+
+    @abstractmethod
+    def chunks(self, index: int, delta: RequestOutput, so_far: RequestOutput) -> Iterator[Json]:
+        """`so_far` has this prompt's whole outputs, up to and with this delta."""
+
+    def closing(self, results: Sequence[RequestOutput]) -> bytes:
+        """The end of a stream. There are no results after a failure."""
+        return b""
+
+    @classmethod
+    @abstractmethod
+    def error(cls, status: int, message: str) -> tuple[int, Json]: ...
+
+    def late_error(self, status: int, message: str) -> Json:
+        return self.error(status, message)[1]
+
+    def frame(self, chunk: Json) -> bytes:
+        return b"data: %s\n\n" % encode(chunk) if self.uses_events else encode(chunk) + b"\n"
+
+    def settings_of(self, result: RequestOutput) -> GenerationSettings:
+        """Kept, since a stream asks at every token."""
+        if result.request_id not in self._settings:
+            self._settings[result.request_id] = values_of(result.settings)
+        return self._settings[result.request_id]
+
+    def provenance(self, results: Sequence[RequestOutput]) -> Json:
+        """What makes a reply say how it came about. With several prompts, the settings are the first one's."""
+        notices = dict.fromkeys([*self.notices, *(notice for result in results for notice in result.notices)])
+        fields: Json = {"notices": list(notices), "weights_version": results[0].weights_version}
+        return fields | ({"settings": to_jsonable(results[0].settings)} if self.explains else {})
+
+
+_ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
+
+
+def encode(value: Any) -> bytes:
+    # In ASCII, so that no client splits a line at U+2028.
+    return _ENCODER.encode(value).encode()
+
+
+def merge_setting(settings: Json, name: str, value: Any, field: str) -> None:
+    """Adds a dialect's own field under the setting's name."""
+    if value is not None and settings.setdefault(name, (value := read_values({name: value})[name])) != value:
+        raise InputError(f"{field} and {name} are two names for one setting. Give only one.")

@@ -1,0 +1,118 @@
+"""What LMI's and TGI's schemas share: {inputs, parameters} in, {generated_text, details} out."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from samewise.errors import InputError, brief
+from samewise.outputs import CompletionOutput, Logprob, RequestOutput, finite, ranked
+from samewise.protocols.dialect import Dialect, Json, ParsedRequest, RequestBody, merge_setting
+
+
+class InputsDialect(Dialect):
+    logprob_keys: ClassVar[tuple[str, ...]]
+
+    def read_parameters(self, body: RequestBody, prompts: list[Any], stream: bool) -> ParsedRequest:
+        # Settings beside `parameters` are a common slip, and are taken too.
+        given, outer = RequestBody(body.take("parameters", dict) or {}), body.settings(self.notices)
+        stream, self.explains = given.flag("stream") or stream, given.flag("explain") or self.explains
+        self.has_prefill, self._gives_prompt = given.flag("decoder_input_details"), given.flag("return_full_text")
+        self.has_details = given.flag("details") or self.has_prefill
+        top, grammar = given.take("top_n_tokens", int), given.take("grammar", dict)
+        settings = outer | given.settings(self.notices)
+        merge_setting(settings, "logprobs", top, "top_n_tokens")
+        merge_setting(settings, "structured_outputs", grammar and _structure(grammar), "grammar")
+        self._top = settings.get("logprobs", 0)
+        self.has_details |= max(settings.get("n", 1), settings.get("best_of", 1)) > 1 or "logprobs" in settings
+        self.has_prefill |= "prompt_logprobs" in settings
+        if self.has_details or stream:
+            settings.setdefault("logprobs", 0)
+        if self.has_prefill:
+            settings.setdefault("prompt_logprobs", 0)
+        return ParsedRequest(prompts, settings, stream)
+
+    def answer(self, index: int, result: RequestOutput, outputs: Sequence[CompletionOutput]) -> Json:
+        """The first output is on top."""
+        answer: Json = {"generated_text": self._full_text(index, outputs[0])}
+        if self.has_details or len(outputs) > 1:
+            answer["details"] = self._sequence(index, result, outputs[0])
+        if len(outputs) > 1:
+            others = (
+                {"generated_text": self._full_text(index, each), **self._sequence(index, result, each)}
+                for each in outputs[1:]
+            )
+            answer["details"]["best_of_sequences"] = list(others)
+        return answer | self.provenance([result])
+
+    def token_chunks(
+        self, index: int, delta: RequestOutput, so_far: RequestOutput
+    ) -> Iterator[tuple[CompletionOutput, int, Json]]:
+        """For each token: its whole output, its number from 1, and the chunk."""
+        for output in delta.outputs:
+            whole = next(each for each in so_far.outputs if each.index == output.index)
+            pairs: list[Any] = list(zip(output.token_ids, output.logprobs or (), strict=True)) or [(-1, None)]
+            tokens = [self._token(*pair) for pair in pairs]
+            _share_out(output.text, tokens)
+            for to_come, token, (_, entries) in zip(reversed(range(len(pairs))), tokens, pairs, strict=True):
+                chunk: Json = {"token": token}
+                if self._top and entries:
+                    chunk["top_tokens"] = self._likeliest(entries)
+                if output.finish_reason and not to_come:
+                    chunk |= {
+                        "generated_text": self._full_text(index, whole),
+                        "details": self.summary(index, delta, whole),
+                        **self.provenance([delta]),
+                    }
+                yield whole, len(whole.token_ids) - to_come, chunk
+
+    def _full_text(self, index: int, output: CompletionOutput) -> str:
+        return f"{self.request.prompts[index]}{output.text}" if self._gives_prompt else output.text
+
+    def summary(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
+        stop_kind = "eos_token" if output.stop_reason is None else "stop_sequence"
+        reason, settings = "length" if output.finish_reason == "length" else stop_kind, self.settings_of(result)
+        seed = settings.seed if settings.do_sample else None
+        score = {} if output.score is None else {"score": finite(output.score)}
+        return {
+            "finish_reason": reason,
+            "generated_tokens": len(output.token_ids),
+            "seed": seed,
+            "input_length": len(result.prompt_token_ids),
+            **score,
+        }
+
+    def _sequence(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
+        entries: Sequence[Any] = output.logprobs or [None] * len(output.token_ids)
+        scored = result.decoder_prompt_token_ids or result.prompt_token_ids
+        prefill = list(map(self._token, scored, result.prompt_logprobs or ()))
+        details = {
+            **self.summary(index, result, output),
+            "prefill": prefill,
+            "tokens": list(map(self._token, output.token_ids, entries)),
+        }
+        return details | {"top_tokens": list(map(self._likeliest, entries))} if self._top else details
+
+    def _token(self, token: int, entries: dict[int, Logprob] | None) -> Json:
+        logprob = entries and finite(entries[token].logprob)
+        text = "" if token < 0 else self.tokenizer.token_text(token)
+        is_special = token < 0 or token in self.tokenizer.special_ids
+        return {"id": token, "text": text, **dict.fromkeys(self.logprob_keys, logprob), "special": is_special}
+
+    def _likeliest(self, entries: dict[int, Logprob]) -> list[Json]:
+        return [self._token(token, entries) for token in ranked(entries)[: self._top]]
+
+
+def _share_out(text: str, tokens: list[Json]) -> None:
+    """Replaces the tokens' spellings with texts that join to `text`. The last ordinary token takes what is left."""
+    last = next((token for token in reversed(tokens) if not token["special"]), tokens[-1])
+    for token in tokens:
+        spellings = [text] if token is last else [token["text"], token["text"].lstrip(), ""]
+        token["text"] = next(filter(text.startswith, spellings))
+        text = text.removeprefix(token["text"])
+
+
+def _structure(grammar: Json) -> Json:
+    kind, value = grammar.get("type"), grammar.get("value")
+    if kind not in ("json", "json_schema", "regex"):
+        raise InputError(f"The grammar's type is {brief(kind)}, but must be json, json_schema or regex.")
+    is_wrapped = kind == "json_schema" and isinstance(value, dict) and "schema" in value
+    return {"regex" if kind == "regex" else "json": grammar["value"]["schema"] if is_wrapped else value}

@@ -1,0 +1,236 @@
+"""OpenAI's completions and chat completions, with vLLM's extras."""
+
+import time
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from samewise.errors import InputError, brief
+from samewise.outputs import CompletionOutput, Logprob, RequestOutput, finite, ranked, to_jsonable
+from samewise.protocols.dialect import Dialect, Json, ParsedRequest, RequestBody, ServedModel, merge_setting
+
+_ERROR_TYPES = {
+    400: "BadRequestError",
+    404: "NotFoundError",
+    422: "GenerationError",
+    500: "InternalServerError",
+    503: "ServiceUnavailableError",
+}
+
+
+class OpenAI(Dialect):
+    id_prefix: ClassVar[str]
+    reply_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, model: ServedModel, body: RequestBody, request_id: str) -> None:
+        name = body.take("model", str)
+        model.check_name(name)
+        self._head = {
+            "id": f"{self.id_prefix}-{body.take('request_id', str) or request_id}",
+            "created": int(time.time()),
+            "model": name or model.names[0],
+        }
+        self.streams = body.flag("stream")
+        options = body.take("stream_options", dict)
+        if options and not self.streams:
+            raise InputError("stream_options needs stream. Set stream to true, or leave them out.")
+        self._ends_with_usage = RequestBody(options or {}).flag("include_usage")
+        self._always_has_usage = self._ends_with_usage and RequestBody(options or {}).flag("continuous_usage_stats")
+        self._gives_ids, self._spells_ids = body.flag("return_token_ids"), body.flag("return_tokens_as_token_ids")
+        self._begun: set[int] = set()
+        super().__init__(model, body, request_id)
+
+    @abstractmethod
+    def content(self, result: RequestOutput, output: CompletionOutput, index: int, *, is_first: bool) -> Json:
+        """A choice's text and logprobs."""
+
+    def read_settings(self, body: RequestBody) -> Json:
+        wanted = body.take("response_format", dict) or {"type": "text"}
+        settings = body.settings(self.notices)
+        self._gives_prompt_logprobs = "prompt_logprobs" in settings
+        if wanted.get("type") == "json_object":
+            merge_setting(settings, "structured_outputs", {"json_object": True}, "response_format")
+        elif wanted.get("type") == "json_schema" and isinstance(described := wanted.get("json_schema"), dict):
+            merge_setting(settings, "structured_outputs", {"json": described.get("schema", {})}, "response_format")
+        elif wanted.get("type") != "text":
+            raise InputError(
+                f"response_format is {brief(wanted)}, but its type must be text, json_object, or json_schema with one."
+            )
+        return settings
+
+    def reply(self, results: Sequence[RequestOutput]) -> Json:
+        choices = [
+            self._choice(index, result, output) for index, result in enumerate(results) for output in result.outputs
+        ]
+        if self.explains and len(results) > 1:
+            owners = [result for result in results for _ in result.outputs]
+            for choice, owner in zip(choices, owners, strict=True):
+                choice["settings"] = to_jsonable(owner.settings)
+        return {
+            **self._head,
+            "object": self.reply_object,
+            "choices": choices,
+            "usage": _usage(results),
+            **self.extras(results[0]),
+            **self.provenance(results),
+        }
+
+    def chunks(self, index: int, delta: RequestOutput, so_far: RequestOutput) -> Iterator[Json]:
+        for output in delta.outputs:
+            extras = {} if self._begun else self.extras(delta)
+            chunk = {
+                **self._head,
+                "object": self.chunk_object,
+                "choices": [self._choice(index, delta, output)],
+                **extras,
+            }
+            if self._always_has_usage:
+                chunk["usage"] = _usage([so_far])
+            yield chunk | self.provenance([delta]) if delta.finished and output is delta.outputs[-1] else chunk
+
+    def closing(self, results: Sequence[RequestOutput]) -> bytes:
+        end = b"data: [DONE]\n\n" if self.uses_events else b""
+        if not (self._ends_with_usage and results):
+            return end
+        chunk = {**self._head, "object": self.chunk_object, "choices": [], "usage": _usage(results)}
+        return self.frame(chunk | self.provenance(results)) + end
+
+    @classmethod
+    def error(cls, status: int, message: str) -> tuple[int, Json]:
+        kind = _ERROR_TYPES.get(status, "BadRequestError")
+        return status, {"error": {"message": message, "type": kind, "param": None, "code": status}}
+
+    def extras(self, result: RequestOutput) -> Json:
+        """vLLM's fields on the prompt."""
+        return {
+            **({"prompt_token_ids": result.prompt_token_ids} if self._gives_ids else {}),
+            **({"prompt_logprobs": to_jsonable(result.prompt_logprobs)} if self._gives_prompt_logprobs else {}),
+        }
+
+    def spell(self, token: int) -> str:
+        return f"token_id:{token}" if self._spells_ids else self.tokenizer.token_text(token)
+
+    def _choice(self, prompt_index: int, result: RequestOutput, output: CompletionOutput) -> Json:
+        index = prompt_index * self.settings_of(result).n + output.index
+        choice = {"index": index, **self.content(result, output, index, is_first=index not in self._begun)}
+        self._begun.add(index)
+        choice |= {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
+        if self._gives_ids:
+            choice["token_ids"] = output.token_ids
+        if output.score is not None:
+            choice["score"] = finite(output.score)
+        return choice
+
+
+def _usage(results: Sequence[RequestOutput]) -> Json:
+    read = sum(len(result.prompt_token_ids) for result in results)
+    written = sum(len(output.token_ids) for result in results for output in result.outputs)
+    cached = {"cached_tokens": sum(result.num_cached_tokens for result in results)}
+    return {
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+        "prompt_tokens_details": cached,
+    }
+
+
+class Completions(OpenAI):
+    id_prefix, reply_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def read(self, body: RequestBody) -> ParsedRequest:
+        prompt, self._echoes = body.need("prompt"), body.flag("echo")
+        prompts = prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
+        if body.take("add_special_tokens", bool) is False:
+            prompts = [
+                {"prompt": each, "add_special_tokens": False} if isinstance(each, str) else each for each in prompts
+            ]
+        settings = self.read_settings(body)
+        if self._echoes and "logprobs" in settings:
+            if self.model.is_encoder_decoder:
+                raise InputError(
+                    "echo with logprobs needs a decoder-only model: an encoder gives its source no logprobs."
+                )
+            settings.setdefault("prompt_logprobs", settings["logprobs"])
+        self._offsets: Counter[int] = Counter()
+        return ParsedRequest(prompts, settings, self.streams)
+
+    def content(self, result: RequestOutput, output: CompletionOutput, index: int, *, is_first: bool) -> Json:
+        text, tokens = output.text, output.token_ids
+        entries: Sequence[dict[int, Logprob] | None] = output.logprobs or []
+        if self._echoes and is_first:
+            is_whole = result.prompt is not None and self.settings_of(result).truncate_prompt_tokens is None
+            text = f"{result.prompt if is_whole else self.tokenizer.decode(result.prompt_token_ids)}{text}"
+            tokens, entries = result.prompt_token_ids + tokens, [*(result.prompt_logprobs or ()), *entries]
+        logprobs = None if output.logprobs is None else self._logprobs(tokens, entries, index)
+        return {"text": text, "logprobs": logprobs, **(super().extras(result) if is_first else {})}
+
+    def extras(self, result: RequestOutput) -> Json:
+        return {}
+
+    def _logprobs(self, tokens: list[int], entries: Sequence[dict[int, Logprob] | None], index: int) -> Json:
+        spelt, offsets = list(map(self.spell, tokens)), []
+        for text in spelt:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(text)
+        tops = [self._by_text(each) if each else None for each in entries]
+        own = [each and finite(each[token].logprob) for token, each in zip(tokens, entries, strict=True)]
+        return {"tokens": spelt, "token_logprobs": own, "top_logprobs": tops, "text_offset": offsets}
+
+    def _by_text(self, entries: dict[int, Logprob]) -> dict[str, float]:
+        top: dict[str, float] = {}
+        # Where tokens share a text, the likeliest has it.
+        for token in ranked(entries):
+            top.setdefault(self.spell(token), finite(entries[token].logprob))
+        return top
+
+
+def read_chat_style(body: RequestBody) -> Json:
+    if body.flag("add_special_tokens"):
+        raise InputError("add_special_tokens is not supported in a chat, where the template writes them. Leave it out.")
+    return {
+        "add_generation_prompt": body.take("add_generation_prompt", bool),
+        "continue_final_message": body.flag("continue_final_message"),
+        "chat_template_kwargs": body.take("chat_template_kwargs", dict),
+        "plain_without_template": True,
+    }
+
+
+class Chat(OpenAI):
+    id_prefix, reply_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def read(self, body: RequestBody) -> ParsedRequest:
+        messages, style = body.need("messages"), read_chat_style(body)
+        for name, harmless in (
+            ("tool_choice", ("none", "auto")),
+            ("function_call", ("none", "auto")),
+            ("modalities", (["text"],)),
+            ("echo", (False,)),
+        ):
+            if (value := body.take(name, object)) is not None and value not in harmless:
+                raise InputError(f"{name}={brief(value)} is not supported in a chat. Leave it out.")
+        wants_logprobs, self._top = body.flag("logprobs"), body.take("top_logprobs", int) or 0
+        if self._top and not wants_logprobs:
+            raise InputError("top_logprobs needs logprobs. Set logprobs to true.")
+        settings = self.read_settings(body)
+        merge_setting(settings, "logprobs", self._top if wants_logprobs else None, "top_logprobs")
+        return ParsedRequest([messages if isinstance(messages, list) else [messages]], settings, self.streams, style)
+
+    def content(self, result: RequestOutput, output: CompletionOutput, index: int, *, is_first: bool) -> Json:
+        logprobs = None
+        if output.logprobs is not None:
+            logprobs = {"content": list(map(self._position, output.token_ids, output.logprobs))}
+        message = {**({"role": "assistant"} if is_first else {}), "content": output.text}
+        return {"delta" if self.streams else "message": message, "logprobs": logprobs}
+
+    def _position(self, token: int, entries: dict[int, Logprob]) -> Json:
+        def described(token: int) -> dict[str, Any]:
+            return {
+                "token": self.spell(token),
+                "logprob": finite(entries[token].logprob),
+                "bytes": list(self.tokenizer.token_bytes(token)),
+            }
+
+        likeliest = ranked(entries)[: self._top]
+        return {**described(token), "top_logprobs": list(map(described, likeliest))}

@@ -1,0 +1,129 @@
+"""The routes that generate nothing."""
+
+import asyncio
+import time
+from importlib.resources import files
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+import samewise
+from samewise.errors import InputError, brief
+from samewise.protocols.dialect import HttpError, RequestBody
+from samewise.protocols.openai import read_chat_style
+from samewise.server.bodies import json_response, read_body
+from samewise.server.middleware import HEALTH_PATHS
+from samewise.server.state import ServerState
+from samewise.settings.kinds import integer, is_text, list_of
+
+_PAGE_FILES = {
+    "/playground": ("index.html", "text/html"),
+    "/playground.js": ("page.js", "text/javascript"),
+    "/playground.css": ("page.css", "text/css"),
+}
+_PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
+
+
+def operations(state: ServerState) -> APIRouter:
+    router, info, started, version = APIRouter(), state.llm.model_info, int(time.time()), samewise.__version__
+
+    async def health() -> Response:
+        if reason := state.fault():
+            raise HttpError(503, reason)
+        return Response()
+
+    for path in (*HEALTH_PATHS, "/"):
+        router.add_api_route(path, health, methods=["GET", "HEAD", *(["POST"] if path == "/ping" else [])])
+
+    @router.get("/version")
+    async def show_version() -> Response:
+        return json_response({"version": version})
+
+    @router.get("/metrics")
+    async def show_metrics() -> Response:
+        return Response(
+            state.metrics.render(None if state.fault() else state.llm.get_stats()), media_type=CONTENT_TYPE_LATEST
+        )
+
+    def card(name: str) -> dict[str, Any]:
+        standard = {"id": name, "object": "model", "created": started, "owned_by": "samewise", "permission": []}
+        return {**standard, "root": state.model.names[0], "parent": None, "max_model_len": info.max_model_len}
+
+    @router.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": list(map(card, state.model.names))})
+
+    @router.get("/v1/models/{name:path}")
+    async def show_model(name: str) -> Response:
+        state.model.check_name(name)
+        return json_response(card(name))
+
+    @router.get("/info")
+    async def show_info() -> Response:
+        config, model = state.config, state.model
+        return json_response({
+            "model_id": model.names[0], "model_sha": None, "sha": None, "docker_label": None, "router": "samewise",
+            "model_pipeline_tag": "text2text-generation" if info.is_encoder_decoder else "text-generation",
+            "max_concurrent_requests": config.max_queue, "max_best_of": config.max_n, "max_stop_sequences": 1024,
+            "max_input_tokens": info.max_model_len - (not info.is_encoder_decoder), "validation_workers": 1,
+            "max_total_tokens": info.max_model_len, "max_client_batch_size": config.max_prompts, "version": version,
+        })  # fmt: skip
+
+    async def page(request: Request) -> Response:
+        name, media_type = _PAGE_FILES[request.scope["route"].path]
+        return Response(
+            files("samewise.server").joinpath("playground", name).read_bytes(), 200, _PAGE_HEADERS, media_type
+        )
+
+    for path in _PAGE_FILES:
+        router.add_api_route(path, page)
+    return router
+
+
+def tokenizing(state: ServerState) -> APIRouter:
+    router, info, tokenizer = APIRouter(), state.llm.model_info, state.llm.get_tokenizer()
+    token_ids = list_of(integer(0, info.vocab_size - 1), f"a list of ids from 0 to {info.vocab_size - 1}")
+
+    async def fields_of(request: Request) -> RequestBody:
+        body = RequestBody(await read_body(request, state.config.max_body_bytes))
+        state.model.check_name(body.take("model", str))
+        return body
+
+    def tokenize(body: RequestBody) -> Any:
+        messages, inputs = body.take("messages", list), body.take("inputs", str)
+        wants_pieces, notices = body.flag("return_token_strs"), list[str]()
+        if messages is not None:
+            ids = state.llm.tokenize_chat(messages, **read_chat_style(body))
+        elif is_text(text := body.need("prompt") if inputs is None else inputs):
+            ids = tokenizer.encode(text, body.take("add_special_tokens", bool) is not False)
+        else:
+            raise InputError(f"The prompt is {brief(text)}, but must be a text in valid Unicode.")
+        notices += [f"{name} has no effect on this route." for name in body.settings(notices)]
+        if inputs is not None:
+            return [{"id": token, "text": tokenizer.token_text(token)} for token in ids]
+        pieces = list(map(tokenizer.piece, ids)) if wants_pieces else None
+        return {
+            "count": len(ids),
+            "max_model_len": info.max_model_len,
+            "tokens": ids,
+            "token_strs": pieces,
+            "notices": notices,
+        }
+
+    @router.post("/tokenize")
+    async def show_tokens(request: Request) -> Response:
+        return json_response(await asyncio.to_thread(tokenize, await fields_of(request)))
+
+    @router.post("/detokenize")
+    async def show_text(request: Request) -> Response:
+        tokens = (await fields_of(request)).need("tokens")
+        return json_response(
+            {"prompt": await asyncio.to_thread(lambda: tokenizer.decode(token_ids.parse("tokens", tokens)))}
+        )
+
+    @router.get("/tokenizer_info")
+    async def show_tokenizer() -> Response:
+        return json_response({**tokenizer.special_tokens_map, "chat_template": tokenizer.chat_template})
+
+    return router

@@ -1,0 +1,40 @@
+"""What the routes of one server share."""
+
+import logging
+
+from samewise.async_llm import AsyncLLM
+from samewise.errors import AsleepError, GenerationError, InputError
+from samewise.protocols.dialect import HttpError, ServedModel
+from samewise.server.admission import Admission
+from samewise.server.config import ServerConfig
+from samewise.server.metrics import Metrics
+
+_log = logging.getLogger("samewise.server")
+
+
+class ServerState:
+    def __init__(self, llm: AsyncLLM, config: ServerConfig) -> None:
+        self.llm, self.config, info = llm, config, llm.model_info
+        names = config.served_model_name or [info.name]
+        self.model = ServedModel(names, llm.get_tokenizer(), info.is_encoder_decoder, config.tgi_compat)
+        self.admission, self.metrics = Admission(config), Metrics(names[0])
+
+    def fault(self) -> str | None:
+        """Why the engine takes no more requests."""
+        try:
+            self.llm.get_stats()
+        except GenerationError as error:
+            return str(error)
+        return None
+
+    def as_http_error(self, error: Exception) -> HttpError:
+        if isinstance(error, HttpError):
+            return error
+        if reason := self.fault():
+            return HttpError(503, reason)
+        if isinstance(error, InputError):
+            return HttpError(503 if isinstance(error, AsleepError) else 400, str(error))
+        if isinstance(error, GenerationError) and error.__cause__ is None:
+            return HttpError(422, str(error))
+        _log.error("A request failed.", exc_info=error)
+        return HttpError(500, "The server failed on this request. Its log has the cause.")
