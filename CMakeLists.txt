@@ -33,9 +33,11 @@ else()
 endif()
 
 add_library(core STATIC
-  csrc/arena.cpp csrc/device.cpp csrc/head.cpp csrc/linear.cpp csrc/mapping.cpp csrc/matrix.cpp csrc/meter.cpp
-  csrc/model.cpp csrc/pages.cpp csrc/processor.cpp csrc/program.cpp csrc/screen.cpp csrc/thread_pool.cpp
-  csrc/selector/bounded.cpp csrc/selector/filters.cpp csrc/selector/rules.cpp csrc/selector/selector.cpp)
+  csrc/graph/executor.cpp csrc/graph/graph.cpp csrc/graph/head.cpp csrc/graph/pages.cpp
+  csrc/runtime/arena.cpp csrc/runtime/cpu_features.cpp csrc/runtime/device.cpp csrc/runtime/mapping.cpp
+  csrc/runtime/profiler.cpp csrc/runtime/thread_pool.cpp
+  csrc/sampler/filters.cpp csrc/sampler/rules.cpp csrc/sampler/sampler.cpp csrc/sampler/screening.cpp
+  csrc/weights/linear.cpp csrc/weights/matrix.cpp csrc/weights/screen.cpp)
 find_package(Threads REQUIRED)
 target_link_libraries(core PUBLIC Threads::Threads)
 

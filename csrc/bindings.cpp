@@ -8,9 +8,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <unordered_map>
+
 #include "common.h"
-#include "model.h"
-#include "selector/selector.h"
+#include "graph/executor.h"
+#include "sampler/sampler.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -25,19 +27,9 @@ std::vector<float> to_vector(const std::optional<Floats>& array) {
   return array ? std::vector<float>(array->data(), array->data() + array->size()) : std::vector<float>{};
 }
 
-// Field `index` of one of plan.py's named tuples.
-template <class T>
-T field(nb::handle tuple, size_t index) {
-  try {
-    return nb::cast<T>(nb::cast<nb::tuple>(tuple)[index]);
-  } catch (const nb::cast_error&) {
-    throw nb::type_error("a field of the step plan has the wrong type");
-  }
-}
-
 // Rules have no setters, since a step reads them without the GIL.
-Rules read_rules(const nb::kwargs& given) {
-  Rules rules;
+SamplerParams read_params(const nb::kwargs& given) {
+  SamplerParams params;
   size_t known = 0;
   const auto read = [&](const char* name, auto& member) {
     if (!given.contains(name)) return;
@@ -45,98 +37,183 @@ Rules read_rules(const nb::kwargs& given) {
       throw nb::type_error((std::string("the wrong type for the rule ") + name).c_str());
     ++known;
   };
-  read("prompt", rules.prompt);
-  read("source", rules.source);
-  read("logit_bias", rules.logit_bias);
-  read("encoder_repetition_penalty", rules.encoder_repetition_penalty);
-  read("repetition_penalty", rules.repetition_penalty);
-  read("presence_penalty", rules.presence_penalty);
-  read("frequency_penalty", rules.frequency_penalty);
-  read("no_repeat_ngram_size", rules.no_repeat_ngram_size);
-  read("encoder_no_repeat_ngram_size", rules.encoder_no_repeat_ngram_size);
-  read("bad_words_ids", rules.bad_words_ids);
-  read("min_tokens", rules.min_tokens);
-  read("max_tokens", rules.max_tokens);
-  read("ending_tokens", rules.ending_tokens);
-  read("forced_bos", rules.forced_bos);
-  read("forced_eos", rules.forced_eos);
-  read("suppress_tokens", rules.suppress_tokens);
-  read("begin_suppress_tokens", rules.begin_suppress_tokens);
-  read("allowed_token_ids", rules.allowed_token_ids);
-  read("do_sample", rules.do_sample);
-  read("renormalize_logits", rules.renormalize_logits);
-  read("seed", rules.seed);
-  read("temperature", rules.temperature);
-  read("top_k", rules.top_k);
-  read("top_p", rules.top_p);
-  read("min_p", rules.min_p);
-  read("typical_p", rules.typical_p);
-  read("epsilon_cutoff", rules.epsilon_cutoff);
-  read("eta_cutoff", rules.eta_cutoff);
-  read("keep", rules.keep);
-  read("beams", rules.beams);
-  read("candidates", rules.candidates);
-  read("measures", rules.measures);
-  read("logprobs", rules.logprobs);
-  read("logprobs_mode", rules.logprobs_mode);
+  read("prompt", params.prompt);
+  read("source", params.source);
+  read("logit_bias", params.logit_bias);
+  read("encoder_repetition_penalty", params.encoder_repetition_penalty);
+  read("repetition_penalty", params.repetition_penalty);
+  read("presence_penalty", params.presence_penalty);
+  read("frequency_penalty", params.frequency_penalty);
+  read("no_repeat_ngram_size", params.no_repeat_ngram_size);
+  read("encoder_no_repeat_ngram_size", params.encoder_no_repeat_ngram_size);
+  read("bad_words_ids", params.bad_words_ids);
+  read("min_tokens", params.min_tokens);
+  read("max_tokens", params.max_tokens);
+  read("all_stop_token_ids", params.all_stop_token_ids);
+  read("forced_bos", params.forced_bos);
+  read("forced_eos", params.forced_eos);
+  read("suppress_tokens", params.suppress_tokens);
+  read("begin_suppress_tokens", params.begin_suppress_tokens);
+  read("allowed_token_ids", params.allowed_token_ids);
+  read("do_sample", params.do_sample);
+  read("renormalize_logits", params.renormalize_logits);
+  read("seed", params.seed);
+  read("temperature", params.temperature);
+  read("top_k", params.top_k);
+  read("top_p", params.top_p);
+  read("min_p", params.min_p);
+  read("typical_p", params.typical_p);
+  read("epsilon_cutoff", params.epsilon_cutoff);
+  read("eta_cutoff", params.eta_cutoff);
+  read("min_tokens_to_keep", params.min_tokens_to_keep);
+  read("is_beam_search", params.is_beam_search);
+  read("num_candidates", params.num_candidates);
+  read("computes_logprobs", params.computes_logprobs);
+  read("logprobs", params.logprobs);
+  read("logprobs_mode", params.logprobs_mode);
   if (known != given.size()) throw nb::type_error("there is no such rule");
-  require(rules.keep > 0 && rules.candidates > 0 && rules.temperature > 0,
-          "keep, candidates and temperature must be positive");
-  return rules;
+  require(params.min_tokens_to_keep > 0 && params.num_candidates > 0 && params.temperature > 0,
+          "min_tokens_to_keep, num_candidates and temperature must be positive");
+  return params;
 }
 
-std::vector<Pick> read_picks(const nb::list& picks) {
-  std::vector<Pick> result;
-  for (nb::handle pick : picks) {
-    const auto mask = field<nb::bytes>(pick, 5);
-    result.push_back({field<int>(pick, 0), field<std::shared_ptr<Rules>>(pick, 1), field<Ids>(pick, 2),
-                      field<int>(pick, 3), static_cast<float>(field<double>(pick, 4)),
-                      std::string(mask.c_str(), mask.size()), field<int>(pick, 6)});
-    require(result.back().rules != nullptr, "a pick needs rules");
-  }
-  return result;
+// An attribute, or None. `name` is a literal, so its address finds the interned string; the GIL guards the table.
+nb::object field(nb::handle object, const char* name) {
+  static std::unordered_map<const char*, PyObject*> interned;
+  PyObject*& key = interned[name];
+  if (!key && !(key = PyUnicode_InternFromString(name))) throw nb::python_error();
+  return nb::getattr(object, key, nb::none());
 }
 
-std::vector<Choice> step(Model& model, std::vector<std::pair<int, int>> copies, nb::list sources, nb::list spans,
-                         nb::list picks) {
-  Plan plan{std::move(copies), {}, {}, read_picks(picks)};
-  for (nb::handle source : sources) plan.sources.push_back({field<Ids>(source, 0), 0, field<Ids>(source, 1), 0, {}});
-  for (nb::handle span : spans) {
-    plan.spans.push_back({field<Ids>(span, 0), field<int>(span, 1), field<Ids>(span, 2), 0, {}});
-    if (const nb::object source = span[3]; !source.is_none()) {
-      plan.spans.back().source_length =
-          static_cast<int>(std::min<size_t>(nb::len(field<nb::list>(source, 0)), INT32_MAX));
-      plan.spans.back().source_pages = field<Ids>(source, 1);
-    }
+void require_type(bool condition, const char* name) {
+  if (!condition) throw nb::type_error((std::string(name) + " has the wrong type").c_str());
+}
+
+// Which entries to copy from parallel fields, each of which must have `length`.
+struct Slice {
+  size_t length, first, count;
+
+  void check(size_t actual) const { require(actual == length, "the fields of a step plan differ in length"); }
+};
+
+// A field that is an array.array of int32_t or float. The buffer protocol takes a fraction of DLPack's time.
+template <class T>
+class ArrayField {
+ public:
+  ArrayField(nb::handle object, const char* name) {
+    if (PyObject_GetBuffer(field(object, name).ptr(), &view_, PyBUF_FORMAT | PyBUF_C_CONTIGUOUS))
+      PyErr_Clear();
+    else
+      owner_.reset(&view_);
+    const std::string_view format = std::is_same_v<T, float> ? "f" : "i";
+    require_type(owner_ && view_.ndim == 1 && view_.format && view_.format == format, name);
   }
+
+  size_t size() const { return view_.len / sizeof(T); }
+  Slice whole() const { return {size(), 0, size()}; }
+
+  // By bytes, since a buffer need not be aligned.
+  std::vector<T> copy(Slice slice) const {
+    slice.check(size());
+    std::vector<T> values(slice.count);
+    std::copy_n(static_cast<const char*>(view_.buf) + slice.first * sizeof(T), slice.count * sizeof(T),
+                reinterpret_cast<char*>(values.data()));
+    return values;
+  }
+
+ private:
+  Py_buffer view_;
+  std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> owner_{nullptr, PyBuffer_Release};
+};
+
+using IntField = ArrayField<int32_t>;
+
+Ragged read_ragged(nb::handle object, const char* name, Slice slice) {
+  const nb::object ragged = field(object, name);
+  const IntField values(ragged, "values");
+  Ids offsets = IntField(ragged, "offsets").copy({slice.length + 1, slice.first, slice.count + 1});
+  const size_t first = offsets.front(), end = offsets.back();
+  require(offsets.front() >= 0 && std::is_sorted(offsets.begin(), offsets.end()) && end <= values.size(),
+          "offsets must rise, and stay within their values");
+  for (int32_t& offset : offsets) offset -= static_cast<int32_t>(first);
+  return {values.copy({values.size(), first, end - first}), std::move(offsets)};
+}
+
+// Calls take(item) for a slice of a field that is a list. It returns whether the item has the right type.
+template <class Take>
+void read_list(nb::handle object, const char* name, Slice slice, Take take) {
+  const nb::object list = field(object, name);
+  require_type(nb::isinstance<nb::list>(list), name);
+  slice.check(nb::len(list));
+  for (size_t i = slice.first; i < slice.first + slice.count; ++i) require_type(take(nb::object(list[i])), name);
+}
+
+Spans read_spans(nb::handle object, bool with_sources) {
+  const IntField starts(object, "starts");
+  const Slice all = starts.whole();
+  Spans spans{starts.copy(all), read_ragged(object, "tokens", all), read_ragged(object, "pages", all), {}, {}};
+  if (with_sources) {
+    spans.source_lengths = IntField(object, "source_lengths").copy(all);
+    spans.source_pages = read_ragged(object, "source_pages", all);
+  }
+  return spans;
+}
+
+SampleRequests read_requests(nb::handle object, Slice slice, Ids rows) {
+  SampleRequests requests;
+  requests.rows = std::move(rows);
+  requests.outputs = read_ragged(object, "outputs", slice);
+  requests.noise_streams = IntField(object, "noise_streams").copy(slice);
+  requests.beam_scores = ArrayField<float>(object, "beam_scores").copy(slice);
+  requests.targets = IntField(object, "targets").copy(slice);
+  read_list(object, "params", slice, [&](nb::handle params) {
+    return !params.is_none() && nb::try_cast(params, requests.params.emplace_back());
+  });
+  read_list(object, "masks", slice, [&](nb::handle mask) {
+    if (!nb::isinstance<nb::bytes>(mask)) return false;
+    requests.masks.emplace_back(PyBytes_AS_STRING(mask.ptr()), PyBytes_GET_SIZE(mask.ptr()));
+    return true;
+  });
+  return requests;
+}
+
+std::vector<SampleResult> execute(Executor& executor, nb::handle object) {
+  const nb::object samples = field(object, "samples");
+  const IntField copy_from(object, "copy_from"), rows(samples, "rows");
+  const StepPlan plan{copy_from.copy(copy_from.whole()), IntField(object, "copy_to").copy(copy_from.whole()),
+                      read_spans(field(object, "encoder"), false),
+                      read_spans(field(object, "decoder"), executor.has_encoder()),
+                      read_requests(samples, rows.whole(), rows.copy(rows.whole()))};
   nb::gil_scoped_release release;
-  return model.step(plan);
+  return executor.execute(plan);
 }
 
-std::vector<Choice> select(Device& device, nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu> logits,
-                           nb::list list) {
-  const std::vector<Pick> picks = read_picks(list);
-  require(is_extent(logits.shape(1)), "the logits need from 1 to 2**24 columns");
-  std::vector<const float*> rows;
-  for (const Pick& pick : picks) {
-    require(pick.position >= 0 && static_cast<size_t>(pick.position) < logits.shape(0), "a pick is outside the logits");
-    rows.push_back(logits.data() + pick.position * logits.shape(1));
-  }
-  std::vector<Choice> choices(picks.size());
+std::vector<SampleResult> sample_logits(Device& device,
+                                        nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu> logits,
+                                        nb::handle object, int first, const Ids& rows) {
+  const Slice slice{IntField(object, "rows").size(), static_cast<size_t>(first), rows.size()};
+  require(first >= 0 && slice.first + slice.count <= slice.length, "the slice is outside the sample requests");
+  const SampleRequests requests = read_requests(object, slice, rows);
+  const size_t vocab_size = logits.shape(1);
+  require(is_extent(vocab_size), "the logits need from 1 to 2**24 columns");
+  for (int row : rows) require(row >= 0 && static_cast<size_t>(row) < logits.shape(0), "a row is outside the logits");
+  std::vector<SampleResult> results(rows.size());
   nb::gil_scoped_release release;
   Device::Turn turn(device);
-  for_each_pick(device, picks.size(), static_cast<int>(logits.shape(1)),
-                [&](int i, Scores scores, Scores scratch) { choices[i] = choose(picks[i], rows[i], scores, scratch); });
-  return choices;
+  for_each_request(device, rows.size(), static_cast<int>(vocab_size), [&](int i, Scores scores, Scores scratch) {
+    results[i] = sample(requests[i], logits.data() + rows[i] * vocab_size, scores, scratch);
+  });
+  return results;
 }
 
-std::vector<std::pair<int, Candidate>> best_offers(const std::vector<const Choice*>& choices, size_t count) {
+std::vector<std::pair<int, Candidate>> top_candidates(const std::vector<const SampleResult*>& results, size_t count) {
   std::vector<std::pair<int, Candidate>> offers;
-  for (size_t row = 0; row < choices.size(); ++row) {
-    require(choices[row] != nullptr, "a choice is missing");
-    for (const Candidate& candidate : choices[row]->chosen) offers.emplace_back(static_cast<int>(row), candidate);
+  for (size_t row = 0; row < results.size(); ++row) {
+    require(results[row] != nullptr, "a choice is missing");
+    for (const Candidate& candidate : results[row]->candidates) offers.emplace_back(static_cast<int>(row), candidate);
   }
-  std::stable_sort(offers.begin(), offers.end(), [](auto& a, auto& b) { return a.second.key > b.second.key; });
+  std::stable_sort(offers.begin(), offers.end(),
+                   [](auto& a, auto& b) { return a.second.sort_key > b.second.sort_key; });
   offers.resize(std::min(count, offers.size()));
   return offers;
 }
@@ -185,15 +262,15 @@ void bind_weights(nb::module_& m) {
           [](Device& device, const Floats& values) { return narrowest_storage(device, values.data(), values.size()); },
           "values"_a.noconvert(), WithoutGil());
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<std::shared_ptr<Device>, int, int, Storage, bool>(), "device"_a, "outputs"_a, "depth"_a,
-           "storage"_a, "gated"_a)
+      .def(nb::init<std::shared_ptr<Device>, int, int, Storage, bool>(), "device"_a, "outputs"_a, "k"_a, "storage"_a,
+           "gated"_a)
       .def_prop_ro("bytes", &Matrix::bytes)
       .def_ro("storage", &Matrix::storage)
       .def("fill", fill, "parts"_a)
       .def("unpack", unpack, "first"_a, "out"_a.noconvert());
 }
 
-void bind_programs(nb::module_& m) {
+void bind_graphs(nb::module_& m) {
   using Optional = const std::optional<Floats>&;
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
@@ -206,87 +283,87 @@ void bind_programs(nb::module_& m) {
   nb::class_<PageLayout>(m, "PageLayout")
       .def(nb::init<int, int, int, bool>(), "layers"_a, "heads"_a, "head_dim"_a, "is_half"_a = false)
       .def_prop_ro("page_bytes", [](const PageLayout& layout) { return layout.page_floats * sizeof(float); });
-  nb::class_<Program>(m, "Program")
+  nb::class_<Graph>(m, "Graph")
       .def(nb::init<std::shared_ptr<Device>, PageLayout, std::string>(), "device"_a, "layout"_a, "name"_a)
-      .def("width", &Program::width)
-      .def("input", &Program::input)
-      .def("embed", &Program::embed)
-      .def("add_positions", &Program::add_positions)
-      .def("add", &Program::add)
+      .def("width", &Graph::width)
+      .def("input", &Graph::input)
+      .def("embed", &Graph::embed)
+      .def("add_positions", &Graph::add_positions)
+      .def("add", &Graph::add)
       .def(
           "norm",
-          [](Program& p, int x, const Floats& weight, Optional bias, float epsilon, bool centred, float scale) {
+          [](Graph& p, int x, const Floats& weight, Optional bias, float epsilon, bool centred, float scale) {
             return p.norm(x, to_vector(weight), to_vector(bias), epsilon, centred, scale);
           },
           "x"_a, "weight"_a, "bias"_a.none(), "epsilon"_a, "centred"_a, "scale"_a)
       .def(
           "linear",
-          [](Program& p, int x, std::shared_ptr<Matrix> matrix, Optional bias, Activation activation,
+          [](Graph& p, int x, std::shared_ptr<Matrix> matrix, Optional bias, Activation activation,
              std::optional<int> residual) {
             return p.linear(x, std::move(matrix), to_vector(bias), activation, residual);
           },
           "x"_a, "matrix"_a, "bias"_a.none(), "activation"_a, "residual"_a.none())
-      .def("slice", &Program::slice)
-      .def("angles",
-           [](Program& p, const Floats& frequencies, float scale) { return p.angles(to_vector(frequencies), scale); })
-      .def("rotate", &Program::rotate)
-      .def("write_cache", &Program::write_cache)
+      .def("slice", &Graph::slice)
+      .def("rope_angles", [](Graph& p, const Floats& frequencies,
+                             float scale) { return p.rope_angles(to_vector(frequencies), scale); })
+      .def("rope", &Graph::rope)
+      .def("write_cache", &Graph::write_cache)
       .def(
-          "attend_cache",
-          [](Program& p, int queries, int layer, Keys keys, float scale, Optional bias, int window) {
-            return p.attend_cache(queries, layer, keys, scale, to_vector(bias), window);
+          "paged_attention",
+          [](Graph& p, int queries, int layer, Keys keys, float scale, Optional bias, int window) {
+            return p.paged_attention(queries, layer, keys, scale, to_vector(bias), window);
           },
           "queries"_a, "layer"_a, "keys"_a, "scale"_a, "bias"_a.none(), "window"_a)
       .def(
-          "attend_within",
-          [](Program& p, int queries, int keys, int values, int heads, float scale, Optional bias) {
-            return p.attend_within(queries, keys, values, heads, scale, to_vector(bias));
+          "encoder_attention",
+          [](Graph& p, int queries, int keys, int values, int heads, float scale, Optional bias) {
+            return p.encoder_attention(queries, keys, values, heads, scale, to_vector(bias));
           },
           "queries"_a, "keys"_a, "values"_a, "heads"_a, "scale"_a, "bias"_a.none())
       .def(
           "observe",
-          [](Program& p, int x, nb::callable observer) {
-            p.observe(x, [observer](const Program::Floats& values) {
+          [](Graph& p, int x, nb::callable observer) {
+            p.observe(x, [observer](const Graph::Floats& values) {
               nb::gil_scoped_acquire acquire;
               observer(nb::bytes(values.data(), values.size() * sizeof(float)));
             });
           },
           "x"_a, "observer"_a)
-      .def("finish", &Program::finish, "result"_a.none());
-  nb::class_<Model>(m, "Model")
-      .def(nb::init<std::shared_ptr<Program>, std::shared_ptr<Program>, std::shared_ptr<Program>, int, bool>(),
-           "encoder"_a.none(), "decoder"_a, "head"_a, "pages"_a, "screens"_a)
-      .def_prop_ro("screened", &Model::screened)
-      .def("step", step, "copies"_a, "sources"_a, "spans"_a, "picks"_a);
+      .def("finish", &Graph::finish, "result"_a.none());
+  nb::class_<Executor>(m, "Executor")
+      .def(nb::init<std::shared_ptr<Graph>, std::shared_ptr<Graph>, std::shared_ptr<Graph>, int, bool>(),
+           "encoder"_a.none(), "decoder"_a, "head"_a, "num_pages"_a, "screens"_a)
+      .def_prop_ro("num_screened", &Executor::num_screened)
+      .def("execute", execute, "plan"_a);
 }
 
-void bind_selector(nb::module_& m) {
+void bind_sampler(nb::module_& m) {
   nb::enum_<LogprobsMode>(m, "LogprobsMode")
       .value("raw_logprobs", LogprobsMode::raw_logprobs)
       .value("temperature_logprobs", LogprobsMode::temperature_logprobs)
       .value("processed_logprobs", LogprobsMode::processed_logprobs);
-  nb::class_<Rules>(m, "Rules").def("__init__", [](Rules* rules, const nb::kwargs& given) {
-    new (rules) Rules(read_rules(given));
+  nb::class_<SamplerParams>(m, "SamplerParams").def("__init__", [](SamplerParams* params, const nb::kwargs& given) {
+    new (params) SamplerParams(read_params(given));
   });
   nb::class_<Candidate>(m, "Candidate")
       .def_ro("token", &Candidate::token)
       .def_ro("logprob", &Candidate::logprob)
       .def_ro("rank", &Candidate::rank)
-      .def_ro("sum", &Candidate::sum)
-      .def_ro("key", &Candidate::key);
-  nb::enum_<Failure>(m, "Failure")
-      .value("none", Failure::none)
-      .value("not_finite", Failure::not_finite)
-      .value("all_masked", Failure::all_masked);
-  nb::class_<Choice>(m, "Choice")
-      .def_ro("failure", &Choice::failure)
-      .def_ro("chosen", &Choice::chosen, nb::rv_policy::copy)
-      .def_ro("likeliest", &Choice::likeliest, nb::rv_policy::copy);
-  m.def("best_offers", best_offers, "choices"_a, "count"_a);
-  m.def("select", select, "device"_a, "logits"_a.noconvert(), "picks"_a);
+      .def_ro("beam_score", &Candidate::beam_score)
+      .def_ro("sort_key", &Candidate::sort_key);
+  nb::enum_<SampleFailure>(m, "SampleFailure")
+      .value("none", SampleFailure::none)
+      .value("not_finite", SampleFailure::not_finite)
+      .value("all_masked", SampleFailure::all_masked);
+  nb::class_<SampleResult>(m, "SampleResult")
+      .def_ro("failure", &SampleResult::failure)
+      .def_ro("candidates", &SampleResult::candidates, nb::rv_policy::copy)
+      .def_ro("top_logprobs", &SampleResult::top_logprobs, nb::rv_policy::copy);
+  m.def("top_candidates", top_candidates, "results"_a, "count"_a);
+  m.def("sample", sample_logits, "device"_a, "logits"_a.noconvert(), "requests"_a, "first"_a, "rows"_a);
 }
 
-void bind_meter(nb::module_& m) {
+void bind_profiler(nb::module_& m) {
   nb::class_<Cost>(m, "Cost")
       .def_ro("calls", &Cost::calls)
       .def_ro("seconds", &Cost::seconds)
@@ -304,8 +381,8 @@ void bind_meter(nb::module_& m) {
       return work(device);
     };
   };
-  m.def("start_meter", in_turn([](Device& device) { device.meter.start(); }), WithoutGil());
-  m.def("stop_meter", in_turn([](Device& device) { return device.meter.stop(); }), WithoutGil());
+  m.def("start_profiler", in_turn([](Device& device) { device.profiler.start(); }), WithoutGil());
+  m.def("stop_profiler", in_turn([](Device& device) { return device.profiler.stop(); }), WithoutGil());
   m.def("measure_peaks", in_turn(measure_peaks), WithoutGil());
 }
 
@@ -315,7 +392,7 @@ void bind_meter(nb::module_& m) {
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // An engine that lives until exit is not a leak.
   samewise::bind_weights(m);
-  samewise::bind_programs(m);
-  samewise::bind_selector(m);
-  samewise::bind_meter(m);
+  samewise::bind_graphs(m);
+  samewise::bind_sampler(m);
+  samewise::bind_profiler(m);
 }

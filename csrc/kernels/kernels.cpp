@@ -1,9 +1,9 @@
 // Compiled once for each instruction set.
-#include "kernels/attend.h"
-#include "kernels/limits.h"
-#include "kernels/multiply.h"
-#include "kernels/rowwise.h"
-#include "kernels/scores.h"
+#include "kernels/attention.h"
+#include "kernels/logits.h"
+#include "kernels/matmul.h"
+#include "kernels/norm_rope.h"
+#include "kernels/peaks.h"
 
 #define SAMEWISE_QUOTE(name) #name
 #define SAMEWISE_NAME(name) SAMEWISE_QUOTE(name)
@@ -18,7 +18,7 @@ const KernelSet kernels = {SAMEWISE_NAME(SAMEWISE_SET),
                            multiply_panel,
                            quantize,
                            normalize,
-                           rotate,
+                           rope,
                            round_to_half,
                            attend,
                            copy_finite,

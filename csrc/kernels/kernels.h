@@ -93,7 +93,7 @@ struct KernelSet {
   void (*quantize)(const float* x, const float* balance, int depth, Codes, int row,
                    float* errors);  // `errors` may be null.
   void (*normalize)(const Norm&, const float* x, float* y);
-  void (*rotate)(const float* x, const float* cos_sin, int heads, int head_dim, float* y);
+  void (*rope)(const float* x, const float* cos_sin, int heads, int head_dim, float* y);
   void (*round_to_half)(const float* x, int count, uint16_t* y);  // In whole Vecs.
   void (*attend)(const Attention&);
 

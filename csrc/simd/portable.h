@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "float_bits.h"
+#include "simd/float_bits.h"
 
 #define SAMEWISE_SET portable
 

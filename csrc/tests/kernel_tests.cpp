@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "common.h"
-#include "float_bits.h"
-#include "pages.h"
-#include "screen.h"
+#include "graph/pages.h"
+#include "simd/float_bits.h"
+#include "weights/screen.h"
 
 namespace samewise {
 namespace {
@@ -168,7 +168,7 @@ class Suite {
   void rotation(int head_dim) {
     const int half = head_dim / 2;
     Floats x = random(256, 1.7f), angles = random(96, 0.3f), y(256);
-    kernels_.rotate(x.data(), angles.data(), 3, head_dim, y.data());
+    kernels_.rope(x.data(), angles.data(), 3, head_dim, y.data());
     for (int start = 0; start < 3 * head_dim; start += head_dim) {
       for (int i = 0; i < half; ++i) {
         const double a = x[start + i], b = x[start + half + i], cos = angles[i], sin = angles[half + i];

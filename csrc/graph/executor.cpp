@@ -1,0 +1,90 @@
+#include "graph/executor.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "common.h"
+
+namespace samewise {
+
+Executor::Executor(std::shared_ptr<Graph> encoder, std::shared_ptr<Graph> decoder, std::shared_ptr<Graph> head,
+                   int num_pages, bool screens)
+    : encoder_(std::move(encoder)), decoder_(std::move(decoder)), num_pages_(num_pages) {
+  require(decoder_ && head && head != decoder_ && decoder_->result_width() && head->result_width(),
+          "the decoder and the head need results");
+  const PageLayout& layout = decoder_->layout;
+  for (const auto& graph : {encoder_, head}) {
+    require(!graph || (graph->device == decoder_->device && graph->layout.page_floats == layout.page_floats),
+            "a model's programs share one device and one page layout");
+  }
+  require(is_extent(num_pages), "the pool must have from 1 to 2**24 pages");
+  pages_ = Mapping(num_pages * layout.page_floats * sizeof(float));
+  head_.emplace(std::move(head), screens);
+}
+
+void Executor::check_page(int page) const { require(page >= 0 && page < num_pages_, "a page is outside the pool"); }
+
+void Executor::check_pages(IdView pages, long long tokens) const {
+  require(is_extent(tokens) && pages.size() * kPageTokens >= static_cast<size_t>(tokens),
+          "a sequence has too few pages");
+  for (int page : pages) check_page(page);
+}
+
+Pass Executor::make_pass(const Spans& spans, bool with_sources) const {
+  Pass pass;
+  pass.pages = pages_.floats();
+  pass.tokens = spans.tokens.values;
+  for (size_t i = 0; i < spans.starts.size(); ++i) {
+    const int start = spans.starts[i], rows = static_cast<int>(spans.tokens[i].size());
+    require(start >= 0 && is_extent(rows) && is_extent(pass.rows + rows), "a span needs tokens and a position");
+    check_pages(spans.pages[i], 1LL * start + rows);
+    pass.own.push_back({pass.rows, rows, start, spans.pages[i].begin(), start + rows});
+    if (with_sources) {
+      const IdView pages = spans.source_pages[i];
+      const int length = spans.source_lengths[i];
+      check_pages(pages, length);
+      // Neighbours with one source, such as beams, read it as the queries of one sequence.
+      if (i > 0 && spans.source_lengths[i - 1] == length && spans.source_pages[i - 1] == pages) {
+        pass.source.back().rows += rows;
+      } else {
+        pass.source.push_back({pass.rows, rows, 0, pages.begin(), length});
+      }
+    }
+    for (int position = start; position < start + rows; ++position) pass.positions.push_back(position);
+    pass.rows += rows;
+  }
+  pass.is_independent = are_independent(pass.own);
+  return pass;
+}
+
+std::vector<SampleResult> Executor::execute(const StepPlan& plan) {
+  require(encoder_ || plan.encoder.starts.empty(), "this model has no encoder");
+  const Pass sources = make_pass(plan.encoder, false), spans = make_pass(plan.decoder, has_encoder());
+  for (int page : plan.copy_from) check_page(page);
+  for (int page : plan.copy_to) check_page(page);
+  for (int row : plan.samples.rows) require(row >= 0 && row < spans.rows, "a sample request is outside the step");
+
+  Device::Turn turn(*decoder_->device);
+  if (!plan.copy_from.empty()) copy_pages(plan.copy_from, plan.copy_to);
+  if (sources.rows) encoder_->run(sources);
+  if (!spans.rows) return {};
+  return head_->sample(plan.samples, decoder_->run(spans), decoder_->result_width());
+}
+
+// Layer by layer, each in the plan's order: a page that one copy reads may be the next one's target.
+void Executor::copy_pages(const Ids& from, const Ids& to) {
+  static const std::string kName = "decoder: page copies";
+  Device& device = *decoder_->device;
+  const PageLayout& layout = decoder_->layout;
+  const Profiler::Section section(device.profiler, kName);
+  device.profiler.count(2.0 * from.size() * layout.page_floats * sizeof(float), 0);
+  device.pool.run(layout.layers, [&](int layer, int) {
+    float* const start = layout.head(pages_.floats(), layer, 0).data;
+    for (size_t i = 0; i < from.size(); ++i) {
+      std::memmove(start + to[i] * layout.page_floats, start + from[i] * layout.page_floats,
+                   layout.heads * layout.head_floats * sizeof(float));
+    }
+  });
+}
+
+}  // namespace samewise

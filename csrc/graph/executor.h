@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "graph/head.h"
+
+namespace samewise {
+
+// A model's programs and its pool of pages. A whole step is one call.
+class Executor {
+ public:
+  // `encoder` is null for a decoder-only model. `head` takes the decoder's result as its input.
+  Executor(std::shared_ptr<Graph> encoder, std::shared_ptr<Graph> decoder, std::shared_ptr<Graph> head, int num_pages,
+           bool screens);
+
+  std::vector<SampleResult> execute(const StepPlan& plan);
+
+  bool has_encoder() const { return encoder_ != nullptr; }
+
+  long long num_screened() const { return head_->num_screened(); }
+
+ private:
+  void check_page(int page) const;
+  void check_pages(IdView pages, long long tokens) const;
+  Pass make_pass(const Spans& spans, bool with_sources) const;
+  void copy_pages(const Ids& from, const Ids& to);
+
+  std::shared_ptr<Graph> encoder_, decoder_;
+  std::optional<Head> head_;
+  int num_pages_;
+  Mapping pages_;
+};
+
+}  // namespace samewise

@@ -1,0 +1,83 @@
+#include "runtime/mapping.h"
+
+#if defined(_WIN32)
+#include <windows.h>
+#else
+#include <sys/mman.h>
+#endif
+
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
+
+#include <cstdint>
+#include <new>
+#include <utility>
+
+#include "common.h"
+
+namespace samewise {
+namespace {
+
+constexpr int kHugePage = 2 << 20;
+
+#if defined(_WIN32)
+
+void* reserve(size_t bytes) { return VirtualAlloc(nullptr, bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE); }
+void release(void* address, size_t) { VirtualFree(address, 0, MEM_RELEASE); }
+void forget(void* address, size_t bytes) { VirtualAlloc(address, bytes, MEM_RESET, PAGE_READWRITE); }
+
+#else
+
+void* reserve(size_t bytes) {
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return address == MAP_FAILED ? nullptr : address;
+}
+void release(void* address, size_t bytes) { munmap(address, bytes); }
+void forget(void* address, size_t bytes) { madvise(address, bytes, MADV_DONTNEED); }
+
+#endif
+
+// The sanitizer takes all of a mapping for valid, unless it is told about the margins.
+void mark_margins([[maybe_unused]] void* reserved, [[maybe_unused]] char* data, [[maybe_unused]] size_t bytes,
+                  [[maybe_unused]] bool as_invalid) {
+#if defined(__SANITIZE_ADDRESS__)
+  const auto mark = as_invalid ? __asan_poison_memory_region : __asan_unpoison_memory_region;
+  const size_t before = data - static_cast<char*>(reserved);
+  mark(reserved, before);
+  mark(data + bytes, kHugePage - before);
+#endif
+}
+
+}  // namespace
+
+Mapping::Mapping(size_t bytes) : size_(bytes) {
+  if (bytes > SIZE_MAX / 2 || !(reserved_ = reserve(bytes + kHugePage))) throw std::bad_alloc();
+  data_ = reinterpret_cast<char*>(round_up(reinterpret_cast<uintptr_t>(reserved_), kHugePage));
+  mark_margins(reserved_, data_, size_, true);
+#if defined(MADV_HUGEPAGE)
+  if (bytes >= 2 * kHugePage) madvise(data_, bytes, MADV_HUGEPAGE);
+#endif
+}
+
+Mapping& Mapping::operator=(Mapping&& other) noexcept {
+  std::swap(reserved_, other.reserved_);
+  std::swap(data_, other.data_);
+  std::swap(size_, other.size_);
+  return *this;
+}
+
+void Mapping::discard(char* start, size_t bytes) const {
+  constexpr int kLargestSmallPage = 64 << 10;
+  const size_t offset = start - data_, first = round_up(offset, kLargestSmallPage);
+  const size_t end = (offset + bytes) / kLargestSmallPage * kLargestSmallPage;
+  if (first < end) forget(data_ + first, end - first);
+}
+
+Mapping::~Mapping() {
+  if (!reserved_) return;
+  mark_margins(reserved_, data_, size_, false);
+  release(reserved_, size_ + kHugePage);
+}
+
+}  // namespace samewise

@@ -1,0 +1,76 @@
+#include "runtime/profiler.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "runtime/device.h"
+
+namespace samewise {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
+
+// The best of a few tries. Each task returns how much it has done.
+template <class Task>
+double best_rate(ThreadPool& pool, Task task) {
+  double best = 0;
+  for (int attempt = 0; attempt < 8; ++attempt) {
+    std::vector<double> done(pool.threads());
+    const auto start = Clock::now();
+    pool.run(pool.threads(), [&](int index, int) { done[index] = task(index); });
+    best = std::max(best, std::accumulate(done.begin(), done.end(), 0.0) / seconds_since(start));
+  }
+  return best;
+}
+
+}  // namespace
+
+Profiler::Section::Section(Profiler& profiler, const std::string& name) : profiler_(profiler) {
+  if (!profiler.on_) return;
+  start_ = Clock::now();
+  profiler.open_ = &profiler.costs_[name];
+  profiler.pool_.busy_seconds = &profiler.open_->busy_seconds;
+}
+
+Profiler::Section::~Section() {
+  if (!profiler_.open_) return;
+  profiler_.open_->seconds += seconds_since(start_), ++profiler_.open_->calls;
+  profiler_.open_ = nullptr, profiler_.pool_.busy_seconds = nullptr;
+}
+
+void Profiler::count(double bytes, double multiply_adds, bool integer) {
+  if (!open_) return;
+  open_->bytes += bytes;
+  (integer ? open_->integer_multiply_adds : open_->multiply_adds) += multiply_adds;
+}
+
+void Profiler::start() { on_ = true, costs_.clear(); }
+
+std::map<std::string, Cost> Profiler::stop() {
+  on_ = false;
+  return std::exchange(costs_, {});
+}
+
+Peaks measure_peaks(Device& device) {
+  const size_t share = (size_t{128} << 20) / device.pool.threads() / 64 * 64;  // In floats; more than any cache holds.
+  const Mapping memory(share * device.pool.threads() * sizeof(float));
+  std::memset(memory.bytes(), 1, memory.size());
+  const auto multiplying = [&](bool integer) {
+    return best_rate(device.pool, [&](int) {
+      float sink[kLanes] = {};
+      return device.kernels.multiply_in_registers(integer, 1 << 21, sink);
+    });
+  };
+  const double reading = best_rate(device.pool, [&](int index) {
+    device.kernels.read_memory(memory.floats() + index * share, share);
+    return static_cast<double>(share * sizeof(float));
+  });
+  return {reading, multiplying(false), multiplying(true)};
+}
+
+}  // namespace samewise

@@ -1,0 +1,102 @@
+#include <algorithm>
+#include <cmath>
+
+#include "sampler/stages.h"
+
+namespace samewise {
+namespace {
+
+// The softmax of the scores as one filter finds them.
+struct Distribution {
+  Distribution(const Scores& scores, Scores scratch)
+      : scores(scores), normalizer(scores.normalizer()), probability(scratch) {
+    probability.assign_softmax(scores, normalizer);
+  }
+
+  float logprob(int token) const { return normalizer.logprob(scores.data()[token]); }
+
+  float entropy() const {
+    double sum = 0;
+    for (int token = 0; token < scores.size(); ++token) {
+      if (const float p = probability.data()[token]; p > 0) sum -= p * logprob(token);
+    }
+    return static_cast<float>(sum);
+  }
+
+  const Scores& scores;
+  const Normalizer normalizer;
+  Scores probability;
+};
+
+// Ties with the last of them count as well.
+float lowest_of_best(const Scores& scores, int count) { return scores[scores.best(count).back()]; }
+
+void keep_top_k(Scores scores, int count) {
+  scores.transform(
+      [lowest = lowest_of_best(scores, count)](float score, int) { return score < lowest ? -INFINITY : score; });
+}
+
+void keep_top_p(Scores scores, const Distribution& distribution, double mass, size_t min_tokens_to_keep) {
+  // All the tokens below this add up to less than what is dropped, so they need no sorting.
+  std::vector<int> tokens = distribution.probability.above(static_cast<float>((1 - mass) / (2 * scores.size())));
+  std::sort(tokens.begin(), tokens.end(), [&](int a, int b) { return scores.precedes(a, b); });
+  size_t count = 0;
+  for (double sum = 0; count < tokens.size() && sum < mass; ++count) sum += distribution.probability[tokens[count]];
+  tokens.resize(count);
+  scores.ban_all_but(count < min_tokens_to_keep ? scores.best(min_tokens_to_keep) : tokens);
+}
+
+void keep_typical(Scores scores, const Distribution& distribution, double mass, size_t min_tokens_to_keep) {
+  const float entropy = distribution.entropy();
+  const auto distance = [&](int token) { return std::fabs(-distribution.logprob(token) - entropy); };
+  // Widens a band around the entropy until it holds enough, and sorts only that.
+  const std::vector<int> open = scores.above(-INFINITY);
+  std::vector<std::pair<float, int>> band;
+  double sum = 0;
+  for (float width = 1; band.size() < open.size() && (sum < mass || band.size() < min_tokens_to_keep); width *= 2) {
+    band.clear(), sum = 0;
+    for (int token : open) {
+      if (!(distance(token) > width)) band.emplace_back(distance(token), token), sum += distribution.probability[token];
+    }
+  }
+  std::sort(band.begin(), band.end());
+  std::vector<int> kept;
+  float farthest = 0;
+  sum = 0;
+  for (const auto& [far, token] : band) {
+    if (sum < mass) farthest = far;
+    if (far > farthest && kept.size() >= min_tokens_to_keep) break;
+    kept.push_back(token), sum += distribution.probability[token];
+  }
+  scores.ban_all_but(kept);
+}
+
+void keep_likely(Scores scores, const Distribution& distribution, double threshold, int min_tokens_to_keep) {
+  const float safe = lowest_of_best(scores, min_tokens_to_keep), least = static_cast<float>(threshold);
+  const float* probability = distribution.probability.data();
+  scores.transform(
+      [=](float score, int token) { return ((probability[token] < least) & (score < safe)) ? -INFINITY : score; });
+}
+
+}  // namespace
+
+void apply_filters(const SamplerParams& params, Scores scores, Scores scratch) {
+  if (params.top_k > 0 && params.top_k < scores.size())
+    keep_top_k(scores, std::max(params.top_k, params.min_tokens_to_keep));
+  if (params.top_p < 1) keep_top_p(scores, {scores, scratch}, params.top_p, params.min_tokens_to_keep);
+  if (params.min_p > 0) {
+    const Distribution distribution(scores, scratch);
+    keep_likely(scores, distribution, params.min_p * scores.exp(-distribution.normalizer.log_sum),
+                params.min_tokens_to_keep);
+  }
+  if (params.typical_p < 1) keep_typical(scores, {scores, scratch}, params.typical_p, params.min_tokens_to_keep);
+  if (params.epsilon_cutoff > 0)
+    keep_likely(scores, {scores, scratch}, params.epsilon_cutoff, params.min_tokens_to_keep);
+  if (const double eta = params.eta_cutoff; eta > 0) {
+    const Distribution distribution(scores, scratch);
+    keep_likely(scores, distribution, std::min(eta, std::sqrt(eta) * scores.exp(-distribution.entropy())),
+                params.min_tokens_to_keep);
+  }
+}
+
+}  // namespace samewise

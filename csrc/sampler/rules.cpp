@@ -1,0 +1,88 @@
+#include <algorithm>
+
+#include "sampler/stages.h"
+
+namespace samewise {
+namespace {
+
+// Calls f(token, count) for each distinct token.
+template <class F>
+void for_each_distinct(Ids tokens, F f) {
+  std::sort(tokens.begin(), tokens.end());
+  for (auto first = tokens.begin(), end = first; first != tokens.end(); first = end) {
+    end = std::upper_bound(first, tokens.end(), *first);
+    f(*first, static_cast<float>(end - first));
+  }
+}
+
+void penalize(Scores scores, const Ids& tokens, float penalty) {
+  if (penalty == 1) return;
+  for_each_distinct(tokens, [&](int token, float) {
+    float& score = scores[token];
+    score = score < 0 ? score * penalty : score / penalty;
+  });
+}
+
+// Bans the sequence's last token if the history ends with the others.
+void ban_completion(Scores scores, const Ids& history, const int32_t* sequence, size_t length) {
+  if (length == 0 || length - 1 > history.size()) return;
+  if (std::equal(history.end() - (length - 1), history.end(), sequence)) scores.ban(sequence[length - 1]);
+}
+
+void ban_ngrams(Scores scores, const Ids& history, const Ids& text, int size) {
+  for (size_t start = 0; size > 0 && start + size <= text.size(); ++start) {
+    ban_completion(scores, history, &text[start], size);
+  }
+}
+
+void ban_each(Scores scores, const Ids& tokens) {
+  for (int token : tokens) scores.ban(token);
+}
+
+void apply_mask(Scores scores, std::string_view mask) {
+  require(mask.size() * 8 >= static_cast<size_t>(scores.size()), "a mask is shorter than the vocabulary");
+  scores.transform(
+      [bits = mask.data()](float score, int token) { return bits[token / 8] >> token % 8 & 1 ? score : -INFINITY; });
+}
+
+void apply_history_rules(const SamplerParams& params, IdView output, Scores scores) {
+  Ids history = params.prompt;
+  history.insert(history.end(), output.begin(), output.end());
+  penalize(scores, params.source, static_cast<float>(1 / params.encoder_repetition_penalty));
+  penalize(scores, history, params.repetition_penalty);
+  if (params.presence_penalty != 0 || params.frequency_penalty != 0) {
+    for_each_distinct(Ids(output.begin(), output.end()), [&](int token, float count) {
+      scores[token] -= params.frequency_penalty * count + params.presence_penalty;
+    });
+  }
+  ban_ngrams(scores, history, history, params.no_repeat_ngram_size);
+  ban_ngrams(scores, history, params.source, params.encoder_no_repeat_ngram_size);
+  for (const Ids& word : params.bad_words_ids) ban_completion(scores, history, word.data(), word.size());
+}
+
+}  // namespace
+
+void apply_rules(const SampleRequest& request, Scores scores) {
+  const SamplerParams& params = request.params;
+  const int generated = static_cast<int>(request.output.size());
+  for (const auto& [token, bias] : params.logit_bias) scores[token] += bias;
+  apply_history_rules(params, request.output, scores);
+  if (generated < params.min_tokens) ban_each(scores, params.all_stop_token_ids);
+
+  const bool forces_first = !params.forced_bos.empty() && params.prompt.size() == 1;
+  const Ids* forced = forces_first && generated == 0 ? &params.forced_bos : nullptr;
+  if (!params.forced_eos.empty() && generated + 1 == params.max_tokens) forced = &params.forced_eos;
+  if (forced) {
+    scores.ban_all_but({});
+    for (int token : *forced) scores[token] = 0;
+  }
+  ban_each(scores, params.suppress_tokens);
+  if (generated == (forces_first ? 1 : 0)) ban_each(scores, params.begin_suppress_tokens);
+
+  // A forced token frames the text and is no part of it, so a constraint on the text lets it pass.
+  if (forced) return;
+  if (!params.allowed_token_ids.empty()) scores.ban_all_but(params.allowed_token_ids);
+  if (!request.mask.empty()) apply_mask(scores, request.mask);
+}
+
+}  // namespace samewise

@@ -1,0 +1,92 @@
+#include "sampler/sampler.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "common.h"
+#include "sampler/stages.h"
+
+namespace samewise {
+namespace {
+
+// SplitMix64's step.
+uint64_t mix(uint64_t x) {
+  x += 0x9e3779b97f4a7c15;
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+// Gives the chosen tokens their logprobs and ranks under these scores, and lists the likeliest.
+void measure(const SamplerParams& params, const Scores& scores, Normalizer normalizer, SampleResult& result) {
+  for (Candidate& candidate : result.candidates) {
+    candidate.logprob = normalizer.logprob(scores[candidate.token]);
+    if (params.logprobs >= 0) candidate.rank = scores.rank(candidate.token);
+  }
+  const size_t count = std::clamp(params.logprobs, 0, scores.size());
+  std::vector<int> tokens = scores.best(count);
+  for (int token = 0; tokens.size() < count && token < scores.size(); ++token) {
+    if (scores[token] == -INFINITY) tokens.push_back(token);
+  }
+  for (int token : tokens) {
+    result.top_logprobs.push_back(
+        {token, normalizer.logprob(scores[token]), static_cast<int>(result.top_logprobs.size()) + 1});
+  }
+}
+
+// No rule applies to a token that is given.
+SampleResult score_target(const SampleRequest& request, Scores scores) {
+  SampleResult result{SampleFailure::none, {{request.target}}, {}};
+  if (request.params.logprobs_mode == LogprobsMode::temperature_logprobs) scores.divide(request.params.temperature);
+  measure(request.params, scores, scores.normalizer(), result);
+  return result;
+}
+
+SampleFailure process(const SampleRequest& request, Scores scores, Scores scratch) {
+  const SamplerParams& params = request.params;
+  apply_rules(request, scores);
+  if (!params.do_sample && !params.renormalize_logits) return SampleFailure::none;
+  scores.divide(params.temperature);
+  const float highest = scores.maximum();
+  if (!std::isfinite(highest)) return highest < 0 ? SampleFailure::all_masked : SampleFailure::not_finite;
+  if (params.do_sample) apply_filters(params, scores, scratch);
+  if (params.renormalize_logits) scores.normalize(scores.normalizer());
+  return SampleFailure::none;
+}
+
+}  // namespace
+
+uint64_t noise_key(const SampleRequest& request) {
+  return mix(mix(mix(request.params.seed) ^ request.noise_stream) ^ request.output.size());
+}
+
+SampleResult sample(const SampleRequest& request, const float* logits, Scores scores, Scores scratch) {
+  const SamplerParams& params = request.params;
+  const float highest = scores.assign(logits);
+  if (std::isnan(highest)) return {SampleFailure::not_finite, {}, {}};
+  if (request.target >= 0) return score_target(request, scores);
+
+  const bool measures_raw = params.computes_logprobs && params.logprobs_mode == LogprobsMode::raw_logprobs;
+  const Normalizer raw = params.is_beam_search || measures_raw ? scores.normalizer(highest) : Normalizer{};
+  if (params.is_beam_search) scores.normalize(raw);
+  if (const SampleFailure failure = process(request, scores, scratch); failure != SampleFailure::none)
+    return {failure, {}, {}};
+
+  if (params.do_sample) scratch.assign_with_noise(scores, noise_key(request));
+  const Scores& keys = params.do_sample ? scratch : scores;
+  SampleResult result;
+  for (int token : keys.best(params.num_candidates)) {
+    if (!std::isfinite(scores[token])) return {SampleFailure::not_finite, {}, {}};
+    result.candidates.push_back({token, measures_raw ? raw.logprob(logits[token]) : 0, 0,
+                                 request.beam_score + scores[token], request.beam_score + keys[token]});
+  }
+  if (result.candidates.empty()) return {SampleFailure::all_masked, {}, {}};
+
+  if (!params.computes_logprobs || (measures_raw && params.logprobs < 0)) return result;
+  if (params.logprobs_mode != LogprobsMode::processed_logprobs) scores.assign(logits);
+  if (params.logprobs_mode == LogprobsMode::temperature_logprobs) scores.divide(params.temperature);
+  measure(params, scores, measures_raw ? raw : scores.normalizer(), result);
+  return result;
+}
+
+}  // namespace samewise

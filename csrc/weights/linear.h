@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "weights/matrix.h"
+
+namespace samewise {
+
+// A matrix with its bias and activation, and how its product is shared out among the threads.
+class Linear {
+ public:
+  Linear(std::shared_ptr<Matrix> matrix, const std::vector<float>& bias, Activation activation);
+
+  // For int8, `errors` may take what rounding took from each activation; its rows hold whole blocks.
+  void run(Rows x, int rows, Rows residual, Rows y, Rows errors = {}) const;
+
+  // The outputs of one panel for one row, on this thread, with the bits that `run` gives them. Only if `is_plain`.
+  void run_panel(const float* x, int panel, float* y) const;
+
+  bool is_plain() const {
+    return activation_ == Activation::none && !matrix->gated && matrix->storage != Storage::int8;
+  }
+
+  // In the order of the packed columns, or null.
+  const float* bias() const { return bias_.empty() ? nullptr : bias_.data(); }
+
+  const std::shared_ptr<Matrix> matrix;
+
+ private:
+  Product product(Rows x, Rows residual, Rows y) const;
+  Codes quantize(Rows x, int rows, Rows errors) const;
+
+  std::vector<float> bias_;
+  Activation activation_;
+};
+
+}  // namespace samewise
