@@ -88,7 +88,13 @@ def final(names: list[str], workload: Path, rounds: int) -> dict[str, list[Run]]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="+", type=Path, help="workload files, or folders of them")
+    parser.add_argument(
+        "workloads",
+        nargs="*",
+        type=Path,
+        default=[Path(__file__).with_name("workloads")],
+        help="workload files, or folders of them; by default benchmarks/workloads",
+    )
     parser.add_argument(
         "--peers", nargs="+", help="set-ups such as ct2:float32:2:32; by default all that are installed"
     )

@@ -1,7 +1,11 @@
 """The public API, and the engine's life under it."""
 
+import copy
+import dataclasses
 import gc
+import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -292,3 +296,12 @@ def test_a_refused_id_leaves_a_running_stream_unchanged(tiny):
             llm.generate(prompt, **settings)
     ids += [token for piece in stream for token in piece.outputs[0].token_ids]
     assert ids == llm.generate("one", **long)[0].outputs[0].token_ids
+
+
+def test_a_notice_is_a_text_with_a_code_that_survives_a_copy(tiny):
+    [result] = tiny("t5").llm.generate("one € " * 9, top_k=5, do_sample=False, truncate_prompt_tokens=9)
+    assert [notice.code for notice in result.notices] == ["no_effect", "unknown_tokens", "prompt_truncated"]
+    assert result.notices[0] == "top_k=5 (request) has no effect: it needs sampling, which is off."
+    for other in (copy.deepcopy(result), pickle.loads(pickle.dumps(result))):
+        assert [(notice, notice.code) for notice in other.notices] == [(each, each.code) for each in result.notices]
+    assert json.loads(json.dumps(dataclasses.asdict(result)))["notices"] == result.notices

@@ -3,10 +3,12 @@
 After an addition: python -m tests.test_surface > tests/surface.txt
 """
 
+import ast
 import dataclasses
 import importlib
 import inspect
 import re
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -75,6 +77,17 @@ def surface():
 
 def test_the_public_surface_is_the_pinned_one():
     assert list(dict.fromkeys(surface())) == Path(__file__).with_name("surface.txt").read_text().splitlines()
+
+
+def test_no_class_name_is_used_twice():
+    """In the package or in the C++, where each instruction set alone has its own vector types."""
+    root = Path(__file__).parents[1]
+    trees = [ast.parse(path.read_text()) for path in (root / "src").rglob("*.py*") if path.suffix in (".py", ".pyi")]
+    python = [node.name for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    native = "".join(path.read_text() for path in (root / "csrc").rglob("*.*") if path.parent.name != "simd")
+    for names in (python, re.findall(r"\b(?:class|struct) (\w+)(?: :[^;{]*)? \{", native)):
+        assert len(names) > 30
+        assert [name for name, count in Counter(name.lstrip("_") for name in names).items() if count > 1] == []
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """A request's bits do not depend on what else runs, or on how the engine is set up."""
 
 import random
+from itertools import cycle
 
 import pytest
 
 from samewise import LLM, GenerationError, SamplingParams, _native
+from samewise.backends.cpu.runner import MEMORY_BOUND_TOKENS
 from tests.support.engines import cache_bytes, inspect, is_empty
 from tests.support.models import FAMILIES, RELATIVES
 from tests.support.requests import bits, random_ids, random_rules, random_search
@@ -18,6 +20,18 @@ SAMPLERS = [
     {"eta_cutoff": 0.01},
     {"temperature": 1.3},
 ]
+
+
+@pytest.fixture(autouse=True)
+def shortcuts_on_every_instruction_set(monkeypatch):
+    """By default they are on only where they were timed, which leaves out ARM."""
+    for name in _native.instruction_sets():
+        monkeypatch.setitem(MEMORY_BOUND_TOKENS, name, MEMORY_BOUND_TOKENS.get(name, 3))
+
+
+def shortcuts_taken(llm):
+    """How many tokens were screened, and how many draft tokens accepted."""
+    return inspect(llm, lambda core: (core.runner.num_screened, core.scheduler.num_accepted_drafts))
 
 
 def random_requests(rng, config, count):
@@ -54,6 +68,10 @@ def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
     requests += [
         ([7, seed], SamplingParams(seed=seed, n=4, num_beams=[1, 4][seed % 2], **growing)) for seed in range(6)
     ]
+    # Screening serves only steps in which hardly any request needs logprobs, so these get a call of their own.
+    for prompt, _ in requests[:8]:
+        settings = rng.choice([{}, {"temperature": 0.7, "seed": rng.randrange(100), "n": 2}])
+        requests.append((prompt, SamplingParams(max_tokens=12, repetition_penalty=1.1, **settings)))
     with LLM(model.name, threads=1, enable_prefix_caching=False, **precision, **NO_SHORTCUTS) as plain:
         alone = [bits(plain.generate([prompt], params)[0]) for prompt, params in requests]
 
@@ -78,6 +96,9 @@ def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
             for index, first, rest in zip(order, pieces, early, strict=False):
                 tokens = [t for piece in (*first, *rest) for o in piece.outputs if o.index == 0 for t in o.token_ids]
                 assert tokens == alone[index][0][0][0]
+            screenable = llm.generate(*map(list, zip(*requests[46:], strict=True)))
+            assert list(map(bits, screenable)) == alone[46:], options
+            assert shortcuts_taken(llm)[0] > 0
             assert inspect(llm, is_empty)
             preemptions += inspect(llm, lambda core: core.scheduler.num_preemptions)
             hits += sum(result.num_cached_tokens for result in results)
@@ -118,14 +139,11 @@ def test_the_shortcuts_change_no_bit(tiny, monkeypatch, family):
 
     with LLM(model.name, **NO_SHORTCUTS) as plain:
         expected = run(plain, requests)
-        assert inspect(plain, lambda core: (core.runner.num_screened, core.scheduler.num_accepted_drafts)) == (0, 0)
-    timed_sets = [name for name in _native.instruction_sets() if name.startswith("avx")]
-    for name, size in zip(timed_sets * 4, (1, 2, 4, 150), strict=False):
+        assert shortcuts_taken(plain) == (0, 0)
+    for name, size in zip(cycle(_native.instruction_sets()), (1, 2, 4, 150)):
         monkeypatch.setenv("SAMEWISE_ISA", name)
         with LLM(model.name) as llm:
             assert [each for i in range(0, 150, size) for each in run(llm, requests[i : i + size])] == expected
-            screened, guessed = inspect(
-                llm, lambda core: (core.runner.num_screened, core.scheduler.num_accepted_drafts)
-            )
+            screened, accepted = shortcuts_taken(llm)
             assert screened > 100
-            assert guessed > 20 or size > 1
+            assert accepted > 20 or size > 1

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from samewise import GenerationError, _native
 from samewise._native import PAGE_TOKENS
-from samewise.backends.runner import PAGE_TOKENS
 from samewise.engine.core import EngineCore
 from samewise.engine.policy import FcfsPolicy
 from samewise.engine.sequence_group import SequenceGroup
@@ -226,6 +225,6 @@ def test_a_fault_before_any_group_runs_fails_the_waiting_ones(tiny):
     core = EngineCore(PagedRunner(100), limits(8, 512))
     groups, heard = make_groups(tiny("gpt2"), [([5], {})])
     core.add(groups)
-    core.scheduler._admit = lambda *_: 1 / 0
+    core.scheduler._draft_budget = lambda *_: 1 / 0
     finish(core)
     assert "ZeroDivisionError" in str(heard[0][0].error)

@@ -39,7 +39,7 @@ def random_request(rng):
 
 
 def changed(rng, entry):
-    name = rng.choice(entry._fields)
+    name = rng.choice([name for name in entry._fields if name != "source"])
     return entry._replace(**{name: mutated(rng, getattr(entry, name))})
 
 
@@ -74,7 +74,7 @@ def test_steps(tiny, family, options):
         with suppress(*REFUSALS):
             span = Span(1, rng.choice([0, 15]), [5] * rng.choice([1, 3, 17]), [2, 3], ENCODED if has_encoder else None)
             decoder = [span] + [changed(rng, span)] * (rng.random() < 0.4)
-            decoder += [span._replace(source=changed(rng, ENCODED))] * (rng.random() < 0.1)
+            decoder += [span._replace(source=rng.choice([None, changed(rng, ENCODED)]))] * (rng.random() < 0.1)
             encoder = ([SOURCE] + [changed(rng, SOURCE)] * (rng.random() < 0.2)) * has_encoder
             plan = plan_of(
                 [(2, 3)] + [(junk(rng, 0), 1)] * (rng.random() < 0.1), encoder, decoder, [random_request(rng)]

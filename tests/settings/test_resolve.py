@@ -201,7 +201,12 @@ def test_lengths_that_cannot_be_met(request_, history, message):
 def test_an_object_is_complete_and_keywords_are_partial():
     layers = defaults(model={**SAMPLES, "eos_token_id": [7]}, override={"top_k": 5})
     complete = resolve(layers, SamplingParams(max_tokens=None), {"min_tokens": 2})
-    assert [complete[name] for name in ("do_sample", "top_k", "eos_token_id", "min_tokens")] == [False, 0, [7], 2]
+    assert [getattr(complete, name) for name in ("do_sample", "top_k", "eos_token_id", "min_tokens")] == [
+        False,
+        0,
+        [7],
+        2,
+    ]
     assert complete.settings["max_tokens"] == Setting(None, "request")
     assert resolve(layers, None, {"max_tokens": None}).max_tokens == 30
     assert resolve(layers, SamplingParams(generation_config="auto"), {}).top_k == 5
@@ -277,7 +282,7 @@ LAYERS = st.fixed_dictionaries(
 
 
 def effect(resolution):
-    settled = resolution.settings | fit_lengths(resolution, 10, LengthBudget(100, "", ""))[0]
+    settled = fit_lengths(resolution, 10, LengthBudget(100, "", "")).settings
     skipped = ("generation_config", "max_length", "min_length", *(() if resolution.do_sample else ("temperature",)))
     return {
         name: setting.value

@@ -143,12 +143,13 @@ class InputProcessor:
             raise InputError(f"The source has {len(source_ids)} tokens, and the limit is {spec.max_model_len}. {fix}.")
         prompt_ids = context + (target or [])
         budget = self._length_budget(source_ids, params.num_sequences)
+        fitted = fit_lengths(params.updated(*prompt.notices), len(prompt_ids), budget)
         return Request(
             id=str(next(self._ids)),
             text=prompt.text,
             source_ids=source_ids,
             prompt_ids=prompt_ids,
-            params=fit_lengths(params.updated(*prompt.notices), len(prompt_ids), budget),
+            params=fitted,
             tokenizer=spec.tokenizer,
             vocab_size=spec.dims.vocab_size,
             continues_text=prompt.continues_text,

@@ -12,7 +12,9 @@ _TEXTS = list_of(text(), "texts")
 
 def _split_json_lists(value: Any) -> list[Any]:
     """vLLM's flag takes a JSON list."""
-    return [each for given in _TEXTS.prepare(value) for each in (json.loads(given) if given[:1] == "[" else [given])]
+    return [
+        each for given in _TEXTS.prepare(value) for each in (json.loads(given) if str(given)[:1] == "[" else [given])
+    ]
 
 
 _ORIGIN = text(pattern=r"^(\*|[a-z][\w+.-]*://[^/\s]+)$")
