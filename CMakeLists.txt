@@ -34,10 +34,11 @@ endif()
 
 add_library(core STATIC
   csrc/graph/executor.cpp csrc/graph/graph.cpp csrc/graph/head.cpp csrc/graph/pages.cpp
-  csrc/runtime/arena.cpp csrc/runtime/cpu_features.cpp csrc/runtime/device.cpp csrc/runtime/mapping.cpp
-  csrc/runtime/profiler.cpp csrc/runtime/thread_pool.cpp
+  csrc/runtime/cpu_features.cpp csrc/runtime/memory.cpp csrc/runtime/profiler.cpp csrc/runtime/thread_pool.cpp
   csrc/sampler/filters.cpp csrc/sampler/rules.cpp csrc/sampler/sampler.cpp csrc/sampler/screening.cpp
   csrc/weights/linear.cpp csrc/weights/matrix.cpp csrc/weights/screen.cpp)
+target_compile_definitions(core PRIVATE SAMEWISE_SET=portable)  # For kernels/formats.h, which also packs the weights.
+target_precompile_headers(core PRIVATE csrc/common.h)
 find_package(Threads REQUIRED)
 target_link_libraries(core PUBLIC Threads::Threads)
 
@@ -58,7 +59,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$" AND NOT MSVC)
 endif()
 foreach(name IN LISTS instruction_sets)
   add_library(kernels_${name} OBJECT csrc/kernels/kernels.cpp)
-  target_compile_definitions(kernels_${name} PRIVATE SAMEWISE_BUILD_${name})
+  target_compile_definitions(kernels_${name} PRIVATE
+    SAMEWISE_BUILD_${name} SAMEWISE_SET=${name} SAMEWISE_SET_NAME="${name}" SAMEWISE_SET_TABLE=${name}_kernels)
   target_compile_options(kernels_${name} PRIVATE ${flags_${name}})
   target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endforeach()
@@ -69,7 +71,10 @@ if(SKBUILD)
   nanobind_add_module(_native NOSTRIP csrc/bindings.cpp)
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION samewise)
-else()
+endif()
+
+option(SAMEWISE_KERNEL_TESTS "Build kernel_tests beside the Python module, from the same objects" OFF)
+if(SAMEWISE_KERNEL_TESTS OR NOT SKBUILD)
   add_executable(kernel_tests csrc/tests/kernel_tests.cpp)
   target_link_libraries(kernel_tests PRIVATE core)
 endif()

@@ -10,31 +10,43 @@
 
 #include <unordered_map>
 
-#include "common.h"
 #include "graph/executor.h"
 #include "sampler/sampler.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
 
+using FloatArray = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
+
+// A graph takes its small arrays, such as biases, as copies. None gives an empty one.
+template <>
+struct nanobind::detail::type_caster<std::vector<float>> {
+  NB_TYPE_CASTER(std::vector<float>, const_name("numpy.ndarray"))
+
+  bool from_python(handle source, uint32_t, cleanup_list*) noexcept {
+    FloatArray array;
+    if (!source.is_none() && !nb::try_cast(source, array)) return false;
+    value.assign(array.data(), array.data() + array.size());
+    return true;
+  }
+};
+
 namespace samewise {
 namespace {
 
-using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-std::vector<float> to_vector(const std::optional<Floats>& array) {
-  return array ? std::vector<float>(array->data(), array->data() + array->size()) : std::vector<float>{};
+void require_type(bool condition, const char* name) {
+  if (!condition) throw nb::type_error((std::string(name) + " has the wrong type").c_str());
 }
 
-// Rules have no setters, since a step reads them without the GIL.
+// SamplerParams has no setters, since a step reads it without the GIL.
 SamplerParams read_params(const nb::kwargs& given) {
   SamplerParams params;
   size_t known = 0;
   const auto read = [&](const char* name, auto& member) {
     if (!given.contains(name)) return;
-    if (!nb::try_cast(given[name], member))
-      throw nb::type_error((std::string("the wrong type for the rule ") + name).c_str());
+    require_type(nb::try_cast(given[name], member), name);
     ++known;
   };
   read("prompt", params.prompt);
@@ -71,7 +83,7 @@ SamplerParams read_params(const nb::kwargs& given) {
   read("computes_logprobs", params.computes_logprobs);
   read("logprobs", params.logprobs);
   read("logprobs_mode", params.logprobs_mode);
-  if (known != given.size()) throw nb::type_error("there is no such rule");
+  if (known != given.size()) throw nb::type_error("SamplerParams has no such member");
   require(params.min_tokens_to_keep > 0 && params.num_candidates > 0 && params.temperature > 0,
           "min_tokens_to_keep, num_candidates and temperature must be positive");
   return params;
@@ -83,10 +95,6 @@ nb::object field(nb::handle object, const char* name) {
   PyObject*& key = interned[name];
   if (!key && !(key = PyUnicode_InternFromString(name))) throw nb::python_error();
   return nb::getattr(object, key, nb::none());
-}
-
-void require_type(bool condition, const char* name) {
-  if (!condition) throw nb::type_error((std::string(name) + " has the wrong type").c_str());
 }
 
 // Which entries to copy from parallel fields, each of which must have `length`.
@@ -139,13 +147,18 @@ Ragged read_ragged(nb::handle object, const char* name, Slice slice) {
   return {values.copy({values.size(), first, end - first}), std::move(offsets)};
 }
 
-// Calls take(item) for a slice of a field that is a list. It returns whether the item has the right type.
-template <class Take>
-void read_list(nb::handle object, const char* name, Slice slice, Take take) {
+// A field that is a list of T.
+template <class T>
+std::vector<T> read_list(nb::handle object, const char* name, Slice slice) {
   const nb::object list = field(object, name);
   require_type(nb::isinstance<nb::list>(list), name);
   slice.check(nb::len(list));
-  for (size_t i = slice.first; i < slice.first + slice.count; ++i) require_type(take(nb::object(list[i])), name);
+  std::vector<T> items(slice.count);
+  for (size_t i = 0; i < slice.count; ++i) {
+    const nb::object item = list[slice.first + i];
+    require_type(!item.is_none() && nb::try_cast(item, items[i]), name);
+  }
+  return items;
 }
 
 Spans read_spans(nb::handle object, bool with_sources) {
@@ -166,14 +179,9 @@ SampleRequests read_requests(nb::handle object, Slice slice, Ids rows) {
   requests.noise_streams = IntField(object, "noise_streams").copy(slice);
   requests.beam_scores = ArrayField<float>(object, "beam_scores").copy(slice);
   requests.targets = IntField(object, "targets").copy(slice);
-  read_list(object, "params", slice, [&](nb::handle params) {
-    return !params.is_none() && nb::try_cast(params, requests.params.emplace_back());
-  });
-  read_list(object, "masks", slice, [&](nb::handle mask) {
-    if (!nb::isinstance<nb::bytes>(mask)) return false;
-    requests.masks.emplace_back(PyBytes_AS_STRING(mask.ptr()), PyBytes_GET_SIZE(mask.ptr()));
-    return true;
-  });
+  requests.params = read_list<std::shared_ptr<const SamplerParams>>(object, "params", slice);
+  for (const nb::bytes& mask : read_list<nb::bytes>(object, "masks", slice))
+    requests.masks.emplace_back(mask.c_str(), mask.size());
   return requests;
 }
 
@@ -199,7 +207,7 @@ std::vector<SampleResult> sample_logits(Device& device,
   for (int row : rows) require(row >= 0 && static_cast<size_t>(row) < logits.shape(0), "a row is outside the logits");
   std::vector<SampleResult> results(rows.size());
   nb::gil_scoped_release release;
-  Device::Turn turn(device);
+  Device::Lock lock(device);
   for_each_request(device, rows.size(), static_cast<int>(vocab_size), [&](int i, Scores scores, Scores scratch) {
     results[i] = sample(requests[i], logits.data() + rows[i] * vocab_size, scores, scratch);
   });
@@ -207,21 +215,21 @@ std::vector<SampleResult> sample_logits(Device& device,
 }
 
 std::vector<std::pair<int, Candidate>> top_candidates(const std::vector<const SampleResult*>& results, size_t count) {
-  std::vector<std::pair<int, Candidate>> offers;
-  for (size_t row = 0; row < results.size(); ++row) {
-    require(results[row] != nullptr, "a choice is missing");
-    for (const Candidate& candidate : results[row]->candidates) offers.emplace_back(static_cast<int>(row), candidate);
+  std::vector<std::pair<int, Candidate>> ranked;
+  for (size_t i = 0; i < results.size(); ++i) {
+    require(results[i] != nullptr, "a sample result is missing");
+    for (const Candidate& candidate : results[i]->candidates) ranked.emplace_back(static_cast<int>(i), candidate);
   }
-  std::stable_sort(offers.begin(), offers.end(),
+  std::stable_sort(ranked.begin(), ranked.end(),
                    [](auto& a, auto& b) { return a.second.sort_key > b.second.sort_key; });
-  offers.resize(std::min(count, offers.size()));
-  return offers;
+  ranked.resize(std::min(count, ranked.size()));
+  return ranked;
 }
 
 // Either 16-bit type arrives as uint16, since NumPy cannot export bfloat16.
 void fill(Matrix& matrix,
           const std::vector<std::pair<nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>, Storage>>& given) {
-  std::vector<Weights> parts;
+  std::vector<WeightView> parts;
   for (const auto& [array, storage] : given) {
     require(storage != Storage::int8 &&
                 array.dtype() == (storage == Storage::float32 ? nb::dtype<float>() : nb::dtype<uint16_t>()),
@@ -231,17 +239,24 @@ void fill(Matrix& matrix,
                      array.stride(0), array.stride(1)});
   }
   nb::gil_scoped_release release;
-  Device::Turn turn(*matrix.device);
+  Device::Lock lock(*matrix.device);
   matrix.fill(parts);
 }
 
 void unpack(const Matrix& matrix, int first, nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> out) {
   require(first >= 0 && first <= matrix.columns() && out.shape(0) <= static_cast<size_t>(matrix.columns() - first) &&
-              out.shape(1) == static_cast<size_t>(matrix.depth),
+              out.shape(1) == static_cast<size_t>(matrix.k),
           "the weights do not fit the matrix");
   nb::gil_scoped_release release;
-  Device::Turn turn(*matrix.device);
-  for (size_t i = 0; i < out.shape(0); ++i) matrix.read(first + static_cast<int>(i), out.data() + i * matrix.depth);
+  Device::Lock lock(*matrix.device);
+  for (size_t i = 0; i < out.shape(0); ++i) matrix.read(first + static_cast<int>(i), out.data() + i * matrix.k);
+}
+
+void observe(Graph& graph, int x, nb::callable observer) {
+  graph.observe(x, [observer](const Graph::Floats& values) {
+    nb::gil_scoped_acquire acquire;
+    observer(nb::bytes(values.data(), values.size() * sizeof(float)));
+  });
 }
 
 void bind_weights(nb::module_& m) {
@@ -255,12 +270,12 @@ void bind_weights(nb::module_& m) {
       .value("bfloat16", Storage::bfloat16)
       .value("float16", Storage::float16)
       .value("int8", Storage::int8);
+  const auto narrowest = [](Device& device, const FloatArray& x) {
+    return narrowest_storage(device, x.data(), x.size());
+  };
   nb::class_<Device>(m, "Device")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
-      .def(
-          "narrowest_storage",
-          [](Device& device, const Floats& values) { return narrowest_storage(device, values.data(), values.size()); },
-          "values"_a.noconvert(), WithoutGil());
+      .def("narrowest_storage", narrowest, "values"_a.noconvert(), WithoutGil());
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<std::shared_ptr<Device>, int, int, Storage, bool>(), "device"_a, "outputs"_a, "k"_a, "storage"_a,
            "gated"_a)
@@ -271,7 +286,6 @@ void bind_weights(nb::module_& m) {
 }
 
 void bind_graphs(nb::module_& m) {
-  using Optional = const std::optional<Floats>&;
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("relu", Activation::relu)
@@ -290,45 +304,17 @@ void bind_graphs(nb::module_& m) {
       .def("embed", &Graph::embed)
       .def("add_positions", &Graph::add_positions)
       .def("add", &Graph::add)
-      .def(
-          "norm",
-          [](Graph& p, int x, const Floats& weight, Optional bias, float epsilon, bool centred, float scale) {
-            return p.norm(x, to_vector(weight), to_vector(bias), epsilon, centred, scale);
-          },
-          "x"_a, "weight"_a, "bias"_a.none(), "epsilon"_a, "centred"_a, "scale"_a)
-      .def(
-          "linear",
-          [](Graph& p, int x, std::shared_ptr<Matrix> matrix, Optional bias, Activation activation,
-             std::optional<int> residual) {
-            return p.linear(x, std::move(matrix), to_vector(bias), activation, residual);
-          },
-          "x"_a, "matrix"_a, "bias"_a.none(), "activation"_a, "residual"_a.none())
+      .def("norm", &Graph::norm, "x"_a, "weight"_a, "bias"_a.none(), "epsilon"_a, "centred"_a, "scale"_a)
+      .def("linear", &Graph::linear, "x"_a, "matrix"_a, "bias"_a.none(), "activation"_a, "residual"_a.none())
       .def("slice", &Graph::slice)
-      .def("rope_angles", [](Graph& p, const Floats& frequencies,
-                             float scale) { return p.rope_angles(to_vector(frequencies), scale); })
+      .def("rope_angles", &Graph::rope_angles)
       .def("rope", &Graph::rope)
       .def("write_cache", &Graph::write_cache)
-      .def(
-          "paged_attention",
-          [](Graph& p, int queries, int layer, Keys keys, float scale, Optional bias, int window) {
-            return p.paged_attention(queries, layer, keys, scale, to_vector(bias), window);
-          },
-          "queries"_a, "layer"_a, "keys"_a, "scale"_a, "bias"_a.none(), "window"_a)
-      .def(
-          "encoder_attention",
-          [](Graph& p, int queries, int keys, int values, int heads, float scale, Optional bias) {
-            return p.encoder_attention(queries, keys, values, heads, scale, to_vector(bias));
-          },
-          "queries"_a, "keys"_a, "values"_a, "heads"_a, "scale"_a, "bias"_a.none())
-      .def(
-          "observe",
-          [](Graph& p, int x, nb::callable observer) {
-            p.observe(x, [observer](const Graph::Floats& values) {
-              nb::gil_scoped_acquire acquire;
-              observer(nb::bytes(values.data(), values.size() * sizeof(float)));
-            });
-          },
-          "x"_a, "observer"_a)
+      .def("paged_attention", &Graph::paged_attention, "queries"_a, "layer"_a, "keys"_a, "scale"_a, "bias"_a.none(),
+           "window"_a)
+      .def("encoder_attention", &Graph::encoder_attention, "queries"_a, "keys"_a, "values"_a, "heads"_a, "scale"_a,
+           "bias"_a.none())
+      .def("observe", observe, "x"_a, "observer"_a)
       .def("finish", &Graph::finish, "result"_a.none());
   nb::class_<Executor>(m, "Executor")
       .def(nb::init<std::shared_ptr<Graph>, std::shared_ptr<Graph>, std::shared_ptr<Graph>, int, bool>(),
@@ -375,15 +361,15 @@ void bind_profiler(nb::module_& m) {
       .def_ro("bytes", &Peaks::bytes)
       .def_ro("multiply_adds", &Peaks::multiply_adds)
       .def_ro("integer_multiply_adds", &Peaks::integer_multiply_adds);
-  const auto in_turn = [](auto work) {
+  const auto locked = [](auto work) {
     return [work](Device& device) {
-      Device::Turn turn(device);
+      Device::Lock lock(device);
       return work(device);
     };
   };
-  m.def("start_profiler", in_turn([](Device& device) { device.profiler.start(); }), WithoutGil());
-  m.def("stop_profiler", in_turn([](Device& device) { return device.profiler.stop(); }), WithoutGil());
-  m.def("measure_peaks", in_turn(measure_peaks), WithoutGil());
+  m.def("start_profiler", locked([](Device& device) { device.profiler.start(); }), WithoutGil());
+  m.def("stop_profiler", locked([](Device& device) { return device.profiler.stop(); }), WithoutGil());
+  m.def("measure_peaks", locked(measure_peaks), WithoutGil());
 }
 
 }  // namespace

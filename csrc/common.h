@@ -1,7 +1,21 @@
+// What all but the kernels include: argument checks, integer helpers, and the usual standard headers, which the build
+// precompiles.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <numeric>
+#include <optional>
 #include <stdexcept>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 namespace samewise {
 

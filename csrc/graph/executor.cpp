@@ -1,9 +1,5 @@
+// A step is checked whole before any of it runs: page copies, the encoder, the decoder, and then the head.
 #include "graph/executor.h"
-
-#include <algorithm>
-#include <cstring>
-
-#include "common.h"
 
 namespace samewise {
 
@@ -15,7 +11,7 @@ Executor::Executor(std::shared_ptr<Graph> encoder, std::shared_ptr<Graph> decode
   const PageLayout& layout = decoder_->layout;
   for (const auto& graph : {encoder_, head}) {
     require(!graph || (graph->device == decoder_->device && graph->layout.page_floats == layout.page_floats),
-            "a model's programs share one device and one page layout");
+            "a model's graphs share one device and one page layout");
   }
   require(is_extent(num_pages), "the pool must have from 1 to 2**24 pages");
   pages_ = Mapping(num_pages * layout.page_floats * sizeof(float));
@@ -30,45 +26,47 @@ void Executor::check_pages(IdView pages, long long tokens) const {
   for (int page : pages) check_page(page);
 }
 
-Pass Executor::make_pass(const Spans& spans, bool with_sources) const {
-  Pass pass;
-  pass.pages = pages_.floats();
-  pass.tokens = spans.tokens.values;
+ForwardBatch Executor::make_batch(const Spans& spans, bool with_sources) const {
+  ForwardBatch batch;
+  batch.pages = pages_.floats();
+  batch.tokens = spans.tokens.values;
   for (size_t i = 0; i < spans.starts.size(); ++i) {
-    const int start = spans.starts[i], rows = static_cast<int>(spans.tokens[i].size());
-    require(start >= 0 && is_extent(rows) && is_extent(pass.rows + rows), "a span needs tokens and a position");
-    check_pages(spans.pages[i], 1LL * start + rows);
-    pass.own.push_back({pass.rows, rows, start, spans.pages[i].begin(), start + rows});
+    const int start = spans.starts[i], count = static_cast<int>(spans.tokens[i].size());
+    require(start >= 0 && is_extent(count) && is_extent(batch.num_tokens + count),
+            "a span needs tokens and a position");
+    check_pages(spans.pages[i], 1LL * start + count);
+    batch.own.push_back({batch.num_tokens, count, start, spans.pages[i].begin(), start + count});
     if (with_sources) {
       const IdView pages = spans.source_pages[i];
       const int length = spans.source_lengths[i];
       check_pages(pages, length);
       // Neighbours with one source, such as beams, read it as the queries of one sequence.
       if (i > 0 && spans.source_lengths[i - 1] == length && spans.source_pages[i - 1] == pages) {
-        pass.source.back().rows += rows;
+        batch.source.back().num_tokens += count;
       } else {
-        pass.source.push_back({pass.rows, rows, 0, pages.begin(), length});
+        batch.source.push_back({batch.num_tokens, count, 0, pages.begin(), length});
       }
     }
-    for (int position = start; position < start + rows; ++position) pass.positions.push_back(position);
-    pass.rows += rows;
+    for (int position = start; position < start + count; ++position) batch.positions.push_back(position);
+    batch.num_tokens += count;
   }
-  pass.is_independent = are_independent(pass.own);
-  return pass;
+  batch.is_independent = are_independent(batch.own);
+  return batch;
 }
 
 std::vector<SampleResult> Executor::execute(const StepPlan& plan) {
   require(encoder_ || plan.encoder.starts.empty(), "this model has no encoder");
-  const Pass sources = make_pass(plan.encoder, false), spans = make_pass(plan.decoder, has_encoder());
+  const ForwardBatch encoder = make_batch(plan.encoder, false), decoder = make_batch(plan.decoder, has_encoder());
   for (int page : plan.copy_from) check_page(page);
   for (int page : plan.copy_to) check_page(page);
-  for (int row : plan.samples.rows) require(row >= 0 && row < spans.rows, "a sample request is outside the step");
+  for (int row : plan.samples.rows)
+    require(row >= 0 && row < decoder.num_tokens, "a sample request is outside the step");
 
-  Device::Turn turn(*decoder_->device);
+  Device::Lock lock(*decoder_->device);
   if (!plan.copy_from.empty()) copy_pages(plan.copy_from, plan.copy_to);
-  if (sources.rows) encoder_->run(sources);
-  if (!spans.rows) return {};
-  return head_->sample(plan.samples, decoder_->run(spans), decoder_->result_width());
+  if (encoder.num_tokens) encoder_->run(encoder);
+  if (!decoder.num_tokens) return {};
+  return head_->sample(plan.samples, decoder_->run(decoder), decoder_->result_width());
 }
 
 // Layer by layer, each in the plan's order: a page that one copy reads may be the next one's target.

@@ -1,13 +1,10 @@
+// The Executor owns a model's graphs and its pool of pages, and runs a whole step in one call.
 #pragma once
-
-#include <memory>
-#include <vector>
 
 #include "graph/head.h"
 
 namespace samewise {
 
-// A model's programs and its pool of pages. A whole step is one call.
 class Executor {
  public:
   // `encoder` is null for a decoder-only model. `head` takes the decoder's result as its input.
@@ -23,7 +20,7 @@ class Executor {
  private:
   void check_page(int page) const;
   void check_pages(IdView pages, long long tokens) const;
-  Pass make_pass(const Spans& spans, bool with_sources) const;
+  ForwardBatch make_batch(const Spans& spans, bool with_sources) const;
   void copy_pages(const Ids& from, const Ids& to);
 
   std::shared_ptr<Graph> encoder_, decoder_;

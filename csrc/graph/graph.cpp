@@ -1,10 +1,6 @@
+// Each operation checks its arguments, adds a value for its result, and records a closure that computes it.
 #include "graph/graph.h"
 
-#include <algorithm>
-#include <cstring>
-#include <numeric>
-
-#include "common.h"
 #include "graph/cos_sin.h"
 
 namespace samewise {
@@ -15,25 +11,22 @@ Graph::Floats padded(Graph::Floats values) {
   return values;
 }
 
-const float* data_or_null(const Graph::Floats& values) { return values.empty() ? nullptr : values.data(); }
-
-void check_ids(const std::vector<int32_t>& ids, size_t rows, const Matrix& table) {
-  require(ids.size() == rows, "these rows have no tokens");
+void check_ids(const std::vector<int32_t>& ids, size_t count, const Matrix& table) {
+  require(ids.size() == count, "this batch has no tokens");
   for (int id : ids) require(id >= 0 && id < table.outputs, "a token or position is outside its table");
 }
 
 // Extends each head's bias by a Vec on both sides, so that the kernel clamps once per load.
-AttentionSpec make_spec(int heads, float scale, bool causal, const Graph::Floats& bias) {
-  AttentionSpec spec{heads, scale, causal, {}, 0};
+AttentionSpec make_spec(int heads, float scale, bool causal, int window, const Graph::Floats& bias) {
+  AttentionSpec spec{heads, scale, causal, {}, 0, window};
   if (bias.empty()) return spec;
-  const size_t span = bias.size() / heads;
-  require(is_extent(bias.size()) && span * heads == bias.size() && span % 2 == 1,
+  const size_t per_head = bias.size() / heads;
+  require(is_extent(bias.size()) && per_head * heads == bias.size() && per_head % 2 == 1,
           "the bias needs an odd number of values per head");
-  spec.reach = static_cast<int>(span / 2);
+  const int limit = spec.max_distance = static_cast<int>(per_head / 2);
   for (int head = 0; head < heads; ++head) {
-    for (int distance = -spec.reach - kLanes; distance < spec.reach + kLanes; ++distance) {
-      spec.bias.push_back(bias[head * span + spec.reach + std::clamp(distance, -spec.reach, spec.reach)]);
-    }
+    const float* const centre = &bias[head * per_head + limit];
+    for (int i = -limit - kLanes; i < limit + kLanes; ++i) spec.bias.push_back(centre[std::clamp(i, -limit, limit)]);
   }
   return spec;
 }
@@ -42,35 +35,42 @@ AttentionSpec make_spec(int heads, float scale, bool causal, const Graph::Floats
 
 Graph::Graph(std::shared_ptr<Device> device, PageLayout layout, std::string name)
     : device(std::move(device)), layout(layout), name_(std::move(name)) {
-  require(this->device != nullptr, "a program needs a device");
+  require(this->device != nullptr, "a graph needs a device");
 }
 
 int Graph::width(int value) const {
-  require(value >= 0 && static_cast<size_t>(value) < values_.size(), "this program has no such value");
+  require(value >= 0 && static_cast<size_t>(value) < values_.size(), "this graph has no such value");
   return values_[value].width;
 }
 
 int Graph::add_value(int width) {
-  require(!finished_ && is_extent(width), "a value needs an unfinished program, and a width from 1 to 2**24");
+  require(!finished_ && is_extent(width), "a value needs an unfinished graph, and a width from 1 to 2**24");
   // The extra Vec keeps rows from falling on the same cache sets.
-  buffers_.push_back({round_up<size_t>(width, kStripColumns) + kLanes, operations_.size(), operations_.size()});
+  buffers_.push_back({round_up<size_t>(width, kStripColumns) + kLanes, nodes_.size(), nodes_.size()});
   values_.push_back({static_cast<int>(buffers_.size()) - 1, 0, width});
   return static_cast<int>(values_.size()) - 1;
 }
 
 void Graph::record(const std::string& name, std::initializer_list<std::optional<int>> used,
-                   std::function<void(const Pass&)> operation) {
-  require(!finished_, "the program is finished");
+                   std::function<void(const ForwardBatch&)> operation) {
+  require(!finished_, "the graph is finished");
   for (const auto& value : used) {
-    if (value) buffers_[values_[*value].buffer].last_use = operations_.size();
+    if (value) buffers_[values_[*value].buffer].last_use = nodes_.size();
   }
-  operations_.push_back({name_ + ": " + name, std::move(operation)});
+  nodes_.push_back({name_ + ": " + name, std::move(operation)});
   last_layer_ = {};
 }
 
-Rows Graph::rows_of(int value) const {
-  const Buffer& buffer = buffers_[values_[value].buffer];
-  return {workspace_.floats() + buffer.start * rows_ + values_[value].column, buffer.stride};
+template <class F>
+void Graph::record_per_row(const std::string& name, std::initializer_list<std::optional<int>> used, F f) {
+  record(name, used,
+         [this, f = std::move(f)](const ForwardBatch& batch) { device->for_each_row(batch.num_tokens, f); });
+}
+
+Rows Graph::rows_of(std::optional<int> value) const {
+  if (!value) return {};
+  const Buffer& buffer = buffers_[values_[*value].buffer];
+  return {workspace_.floats() + buffer.start * num_tokens_ + values_[*value].column, buffer.stride};
 }
 
 float* Graph::row_of(int value, size_t row) const {
@@ -80,45 +80,46 @@ float* Graph::row_of(int value, size_t row) const {
 
 int Graph::input(int width) {
   const int y = add_value(width);
-  record("input", {}, [this, y, width](const Pass& pass) {
-    require(pass.input_width == width, "the program's input has another width");
-    device->for_each_row(pass.rows,
-                         [&](int row) { std::memcpy(row_of(y, row), pass.input[row], width * sizeof(float)); });
+  record("input", {}, [this, y, width](const ForwardBatch& batch) {
+    require(batch.input_width == width, "the graph's input has another width");
+    device->for_each_row(batch.num_tokens,
+                         [&](int row) { std::memcpy(row_of(y, row), batch.input[row], width * sizeof(float)); });
   });
   return y;
 }
 
 int Graph::embed(std::shared_ptr<Matrix> table, float scale) {
   require(table && table->device == device, "there is no such table on this device");
-  const int y = add_value(table->depth);
-  record("embedding", {}, [=](const Pass& pass) {
-    check_ids(pass.tokens, pass.rows, *table);
-    device->for_each_row(pass.rows, [&](int row) {
+  const int y = add_value(table->k);
+  record("embedding", {}, [=](const ForwardBatch& batch) {
+    check_ids(batch.tokens, batch.num_tokens, *table);
+    device->for_each_row(batch.num_tokens, [&](int row) {
       float* out = row_of(y, row);
-      table->read(pass.tokens[row], out);
-      for (int i = 0; i < table->depth; ++i) out[i] *= scale;
+      table->read(batch.tokens[row], out);
+      for (int i = 0; i < table->k; ++i) out[i] *= scale;
     });
   });
   return y;
 }
 
 int Graph::add_positions(int x, std::shared_ptr<Matrix> table, int offset, int padding, bool skips_padding) {
-  require(table && table->device == device && table->depth == width(x) && offset >= 0 && offset < table->outputs,
+  require(table && table->device == device && table->k == width(x) && offset >= 0 && offset < table->outputs,
           "the table of positions does not fit");
-  const int y = add_value(table->depth);
-  record("embedding", {x}, [=](const Pass& pass) {
+  const int y = add_value(table->k);
+  record("embedding", {x}, [=](const ForwardBatch& batch) {
     std::vector<int32_t> ids;
-    for (const Segment& segment : pass.own) {
-      for (int i = 0, next = segment.first_position + offset; i < segment.rows; ++i) {
-        const bool pads = pass.tokens[segment.first_row + i] == padding;
-        ids.push_back(pads ? padding : next), next += !(pads && skips_padding);
+    for (const Segment& segment : batch.own) {
+      for (int i = 0, next = segment.first_position + offset; i < segment.num_tokens; ++i) {
+        const bool pads = batch.tokens[segment.first_token + i] == padding;
+        ids.push_back(pads ? padding : next);
+        if (!(pads && skips_padding)) ++next;
       }
     }
-    check_ids(ids, pass.rows, *table);
-    device->for_each_row(pass.rows, [&](int row) {
+    check_ids(ids, batch.num_tokens, *table);
+    device->for_each_row(batch.num_tokens, [&](int row) {
       float* out = row_of(y, row);
       table->read(ids[row], out);
-      std::transform(out, out + table->depth, row_of(x, row), out, std::plus<>());
+      std::transform(out, out + table->k, row_of(x, row), out, std::plus<>());
     });
   });
   return y;
@@ -128,10 +129,8 @@ int Graph::add(int x, int other) {
   const int count = width(x);
   require(width(other) == count, "the two values differ in width");
   const int y = add_value(count);
-  record("add", {x, other}, [=](const Pass& pass) {
-    device->for_each_row(pass.rows, [&](int row) {
-      std::transform(row_of(x, row), row_of(x, row) + count, row_of(other, row), row_of(y, row), std::plus<>());
-    });
+  record_per_row("add", {x, other}, [=](int row) {
+    std::transform(row_of(x, row), row_of(x, row) + count, row_of(other, row), row_of(y, row), std::plus<>());
   });
   return y;
 }
@@ -140,28 +139,24 @@ int Graph::norm(int x, Floats weight, Floats bias, float epsilon, bool centred, 
   require(is_extent(weight.size()) && width(x) % weight.size() == 0 && (bias.empty() || bias.size() == weight.size()),
           "the norm has another width than its input");
   const int part = static_cast<int>(weight.size()), count = width(x), y = add_value(count);
-  record("norm", {x}, [=, weight = padded(std::move(weight)), bias = padded(std::move(bias))](const Pass& pass) {
-    const Norm norm{weight.data(), data_or_null(bias), part, epsilon, scale, centred};
-    device->for_each_row(pass.rows, [&](int row) {
-      // From the left, since each part is written in whole Vecs.
-      for (int at = 0; at < count; at += part)
-        device->kernels.normalize(norm, row_of(x, row) + at, row_of(y, row) + at);
-    });
+  record_per_row("norm", {x}, [=, weight = padded(std::move(weight)), bias = padded(std::move(bias))](int row) {
+    const NormArgs args{weight.data(), bias.empty() ? nullptr : bias.data(), part, epsilon, scale, centred};
+    // From the left, since each part is written in whole Vecs.
+    for (int at = 0; at < count; at += part) device->kernels.norm(args, row_of(x, row) + at, row_of(y, row) + at);
   });
   return y;
 }
 
 int Graph::linear(int x, std::shared_ptr<Matrix> matrix, const Floats& bias, Activation activation,
                   std::optional<int> residual) {
-  require(matrix && matrix->device == device && matrix->depth == width(x), "the matrix does not fit its input");
+  require(matrix && matrix->device == device && matrix->k == width(x), "the matrix does not fit its input");
   require(!residual || width(*residual) == matrix->outputs, "the residual has another width than the output");
   record_write();
   const auto layer = std::make_shared<const Linear>(matrix, bias, activation);
   const int y = add_value(matrix->outputs);
-  const std::string sizes = std::to_string(matrix->depth) + " to " + std::to_string(matrix->outputs);
-  record((matrix->gated ? "gated linear " : "linear ") + sizes, {x, residual}, [=](const Pass& pass) {
-    layer->run(rows_of(x), pass.rows, residual ? rows_of(*residual) : Rows{}, rows_of(y));
-  });
+  const std::string sizes = std::to_string(matrix->k) + " to " + std::to_string(matrix->outputs);
+  record((matrix->gated ? "gated linear " : "linear ") + sizes, {x, residual},
+         [=](const ForwardBatch& batch) { layer->run(rows_of(x), batch.num_tokens, rows_of(residual), rows_of(y)); });
   if (layer->is_plain() && !residual) last_layer_ = {layer, x, y};
   return y;
 }
@@ -175,14 +170,15 @@ int Graph::slice(int x, int column, int count) {
 int Graph::rope_angles(Floats frequencies, float scale) {
   require(is_extent(frequencies.size()), "rope needs frequencies");
   const int half = static_cast<int>(frequencies.size()), y = add_value(2 * half);
-  record("rope", {}, [=](const Pass& pass) {
-    require(pass.positions.size() == rows_, "these rows have no positions");
-    device->for_each_row(pass.rows, [&](int row) {
+  record("rope", {}, [=](const ForwardBatch& batch) {
+    require(batch.positions.size() == num_tokens_, "this batch has no positions");
+    device->for_each_row(batch.num_tokens, [&](int row) {
       float* out = row_of(y, row);
       for (int i = 0; i < half; ++i) {
         // The angle is rounded to float32 first, as transformers does.
-        const auto [cos, sin] = cos_sin(static_cast<float>(pass.positions[row]) * frequencies[i]);
-        out[i] = static_cast<float>(cos) * scale, out[half + i] = static_cast<float>(sin) * scale;
+        const auto [cos, sin] = cos_sin(static_cast<float>(batch.positions[row]) * frequencies[i]);
+        out[i] = static_cast<float>(cos) * scale;
+        out[half + i] = static_cast<float>(sin) * scale;
       }
     });
   });
@@ -193,10 +189,8 @@ int Graph::rope(int x, int angles) {
   const int head_dim = width(angles), heads = width(x) / head_dim;
   require(head_dim % 2 == 0 && heads * head_dim == width(x), "the angles do not fit the heads");
   const int y = add_value(width(x));
-  record("rope", {x, angles}, [=](const Pass& pass) {
-    device->for_each_row(pass.rows, [&](int row) {
-      device->kernels.rope(row_of(x, row), row_of(angles, row), heads, head_dim, row_of(y, row));
-    });
+  record_per_row("rope", {x, angles}, [=](int row) {
+    device->kernels.rope(row_of(x, row), row_of(angles, row), heads, head_dim, row_of(y, row));
   });
   return y;
 }
@@ -205,15 +199,15 @@ void Graph::write_cache(int layer, int keys, int values) {
   require(layer >= 0 && layer < layout.layers, "the cache has no such layer");
   require(width(keys) == layout.heads * layout.head_dim && width(values) == width(keys),
           "keys and values do not fit the cache");
-  require(!finished_, "the program is finished");
+  require(!finished_, "the graph is finished");
   record_write();
   write_ = {layer, keys, values};
 }
 
 void Graph::record_write() {
   if (const auto write = std::exchange(write_, {})) {
-    record("cache write", {write->keys, write->values}, [=](const Pass& pass) {
-      write_pages(*device, {layout, pass.pages, write->layer, pass.own}, rows_of(write->keys), rows_of(write->values));
+    record("cache write", {write->keys, write->values}, [=](const ForwardBatch& batch) {
+      write_kv(*device, {layout, batch.pages, write->layer, batch.own}, rows_of(write->keys), rows_of(write->values));
     });
   }
 }
@@ -222,24 +216,17 @@ int Graph::paged_attention(int queries, int layer, Keys keys, float scale, const
   require(window >= 0 && (window == 0 || keys == Keys::own), "only a sequence's own keys have a window");
   require(layer >= 0 && layer < layout.layers, "the cache has no such layer");
   require(width(queries) % (layout.heads * layout.head_dim) == 0, "the queries do not fit the cache's heads");
-  AttentionSpec spec = make_spec(width(queries) / layout.head_dim, scale, keys == Keys::own, bias);
-  spec.window = window;
-  if (keys == Keys::source || !write_ || write_->layer != layer) {
-    record_write();
-    const int y = add_value(width(queries));
-    record(keys == Keys::own ? "attention" : "cross-attention", {queries}, [=](const Pass& pass) {
-      const PagedLayer from{layout, pass.pages, layer, keys == Keys::own ? pass.own : pass.source};
-      attend_pages(*device, from, spec, rows_of(queries), rows_of(y));
-    });
-    return y;
-  }
-  const Write write = *std::exchange(write_, {});
+  const bool is_own = keys == Keys::own;
+  const AttentionSpec spec = make_spec(width(queries) / layout.head_dim, scale, is_own, window, bias);
+  // A pending write of these very keys becomes part of the attention, which can often do it on the way.
+  if (!is_own || (write_ && write_->layer != layer)) record_write();
+  const CacheWrite write = std::exchange(write_, {}).value_or(CacheWrite{});
   const int y = add_value(width(queries));
-  record("attention", {queries, write.keys, write.values}, [=](const Pass& pass) {
-    const PagedLayer own{layout, pass.pages, layer, pass.own};
+  record(is_own ? "attention" : "cross-attention", {queries, write.keys, write.values}, [=](const ForwardBatch& batch) {
+    const PagedLayer paged{layout, batch.pages, layer, is_own ? batch.own : batch.source};
     Rows new_keys = rows_of(write.keys), new_values = rows_of(write.values);
-    if (!pass.is_independent) write_pages(*device, own, std::exchange(new_keys, {}), new_values);
-    attend_pages(*device, own, spec, rows_of(queries), rows_of(y), new_keys, new_values);
+    if (write.keys && !batch.is_independent) write_kv(*device, paged, std::exchange(new_keys, {}), new_values);
+    attention_over_pages(*device, paged, spec, rows_of(queries), rows_of(y), new_keys, new_values);
   });
   return y;
 }
@@ -248,36 +235,37 @@ int Graph::encoder_attention(int queries, int keys, int values, int heads, float
   require(heads > 0 && width(queries) % heads == 0 && width(keys) == width(queries) && width(values) == width(queries),
           "queries, keys and values do not fit the heads");
   const PageLayout local(1, heads, width(queries) / heads);
-  const AttentionSpec spec = make_spec(heads, scale, false, bias);
+  const AttentionSpec spec = make_spec(heads, scale, false, 0, bias);
   const int y = add_value(width(queries));
-  record("attention", {queries, keys, values}, [=](const Pass& pass) {
+  record("attention", {queries, keys, values}, [=](const ForwardBatch& batch) {
     // The keys go through pages of their own, which last for this operation only.
-    std::vector<int32_t> numbers(pass.rows / kPageTokens + pass.own.size());
-    std::iota(numbers.begin(), numbers.end(), 0);
+    std::vector<int32_t> page_table(batch.num_tokens / kPageTokens + batch.own.size());
+    std::iota(page_table.begin(), page_table.end(), 0);
     std::vector<Segment> segments;
-    const int32_t* next = numbers.data();
-    for (const Segment& own : pass.own) {
-      segments.push_back({own.first_row, own.rows, 0, next, own.rows});
-      next += ceil_div(own.rows, kPageTokens);
+    const int32_t* next = page_table.data();
+    for (const Segment& own : batch.own) {
+      segments.push_back({own.first_token, own.num_tokens, 0, next, own.num_tokens});
+      next += ceil_div(own.num_tokens, kPageTokens);
     }
-    const PagedLayer paged{local, local_pages_.hold_floats(numbers.size() * local.page_floats), 0, segments};
-    write_pages(*device, paged, rows_of(keys), rows_of(values));
-    attend_pages(*device, paged, spec, rows_of(queries), rows_of(y));
+    const PagedLayer paged{local, local_pages_.reserve_floats(page_table.size() * local.page_floats), 0, segments};
+    write_kv(*device, paged, rows_of(keys), rows_of(values));
+    attention_over_pages(*device, paged, spec, rows_of(queries), rows_of(y));
   });
   return y;
 }
 
 void Graph::observe(int x, std::function<void(const Floats&)> observer) {
   const int count = width(x);
-  record("trace", {x}, [=](const Pass& pass) {
+  record("trace", {x}, [=](const ForwardBatch& batch) {
     Floats values;
-    for (int row = 0; row < pass.rows; ++row) values.insert(values.end(), row_of(x, row), row_of(x, row) + count);
+    for (int row = 0; row < batch.num_tokens; ++row)
+      values.insert(values.end(), row_of(x, row), row_of(x, row) + count);
     observer(values);
   });
 }
 
 // The widest buffers go first, each to the lowest place that is free for all its life.
-void Graph::share_memory() {
+void Graph::allocate_buffers() {
   std::vector<Buffer*> order, placed;
   for (Buffer& buffer : buffers_) order.push_back(&buffer);
   std::stable_sort(order.begin(), order.end(), [](Buffer* a, Buffer* b) { return a->stride > b->stride; });
@@ -294,32 +282,32 @@ void Graph::share_memory() {
 }
 
 void Graph::finish(std::optional<int> result) {
-  require(!finished_, "the program is finished");
+  require(!finished_, "the graph is finished");
   record_write();
-  if (result && width(*result)) buffers_[values_[*result].buffer].last_use = operations_.size();
-  share_memory();
+  if (result && width(*result)) buffers_[values_[*result].buffer].last_use = nodes_.size();
+  allocate_buffers();
   if (result != last_layer_.output) last_layer_ = {};
   result_ = result;
   finished_ = true;
 }
 
-void Graph::run_first(size_t count, const Pass& pass) {
-  require(finished_ && is_extent(pass.rows), "a run needs a finished program and from 1 to 2**24 rows");
-  rows_ = pass.rows;
-  workspace_.hold_floats(floats_per_row_ * rows_ + kStripColumns);
+void Graph::run_first(size_t count, const ForwardBatch& batch) {
+  require(finished_ && is_extent(batch.num_tokens), "a run needs a finished graph and from 1 to 2**24 tokens");
+  num_tokens_ = batch.num_tokens;
+  workspace_.reserve_floats(floats_per_row_ * num_tokens_ + kStripColumns);
   for (size_t i = 0; i < count; ++i) {
-    const Profiler::Section section(device->profiler, operations_[i].name);
-    operations_[i].run(pass);
+    const Profiler::Section section(device->profiler, nodes_[i].name);
+    nodes_[i].run(batch);
   }
 }
 
-Rows Graph::run(const Pass& pass) {
-  run_first(operations_.size(), pass);
-  return result_ ? rows_of(*result_) : Rows{};
+Rows Graph::run(const ForwardBatch& batch) {
+  run_first(nodes_.size(), batch);
+  return rows_of(result_);
 }
 
-std::pair<Rows, Rows> Graph::run_up_to_last_layer(const Pass& pass) {
-  run_first(operations_.size() - 1, pass);
+std::pair<Rows, Rows> Graph::run_up_to_last_layer(const ForwardBatch& batch) {
+  run_first(nodes_.size() - 1, batch);
   return {rows_of(last_layer_.input), rows_of(last_layer_.output)};
 }
 

@@ -1,33 +1,29 @@
+// A Graph is a straight line of operations, recorded once from Python and replayed for any number of tokens.
+//
+// A value is a matrix with a row for each token, and is named by number. It is a range of columns of a buffer, and all
+// buffers lie in one workspace. Recording checks every width, so that a replay has only the tokens' ids left to check.
 #pragma once
-
-#include <functional>
-#include <memory>
-#include <optional>
-#include <string>
-#include <utility>
-#include <vector>
 
 #include "graph/pages.h"
 #include "weights/linear.h"
 
 namespace samewise {
 
-// The rows that a program runs over.
-struct Pass {
-  int rows = 0;
+// The tokens that a graph runs over. Each value of the graph has a row for each.
+struct ForwardBatch {
+  int num_tokens = 0;
   std::vector<int32_t> tokens, positions;
-  std::vector<Segment> own;     // Each sequence's rows, with its pages.
-  std::vector<Segment> source;  // The rows that read each source, with its pages.
-  bool is_independent = false;  // Of `own`.
-  std::vector<const float*> input;
+  std::vector<Segment> own;         // Each sequence's tokens, with its pages.
+  std::vector<Segment> source;      // The tokens that attend to each source, with its pages.
+  bool is_independent = false;      // Of `own`.
+  std::vector<const float*> input;  // The rows of Graph::input.
   int input_width = 0;
   float* pages = nullptr;
 };
 
+// Self-attention or cross-attention.
 enum class Keys { own, source };
 
-// A straight line of operations, recorded once and replayed for any number of rows. Values are named by number.
-// Recording checks every width, so that a replay has only the rows' ids left to check.
 class Graph {
  public:
   using Floats = std::vector<float>;
@@ -36,7 +32,7 @@ class Graph {
 
   int input(int width);
   int embed(std::shared_ptr<Matrix> table, float scale);
-  // As ops.py's Padding has it; -1 is none.
+  // As Padding in the Python ops has it; a padding of -1 is none.
   int add_positions(int x, std::shared_ptr<Matrix> table, int offset, int padding, bool skips_padding);
   int add(int x, int other);
   // A row may be several times as wide as the weight. Each part is then taken on its own.
@@ -47,7 +43,7 @@ class Graph {
   int rope_angles(Floats frequencies, float scale);
   int rope(int x, int angles);
   void write_cache(int layer, int keys, int values);
-  // `bias` has, per head, a value for each (key - query) from -reach to reach; or nothing.
+  // `bias` has, per head, a value for each (key - query) from -max_distance to max_distance; or nothing.
   int paged_attention(int queries, int layer, Keys keys, float scale, const Floats& bias, int window);
   int encoder_attention(int queries, int keys, int values, int heads, float scale, const Floats& bias);
 
@@ -59,14 +55,14 @@ class Graph {
   // Ends the recording, and lets values that are never alive together share memory.
   void finish(std::optional<int> result);
 
-  // Returns the result, which lasts until the next run. The caller holds the device's turn.
-  Rows run(const Pass& pass);
+  // Returns the result, which lasts until the next run. The caller holds the device's lock.
+  Rows run(const ForwardBatch& batch);
 
   // The last operation, if it is a plain layer that gives the result. Otherwise null.
   std::shared_ptr<const Linear> last_layer() const { return last_layer_.layer; }
 
   // Only if there is one. Returns its input, and the room for its output.
-  std::pair<Rows, Rows> run_up_to_last_layer(const Pass& pass);
+  std::pair<Rows, Rows> run_up_to_last_layer(const ForwardBatch& batch);
 
   int result_width() const { return result_ ? width(*result_) : 0; }
 
@@ -81,13 +77,14 @@ class Graph {
   struct Value {
     int buffer, column, width;
   };
-  struct Operation {
+  struct Node {
     std::string name;
-    std::function<void(const Pass&)> run;
+    std::function<void(const ForwardBatch&)> run;
   };
   // Recorded late, so that attention may take it over.
-  struct Write {
-    int layer, keys, values;
+  struct CacheWrite {
+    int layer;
+    std::optional<int> keys, values;
   };
   struct LastLayer {
     std::shared_ptr<const Linear> layer;
@@ -96,22 +93,24 @@ class Graph {
 
   int add_value(int width);
   void record(const std::string& name, std::initializer_list<std::optional<int>> used,
-              std::function<void(const Pass&)> operation);
-  Rows rows_of(int value) const;
+              std::function<void(const ForwardBatch&)> operation);
+  template <class F>
+  void record_per_row(const std::string& name, std::initializer_list<std::optional<int>> used, F f);
+  Rows rows_of(std::optional<int> value) const;  // Null for none.
   float* row_of(int value, size_t row) const;
   void record_write();
-  void share_memory();
-  void run_first(size_t count, const Pass& pass);
+  void allocate_buffers();
+  void run_first(size_t count, const ForwardBatch& batch);
 
   const std::string name_;
   std::vector<Buffer> buffers_;
   std::vector<Value> values_;
-  std::vector<Operation> operations_;
-  std::optional<Write> write_;
+  std::vector<Node> nodes_;
+  std::optional<CacheWrite> write_;
   LastLayer last_layer_{};
   std::optional<int> result_;
   bool finished_ = false;
-  size_t floats_per_row_ = 0, rows_ = 0;
+  size_t floats_per_row_ = 0, num_tokens_ = 0;
   Mapping workspace_, local_pages_;
 };
 

@@ -1,9 +1,5 @@
-// From the decoder's result to the choices: the output layer, the selector, and screening where it pays.
+// From the decoder's hidden states to sample results: the output layer, the sampler, and screening where it pays.
 #pragma once
-
-#include <memory>
-#include <optional>
-#include <vector>
 
 #include "graph/graph.h"
 #include "graph/step_plan.h"
@@ -13,34 +9,32 @@ namespace samewise {
 
 class Head {
  public:
-  // The program takes the decoder's result as its input. The 8-bit copy is made when a pick first needs it.
+  // The graph takes the decoder's result as its input. The int8 copy is made when a request first needs it.
   Head(std::shared_ptr<Graph> graph, bool screens);
 
-  // The caller holds the device's turn.
+  // The caller holds the device's lock.
   std::vector<SampleResult> sample(const SampleRequests& requests, Rows hidden, int width);
 
-  // How many choices screening has made.
+  // How many requests screening has answered.
   long long num_screened() const { return num_screened_; }
 
  private:
-  // Some picks, and the rows that they are made from.
-  struct Block {
-    Pass pass;
-    std::vector<size_t> requests, rows;
+  // The requests that one run of the graph answers.
+  struct Chunk {
+    ForwardBatch batch;
+    std::vector<size_t> requests, rows;  // Each request's index in the step, and its row in `batch`.
   };
 
-  static std::vector<Block> split(const SampleRequests& requests, const std::vector<size_t>& which, Rows hidden,
-                                  int width);
+  template <class IsWanted>
+  static std::vector<Chunk> split(const SampleRequests& requests, Rows hidden, int width, IsWanted is_wanted);
   bool should_screen(size_t eligible, size_t all);
-  void choose_exactly(const Block& block, const SampleRequests& requests,
-                      std::vector<std::optional<SampleResult>>& results);
-  void choose_by_screen(const Block& block, const SampleRequests& requests,
-                        std::vector<std::optional<SampleResult>>& results);
+  void run_exact(const Chunk& chunk, const SampleRequests& requests, std::vector<SampleResult>& results);
+  void run_screened(const Chunk& chunk, const SampleRequests& requests, std::vector<SampleResult>& results);
 
   std::shared_ptr<Graph> graph_;
   bool screens_;
   std::optional<Screen> screen_;
-  double savings_;  // What screening has gained of late, in exact passes over the layer.
+  double credit_;  // What screening has saved of late, in exact passes over the layer.
   long long num_screened_ = 0;
 };
 

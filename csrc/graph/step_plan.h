@@ -4,10 +4,6 @@
 // Executor checks the numbers in it.
 #pragma once
 
-#include <memory>
-#include <string>
-#include <vector>
-
 #include "sampler/types.h"
 
 namespace samewise {

@@ -1,35 +1,24 @@
-// Compiled once for each instruction set.
+// Compiled once for each instruction set, and defines its table. For AVX2, the build makes SAMEWISE_SET the namespace
+// avx2, SAMEWISE_SET_NAME the string "avx2", and SAMEWISE_SET_TABLE avx2_kernels.
 #include "kernels/attention.h"
 #include "kernels/logits.h"
 #include "kernels/matmul.h"
 #include "kernels/norm_rope.h"
 #include "kernels/peaks.h"
 
-#define SAMEWISE_QUOTE(name) #name
-#define SAMEWISE_NAME(name) SAMEWISE_QUOTE(name)
+namespace samewise {
 
-namespace samewise::SAMEWISE_SET {
+using namespace SAMEWISE_SET;
 
-extern const KernelSet kernels;
-const KernelSet kernels = {SAMEWISE_NAME(SAMEWISE_SET),
-                           sizeof(CodeBlock),
-                           kPairsStrips,
-                           multiply,
-                           multiply_panel,
-                           quantize,
-                           normalize,
-                           rope,
-                           round_to_half,
-                           attend,
-                           copy_finite,
-                           subtract,
-                           maximum,
-                           log_sum_exp,
-                           find_above,
-                           exponentiate,
-                           add_gumbel_noise,
-                           add_slack,
-                           read_memory,
-                           multiply_in_registers};
+const KernelSet SAMEWISE_SET_TABLE = {SAMEWISE_SET_NAME, sizeof(QuantizedBlock), kPairsStrips,
+                                      // matmul.h, matmul_int8.h
+                                      matmul, matmul_panel, quantize,
+                                      // norm_rope.h, attention.h
+                                      norm, rope, round_to_half, attention,
+                                      // logits.h
+                                      copy_finite, log_softmax, maximum, log_sum_exp, find_above, softmax,
+                                      add_gumbel_noise, upper_bounds,
+                                      // peaks.h
+                                      read_memory, multiply_add_in_registers};
 
-}  // namespace samewise::SAMEWISE_SET
+}  // namespace samewise

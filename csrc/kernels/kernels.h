@@ -1,4 +1,5 @@
-// What one instruction set offers: single-threaded pieces of work on plain data.
+// The kernels of one instruction set, as a table of functions. Each is single-threaded work on plain data; the callers
+// in weights/, graph/ and sampler/ own the memory and the threads.
 //
 // This header and those beside it are compiled once per set, so they hold no inline function outside the set's own
 // namespace: the linker could pick, for everyone, a copy built for a processor that the user lacks.
@@ -9,107 +10,122 @@
 
 namespace samewise {
 
+// Floats in a Vec: one AVX-512 register, and one cache line. It is the same on every set, and so are the sums' orders.
 constexpr int kLanes = 16;
+// A page's keys lie across the lanes, so that one Vec scores a whole page.
 constexpr int kPageTokens = kLanes;
-constexpr int kStripColumns = 2 * kLanes;  // The unit of a matrix product: two panels.
-constexpr int kQueryTile = 6;              // The most queries that attention holds scores for at once.
-constexpr int kBlockDepth = 4 * kLanes;    // How many activations share a scale in an integer product.
-constexpr int kWeightOffset = 128;         // An 8-bit weight is stored with this added.
+// A strip is two panels (formats.h), and the least that a matmul computes: a gated one needs a gate and an up panel.
+constexpr int kStripColumns = 2 * kLanes;
+// The most queries that attention takes at once. They share each load of a key or value, but each needs scratch for a
+// score per key. Six fill a register tile on AVX2 (6 x 1 Vecs) and on AVX-512 (6 x 4).
+constexpr int kQueryTile = 6;
+// How many activations share a scale in an int8 matmul. Smaller blocks round more finely, but each block ends in a
+// conversion to float.
+constexpr int kQuantBlock = 4 * kLanes;
 
-enum class Storage { float32, bfloat16, float16, int8 };
+enum class Storage { float32, bfloat16, float16, int8 };  // Of weights. Each has a type in formats.h.
 enum class Activation { none, relu, gelu, gelu_tanh, silu };
 
-// A matrix of activations. Each row can be read for a whole strip past its last column.
+// A row-major matrix of activations. Each row can be read for a whole strip past its last column.
 struct Rows {
   float* data;
   size_t stride;
 };
 
-// Rows rounded to 8 bits, in blocks of the set's own format: every row's first block, then every row's second.
-struct Codes {
+// Rows rounded to 8 bits, as the set's own QuantizedBlocks. matmul_int8.h has the layout.
+struct QuantizedActivations {
   char* data;
   size_t rows;
 };
 
-// y = activation(x W + bias) + residual. When gated, a strip's second panel multiplies its first.
-struct Product {
+// y = activation(x W + bias) + residual. When gated, y = activation(gate) * up + residual.
+struct MatmulArgs {
   Rows x, y, residual;
   const char* panels;
   size_t panel_bytes;
   Storage storage;
-  int depth;
+  int k;
   const float* bias;
   Activation activation;
   bool gated;
-  Codes codes;          // For int8, in place of x.
-  const float* scales;  // For int8, one for each column.
+  QuantizedActivations quantized_x;  // For int8, in place of x.
+  const float* scales;               // For int8, one for each column.
 };
 
-// Upper bounds on a row of logits: estimate + by_error * error + by_norm * norm + bias, for each token.
-struct Slack {
+// What turns a row of estimated logits into upper bounds; weights/screen.h has the proof. For each token t,
+//   logit[t] <= estimate[t] + error_factor * error[t] + norm_factor * norm[t] + bias[t].
+struct ErrorBound {
   const float *error, *norm, *bias;
-  float by_error, by_norm;
+  float error_factor, norm_factor;
 };
 
-struct Norm {
+struct NormArgs {
   const float* weight;
-  const float* bias;
+  const float* bias;  // May be null.
   int width;
   float epsilon, scale;
-  bool centred;
+  bool centred;  // LayerNorm if so, and otherwise RMSNorm.
 };
 
-// One key-value head's view of the pages: keys as [head_dim][16], then values as [16][value_stride].
-struct HeadPages {
+// One key-value head of one layer, in every page of the pool. attention.h has the layout.
+struct KVHead {
   float* data;
   size_t page_stride;
   int head_dim, value_stride;
-  bool is_half;  // Whether they are float16. `data` and `page_stride` count floats even so.
+  bool is_half;  // Whether keys and values are float16. `data` and `page_stride` count floats even so.
 };
 
 // Consecutive query tokens against the keys of one sequence, for the query heads that share one key-value head.
-struct Attention {
+struct AttentionArgs {
   Rows queries, out;  // At the first token and the first of those heads.
-  int tokens, heads;
-  HeadPages cache;
-  const int32_t* pages;
-  int first_position, keys;
+  int num_tokens, heads;
+  KVHead cache;
+  const int32_t* page_table;
+  int first_position, num_keys;
   bool causal;
   int window;  // If not 0, a causal query sees only this many keys, the last being its own.
   float scale;
-  // Per head, a bias for each (key - query) from -(reach + 16) to reach + 15, constant beyond +-reach. May be null.
+  // A relative position bias, or null. Each head has a value for each (key - query) from -(max_distance + 16) to
+  // max_distance + 15, constant beyond +-max_distance.
   const float* bias;
-  int reach;
-  float* scratch;  // kQueryTile * (keys rounded up to a page + 2 * value_stride) floats.
+  int max_distance;
+  float* scratch;  // kQueryTile * (num_keys rounded up to a page + 2 * value_stride) floats.
 };
 
+// Each function is described where it is defined.
 struct KernelSet {
   const char* name;
-  int code_block_bytes;
-  bool pairs_strips;  // Whether a product goes faster through two strips at once.
-  // One strip, or two if the set pairs them. `next` is as many weights again, to be fetched meanwhile.
-  void (*multiply)(const Product&, int first_row, int rows, int strip, int strips, const char* next);
-  void (*multiply_panel)(const Product&, int row, int panel, float* y);  // Not for int8, and only with the bias.
-  void (*quantize)(const float* x, const float* balance, int depth, Codes, int row,
-                   float* errors);  // `errors` may be null.
-  void (*normalize)(const Norm&, const float* x, float* y);
+  int quantized_block_bytes;
+  bool pairs_strips;  // Whether a matmul goes faster through two strips at once.
+
+  // matmul.h, matmul_int8.h
+  void (*matmul)(const MatmulArgs&, int first_row, int rows, int strip, int strips, const char* next);
+  void (*matmul_panel)(const MatmulArgs&, int row, int panel, float* y);
+  void (*quantize)(const float* x, const float* smoothing, int k, QuantizedActivations, int row, float* errors);
+
+  // norm_rope.h, attention.h
+  void (*norm)(const NormArgs&, const float* x, float* y);
   void (*rope)(const float* x, const float* cos_sin, int heads, int head_dim, float* y);
-  void (*round_to_half)(const float* x, int count, uint16_t* y);  // In whole Vecs.
-  void (*attend)(const Attention&);
+  void (*round_to_half)(const float* x, int count, uint16_t* y);
+  void (*attention)(const AttentionArgs&);
 
-  // On a row of scores, padded with minus infinity to whole Vecs.
-  float (*copy_finite)(const float* x, int count, float* y);  // The maximum, or NaN unless all are finite. It pads y.
-  void (*subtract)(float* x, int count, float first, float second);
+  // logits.h
+  float (*copy_finite)(const float* x, int count, float* y);
+  void (*log_softmax)(float* x, int count, float maximum, float log_sum);
   float (*maximum)(const float* x, int count);
-  float (*log_sum_exp)(const float* x, int count, float maximum);           // Of x - maximum.
-  int (*find_above)(const float* x, int from, int count, float threshold);  // `count` if there is none.
-  void (*exponentiate)(const float* x, int count, float maximum, float log_sum, float* y);
+  float (*log_sum_exp)(const float* x, int count, float maximum);
+  int (*find_above)(const float* x, int from, int count, float threshold);
+  void (*softmax)(const float* x, int count, float maximum, float log_sum, float* y);
   void (*add_gumbel_noise)(const float* x, int first_token, int count, uint64_t key, float* y);
-  void (*add_slack)(const Slack&, const float* estimates, int count, float* y);
+  void (*upper_bounds)(const ErrorBound&, const float* estimates, int count, float* y);
 
-  // Nothing but reading, and nothing but multiply-adds: the limits that a profile compares with.
+  // peaks.h
   float (*read_memory)(const float* from, size_t count);
-  double (*multiply_in_registers)(bool integer, int steps, float* sink);  // Returns how many multiply-adds it made.
+  double (*multiply_add_in_registers)(bool integer, int steps, float* sink);
 };
+
+// Only those of the target's architecture are defined. runtime/cpu_features.h says which this processor runs.
+extern const KernelSet avx512vnni_kernels, avx512_kernels, avx2vnni_kernels, avx2_kernels, neon_kernels,
+    portable_kernels;
 
 }  // namespace samewise

@@ -1,45 +1,48 @@
-// Matrix products over packed panels; matrix.h describes the layout.
+// y = activation(x W + bias) + residual, over weights in packed panels (formats.h).
+//
+// weights/linear.cpp gives each call a block of rows and one or two strips. The call cuts its rows into register tiles
+// (tile.h), runs each through the whole of k, and applies the epilogue to its sums:
+//
+//               |  panel  |  panel  |   <- a strip: 32 outputs, or 16 as gate and up
+//   rows 0-5    |      tile 0       |   A tile that is too wide for the registers goes through its panels in turns.
+//   rows 6-11   |      tile 1       |
+//
+// k is never split, so each output is a single chain of fused multiply-adds.
 #pragma once
 
 #include "kernels/matmul_int8.h"
-#include "kernels/tile.h"
 #include "simd/math.h"
 
 namespace samewise::SAMEWISE_SET {
 
-// Row k (0 or 1) of a pair of rows.
-template <Storage S, int K>
-SAMEWISE_INLINE Vec weights_of(const char* pair) {
-  if constexpr (S == Storage::float16) return load_half(reinterpret_cast<const uint16_t*>(pair) + K * kLanes);
-  const auto* words = reinterpret_cast<const float*>(pair);
-  if constexpr (S == Storage::float32) return load(words + K * kLanes);
-  return K == 0 ? shift_left<16>(load(words)) : bit_and(load(words), splat_bits(0xffff0000));
-}
-
-template <Storage S, int Height, int Width>
-SAMEWISE_FLAT void multiply_float_tile(const Product& p, const TileJob& job) {
-  constexpr int kPairBytes = S == Storage::float32 ? 128 : 64;
-  constexpr int kPairs = steps_per_turn(Height, Width);
-  const size_t stride = p.x.stride, panel_bytes = p.panel_bytes;
-  const float *x = p.x.data + job.row * stride, *const end = x + p.depth;
-  const char* panel = job.panels;
-  Lookahead<Width, kPairs * kPairBytes / 64> ahead(job.next, panel_bytes, job.tile, job.tiles);
-  Tile<Height, Width> tile;
+// Takes the rows of W in pairs, since bfloat16 packs them so.
+template <class Format, int Height, int Width>
+SAMEWISE_FLAT void matmul_float_tile(const MatmulArgs& args, const TileArgs& part) {
+  constexpr int kPairBytes = 2 * kLanes * sizeof(typename Format::Element);
+  constexpr int kUnroll = unroll_factor(Height, Width);
+  const size_t stride = args.x.stride, panel_bytes = args.panel_bytes;
+  const float* x = args.x.data + part.first_row * stride;
+  const float* const end = x + args.k;
+  const char* panel = part.panels;
+  Prefetcher<Width, kUnroll * kPairBytes / kCacheLine> prefetcher(part, panel_bytes);
+  Tile<Vec, Height, Width> tile;
   tile.clear();
   const auto add_pair = [&]() {
-    tile.add(x, stride, [&](int c) { return weights_of<S, 0>(panel + c * panel_bytes); });
-    tile.add(x + 1, stride, [&](int c) { return weights_of<S, 1>(panel + c * panel_bytes); });
-    x += 2, panel += kPairBytes;
+    tile.add_outer_product(x, stride, [&](int c) { return Format::widen(panel + c * panel_bytes, 0); });
+    tile.add_outer_product(x + 1, stride, [&](int c) { return Format::widen(panel + c * panel_bytes, 1); });
+    x += 2;
+    panel += kPairBytes;
   };
-  for (const float* const stop = end - p.depth % (2 * kPairs); x != stop;) {
-    ahead.advance();
-    repeat<kPairs>([&](int) { add_pair(); });
+  for (const float* const unrolled_end = end - args.k % (2 * kUnroll); x != unrolled_end;) {
+    prefetcher.advance();
+    unroll<kUnroll>([&](int) { add_pair(); });
   }
-  if constexpr (kPairs > 1) {
+  // What is left of k: a pair, and a single row.
+  if constexpr (kUnroll > 1) {
     while (end - x > 1) add_pair();
   }
-  if (x != end) tile.add(x, stride, [&](int c) { return weights_of<S, 0>(panel + c * panel_bytes); });
-  tile.write(job.sums, kSumsStride);
+  if (x != end) tile.add_outer_product(x, stride, [&](int c) { return Format::widen(panel + c * panel_bytes, 0); });
+  tile.write(part.sums, kSumsStride);
 }
 
 SAMEWISE_INLINE Vec activate(Activation activation, Vec x) {
@@ -57,13 +60,14 @@ SAMEWISE_INLINE Vec activate(Activation activation, Vec x) {
   }
 }
 
-// The members are copied first, since a store might otherwise have changed them.
-inline void finish_rows(const Product& p, const float* sums, int first_row, int rows, int strip) {
-  const int panels = p.gated ? 1 : 2;
-  const float *const scales = p.scales, *const bias = p.bias;
-  const Rows y = p.y, residual = p.residual;
-  const Activation activation = p.activation;
-  const bool gated = p.gated;
+// From one strip's sums to y: the int8 scales, the bias, the activation, the gate and the residual.
+inline void epilogue(const MatmulArgs& args, const float* sums, int first_row, int rows, int strip) {
+  const int output_panels = args.gated ? 1 : 2;
+  // Copies, which the compiler need not load again after each store to y.
+  const float *const scales = args.scales, *const bias = args.bias;
+  const Rows y = args.y, residual = args.residual;
+  const Activation activation = args.activation;
+  const bool gated = args.gated;
   for (int r = 0; r < rows; ++r) {
     const auto biased = [&](int panel) {
       const int column = strip * kStripColumns + panel * kLanes;
@@ -71,8 +75,8 @@ inline void finish_rows(const Product& p, const float* sums, int first_row, int 
       if (scales) sum = sum * load(scales + column);
       return bias ? sum + load(bias + column) : sum;
     };
-    for (int panel = 0; panel < panels; ++panel) {
-      const size_t row = first_row + r, column = (strip * panels + panel) * kLanes;
+    for (int panel = 0; panel < output_panels; ++panel) {
+      const size_t row = first_row + r, column = (strip * output_panels + panel) * kLanes;
       Vec value = activate(activation, biased(panel));
       if (gated) value = value * biased(1);
       if (residual.data) value = value + load(residual.data + row * residual.stride + column);
@@ -82,73 +86,66 @@ inline void finish_rows(const Product& p, const float* sums, int first_row, int 
 }
 
 // Outputs lie a row apart, where no processor looks ahead, so they are fetched while their sums are made.
-SAMEWISE_INLINE void fetch_outputs(const Product& p, int first_row, int rows, int strip, int strips) {
-  const int width = p.gated ? kLanes : kStripColumns;
+SAMEWISE_INLINE void prefetch_outputs(const MatmulArgs& args, int first_row, int rows, int strip, int strips) {
+  const int width = args.gated ? kLanes : kStripColumns;
   for (size_t row = first_row; row < size_t{1} * first_row + rows; ++row) {
     for (int column = strip * width; column < (strip + strips) * width; column += kLanes) {
-      prefetch(reinterpret_cast<uintptr_t>(p.y.data + row * p.y.stride + column));
-      if (p.residual.data) prefetch(reinterpret_cast<uintptr_t>(p.residual.data + row * p.residual.stride + column));
+      prefetch(args.y.data + row * args.y.stride + column);
+      if (args.residual.data) prefetch(args.residual.data + row * args.residual.stride + column);
     }
   }
 }
 
-// With registers for four panels, a tile needs fewer loads for each multiply-add.
+// With registers for 6 rows by 4 panels, a step needs 10 loads for its 24 multiply-adds, where 12 by 2 needs 14.
 constexpr bool kPairsStrips = kAccumulators >= 24;
 
-template <Storage S, int Strips>
-void multiply_strips(const Product& p, int first_row, int rows, int strip, const char* next) {
-  constexpr bool kInteger = S == Storage::int8;
-  constexpr int kSums = kInteger ? kIntegerAccumulators : kAccumulators, kPanels = 2 * Strips;
-  constexpr int kMostRows = (kInteger ? kIntegerTileRows : kTileRows) / Strips;
-  const int tiles = (rows + kMostRows - 1) / kMostRows;
-  for (int t = 0, row = first_row; t < tiles; ++t) {
-    const int height = (first_row + rows - row) / (tiles - t);
-    alignas(64) float sums[kMostRows * kSumsStride];
-    fetch_outputs(p, row, height, strip, Strips);
-    with_constant<kMostRows>(height, [&](auto fixed) {
-      constexpr int kHeight = decltype(fixed)::value, kWidth = tile_width(kHeight, kPanels, kSums);
+template <class Format, int Strips>
+void matmul_strips(const MatmulArgs& args, int first_row, int rows, int strip, const char* next) {
+  constexpr int kPanels = 2 * Strips;
+  constexpr int kMaxSums = Format::kQuantized ? kInt8Accumulators : kAccumulators;
+  constexpr int kMaxHeight = (Format::kQuantized ? kInt8TileRows : kTileRows) / Strips;
+  const int num_tiles = (rows + kMaxHeight - 1) / kMaxHeight;
+  for (int index = 0, row = first_row; index < num_tiles; ++index) {
+    // Even heights, since a last tile of a row or two would have too few chains to hide their latency.
+    const int height = (first_row + rows - row) / (num_tiles - index);
+    alignas(kCacheLine) float sums[kMaxHeight * kSumsStride];
+    prefetch_outputs(args, row, height, strip, Strips);
+    with_constant<kMaxHeight>(height, [&](auto constant) {
+      constexpr int kHeight = decltype(constant)::value, kWidth = tile_width(kHeight, kPanels, kMaxSums);
       for (int c = 0; c < kPanels; c += kWidth) {
-        const TileJob job{
-            row, p.panels + (2 * strip + c) * p.panel_bytes, next + c * p.panel_bytes, t, tiles, sums + c * kLanes};
-        if constexpr (kInteger) {
-          multiply_integer_tile<kHeight, kWidth>(p, job);
+        const char* const panels = args.panels + (2 * strip + c) * args.panel_bytes;
+        const TileArgs part{row, panels, next + c * args.panel_bytes, index, num_tiles, sums + c * kLanes};
+        if constexpr (Format::kQuantized) {
+          matmul_int8_tile<kHeight, kWidth>(args, part);
         } else {
-          multiply_float_tile<S, kHeight, kWidth>(p, job);
+          matmul_float_tile<Format, kHeight, kWidth>(args, part);
         }
       }
     });
-    for (int i = 0; i < Strips; ++i) finish_rows(p, sums + i * kStripColumns, row, height, strip + i);
+    for (int i = 0; i < Strips; ++i) epilogue(args, sums + i * kStripColumns, row, height, strip + i);
     row += height;
   }
 }
 
-template <int Strips>
-void multiply_as_stored(const Product& p, int first_row, int rows, int strip, const char* next) {
-  switch (p.storage) {
-    case Storage::float32:
-      return multiply_strips<Storage::float32, Strips>(p, first_row, rows, strip, next);
-    case Storage::bfloat16:
-      return multiply_strips<Storage::bfloat16, Strips>(p, first_row, rows, strip, next);
-    case Storage::float16:
-      return multiply_strips<Storage::float16, Strips>(p, first_row, rows, strip, next);
-    case Storage::int8:
-      return multiply_strips<Storage::int8, Strips>(p, first_row, rows, strip, next);
-  }
+// One strip, or two if kPairsStrips. `next` is as many weights again, to be prefetched meanwhile.
+inline void matmul(const MatmulArgs& args, int first_row, int rows, int strip, int strips, const char* next) {
+  with_constant<kPairsStrips ? 2 : 1>(strips, [&](auto constant) {
+    constexpr int kStrips = decltype(constant)::value;
+    with_format(args.storage,
+                [&](auto format) { matmul_strips<decltype(format), kStrips>(args, first_row, rows, strip, next); });
+  });
 }
 
-inline void multiply(const Product& p, int first_row, int rows, int strip, int strips, const char* next) {
-  with_constant<kPairsStrips ? 2 : 1>(
-      strips, [&](auto count) { multiply_as_stored<decltype(count)::value>(p, first_row, rows, strip, next); });
-}
-
-inline void multiply_panel(const Product& p, int row, int panel, float* y) {
-  constexpr int kLead = 1024;
-  const auto tile = p.storage == Storage::float32    ? multiply_float_tile<Storage::float32, 1, 1>
-                    : p.storage == Storage::bfloat16 ? multiply_float_tile<Storage::bfloat16, 1, 1>
-                                                     : multiply_float_tile<Storage::float16, 1, 1>;
-  const char* weights = p.panels + panel * p.panel_bytes;
-  tile(p, {row, weights, weights + (p.panel_bytes > kLead ? kLead : 0), 0, 1, y});
-  if (p.bias) store(y, load(y) + load(p.bias + panel * kLanes));
+// 16 outputs of one row, with the bits that `matmul` gives them. Not for int8, and with no epilogue but the bias.
+inline void matmul_panel(const MatmulArgs& args, int row, int panel, float* y) {
+  // Nothing has prefetched this panel, and the next is unknown, so the tile prefetches 16 cache lines ahead of itself.
+  constexpr int kLeadBytes = 16 * kCacheLine;
+  const char* weights = args.panels + panel * args.panel_bytes;
+  const TileArgs part{row, weights, weights + (args.panel_bytes > kLeadBytes ? kLeadBytes : 0), 0, 1, y};
+  with_format(args.storage, [&](auto format) {
+    if constexpr (!decltype(format)::kQuantized) matmul_float_tile<decltype(format), 1, 1>(args, part);
+  });
+  if (args.bias) store(y, load(y) + load(args.bias + panel * kLanes));
 }
 
 }  // namespace samewise::SAMEWISE_SET

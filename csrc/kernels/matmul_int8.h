@@ -1,68 +1,81 @@
-// Products in 8 bits. A block's sum is an exact integer, and the blocks join in one chain of fused multiply-adds, so
-// here too an output's bits depend on nothing but its own row.
+// The int8 matmul: activations are quantized on the fly, in blocks, and meet the weights of Int8Format.
+//
+//   y[row][column] = scale[column] * sum over blocks of (block.scale * sum over the block's 64 k of quant * weight)
+//
+// The inner sum is an exact integer, and the blocks join in one chain of fused multiply-adds. So here too an output's
+// bits depend on nothing but its own row.
+//
+// QuantizedActivations are in order of k first, so that a tile finds the blocks of its rows side by side:
+//
+//   | k 0-63: row 0, row 1, ... | k 64-127: row 0, row 1, ... | ...
 #pragma once
 
+#include "kernels/formats.h"
 #include "kernels/tile.h"
 
 namespace samewise::SAMEWISE_SET {
 
 // Each block has a scale of its own, so that an outlier blunts only its neighbours.
-struct CodeBlock {
-  Code codes[kBlockDepth];
+struct QuantizedBlock {
+  Quant quants[kQuantBlock];
   float scale;
-  int32_t start;  // Takes the weights' offset back out of the sum.
+  int32_t compensation;  // What a sum starts from, to take the weights' zero point back out of it.
 };
 
-inline void quantize(const float* x, const float* balance, int depth, Codes to, int row, float* errors) {
-  constexpr int kVecs = kBlockDepth / kLanes;
-  constexpr float kRounder = 12582912.0f;
-  CodeBlock* block = reinterpret_cast<CodeBlock*>(to.data) + row;
-  for (int start = 0; start < depth; start += kBlockDepth, block += to.rows) {
+// Quantizes x * smoothing into one row of `to`. `errors`, unless null, gets what rounding took from each value.
+inline void quantize(const float* x, const float* smoothing, int k, QuantizedActivations to, int row, float* errors) {
+  constexpr int kVecs = kQuantBlock / kLanes;
+  QuantizedBlock* block = reinterpret_cast<QuantizedBlock*>(to.data) + row;
+  for (int start = 0; start < k; start += kQuantBlock, block += to.rows) {
+    // The floor on the magnitude keeps the inverse scale finite in a block of zeros.
     Vec values[kVecs], largest = splat(1e-30f), total = splat(0);
     for (int i = 0, at = start; i < kVecs; ++i, at += kLanes) {
-      values[i] = at < depth ? load_up_to(x + at, depth - at, 0) * load(balance + at) : splat(0);
-      largest = max(bit_and(values[i], splat_bits(0x7fffffff)), largest);
+      values[i] = at < k ? load_up_to(x + at, k - at, 0) * load(smoothing + at) : splat(0);
+      largest = max(abs(values[i]), largest);
     }
     const float scale = max_lanes(largest) / 127, inverse = 1 / scale;
     for (int i = 0; i < kVecs; ++i) {
-      const Vec code = fma(values[i], splat(inverse), splat(kRounder)) - splat(kRounder);
-      store_codes(block->codes + i * kLanes, code);
-      if (errors) store(errors + start + i * kLanes, fma(code, splat(-scale), values[i]));
-      total = total + code;
+      const Vec rounded = fma(values[i], splat(inverse), splat(kRounder)) - splat(kRounder);
+      store_quants(block->quants + i * kLanes, rounded);
+      if (errors) store(errors + start + i * kLanes, fma(rounded, splat(-scale), values[i]));
+      total = total + rounded;
     }
     // A value that is not finite makes the sum NaN, which the scale passes on.
     const float sum = sum_lanes(total);
-    block->scale = sum == sum ? scale : sum;
-    block->start = sum == sum ? -kWeightOffset * static_cast<int32_t>(sum) : 0;
+    const bool is_finite = sum == sum;
+    block->scale = is_finite ? scale : sum;
+    block->compensation = is_finite ? -Int8Format::kZeroPoint * static_cast<int32_t>(sum) : 0;
   }
 }
 
+// Leaves the columns' scales to the epilogue. The integer sums take the registers, so the float sums stay in memory.
 template <int Height, int Width>
-SAMEWISE_FLAT void multiply_integer_tile(const Product& p, const TileJob& job) {
-  constexpr int kSteps = steps_per_turn(Height, Width);
-  const char* panel = job.panels;
-  float* const out = job.sums;
-  Lookahead<Width, kSteps> ahead(job.next, p.panel_bytes, job.tile, job.tiles);
-  const size_t panel_bytes = p.panel_bytes;
-  const CodeBlock* blocks = reinterpret_cast<const CodeBlock*>(p.codes.data) + job.row;
-  Grid<Ints, Height, Width> tile;
-  tile.for_each([=](Ints&, int r, int c) { store(out + r * kSumsStride + c * kLanes, splat(0)); });
-  for (const char* end = panel + panel_bytes; panel != end; blocks += p.codes.rows) {
-    tile.for_each([=](Ints& sum, int r, int) { sum = splat_int(blocks[r].start); });
+SAMEWISE_FLAT void matmul_int8_tile(const MatmulArgs& args, const TileArgs& part) {
+  constexpr int kUnroll = unroll_factor(Height, Width);
+  const char* panel = part.panels;
+  float* const out = part.sums;
+  Prefetcher<Width, kUnroll> prefetcher(part, args.panel_bytes);
+  const size_t panel_bytes = args.panel_bytes;
+  const QuantizedBlock* blocks = reinterpret_cast<const QuantizedBlock*>(args.quantized_x.data) + part.first_row;
+  Tile<IntVec, Height, Width> tile;
+  tile.for_each([=](IntVec&, int r, int c) { store(out + r * kSumsStride + c * kLanes, splat(0)); });
+  for (const char* end = panel + panel_bytes; panel != end; blocks += args.quantized_x.rows) {
+    tile.for_each([=](IntVec& sum, int r, int) { sum = splat_int(blocks[r].compensation); });
+    // A step is four rows of the weights: a quad in each lane, and one cache line of each panel.
     SAMEWISE_ROLLED
-    for (int start = 0; start < kBlockDepth; start += 4 * kSteps) {
-      ahead.advance();
-      repeat<kSteps>([&](int step) {
-        Quads w[Width];
-        repeat<Width>([&](int c) { w[c] = load_quads(panel + c * panel_bytes); });
-        tile.for_each([&](Ints& sum, int r, int c) { sum = dot(sum, w[c], blocks[r].codes + start + 4 * step); });
+    for (int k = 0; k < kQuantBlock; k += 4 * kUnroll) {
+      prefetcher.advance();
+      unroll<kUnroll>([&](int step) {
+        WeightQuads w[Width];
+        unroll<Width>([&](int c) { w[c] = Int8Format::widen(panel + c * panel_bytes); });
+        tile.for_each([&](IntVec& sum, int r, int c) { sum = dot4(sum, w[c], blocks[r].quants + k + 4 * step); });
         panel += 4 * kLanes;
       });
     }
-    forget_memory();
+    compiler_barrier();
     float scales[Height];
-    repeat<Height>([&](int r) { scales[r] = blocks[r].scale; });
-    tile.for_each([&](Ints& sum, int r, int c) {
+    unroll<Height>([&](int r) { scales[r] = blocks[r].scale; });
+    tile.for_each([&](IntVec& sum, int r, int c) {
       float* const to = out + r * kSumsStride + c * kLanes;
       store(to, fma(to_floats(sum), splat(scales[r]), load(to)));
     });

@@ -1,4 +1,4 @@
-// Kernels that take one row of activations.
+// LayerNorm, RMSNorm and rotary position embedding, each on one token's row of activations.
 #pragma once
 
 #include <math.h>
@@ -8,10 +8,11 @@
 
 namespace samewise::SAMEWISE_SET {
 
-inline void normalize(const Norm& norm, const float* x, float* y) {
-  const int width = norm.width;
+// y = ((x - mean) / sqrt(variance + epsilon) * weight + bias) * scale, in whole Vecs. RMSNorm takes the mean as 0.
+inline void norm(const NormArgs& args, const float* x, float* y) {
+  const int width = args.width;
   float mean = 0;
-  if (norm.centred) {
+  if (args.centred) {
     Vec sum = splat(0);
     for (int i = 0; i < width; i += kLanes) sum = sum + load_up_to(x + i, width - i, 0);
     mean = sum_lanes(sum) / static_cast<float>(width);
@@ -21,19 +22,16 @@ inline void normalize(const Norm& norm, const float* x, float* y) {
     const Vec deviation = load_up_to(x + i, width - i, mean) - splat(mean);
     squares = fma(deviation, deviation, squares);
   }
-  const Vec inverse = splat(1 / sqrtf(sum_lanes(squares) / static_cast<float>(width) + norm.epsilon));
+  const Vec inverse = splat(1 / sqrtf(sum_lanes(squares) / static_cast<float>(width) + args.epsilon));
   for (int i = 0; i < width; i += kLanes) {
-    Vec value = (load(x + i) - splat(mean)) * inverse * load(norm.weight + i);
-    if (norm.bias) value = value + load(norm.bias + i);
-    store(y + i, value * splat(norm.scale));
+    Vec value = (load(x + i) - splat(mean)) * inverse * load(args.weight + i);
+    if (args.bias) value = value + load(args.bias + i);
+    store(y + i, value * splat(args.scale));
   }
 }
 
-inline void round_to_half(const float* x, int count, uint16_t* y) {
-  for (int i = 0; i < count; i += kLanes) store_half(y + i, load(x + i));
-}
-
-// Element i of a head turns with element i + head_dim / 2.
+// The "rotate half" form, as in GPT-NeoX and Llama: element i of a head turns with element i + head_dim / 2.
+// `cos_sin` has the token's head_dim / 2 cosines, and then its sines.
 inline void rope(const float* x, const float* cos_sin, int heads, int head_dim, float* y) {
   const int half = head_dim / 2;
   for (int head = 0; head < heads; ++head, x += head_dim, y += head_dim) {

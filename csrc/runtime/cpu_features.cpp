@@ -1,3 +1,4 @@
+// Each architecture has its own way to list its vector sets, to set its floating-point mode, and to pause.
 #include "runtime/cpu_features.h"
 
 #if defined(SAMEWISE_X86)
@@ -13,25 +14,6 @@
 #include <cfenv>
 
 namespace samewise {
-
-namespace avx512vnni {
-extern const KernelSet kernels;
-}
-namespace avx2vnni {
-extern const KernelSet kernels;
-}
-namespace avx512 {
-extern const KernelSet kernels;
-}
-namespace avx2 {
-extern const KernelSet kernels;
-}
-namespace neon {
-extern const KernelSet kernels;
-}
-namespace portable {
-extern const KernelSet kernels;
-}
 
 namespace {
 
@@ -61,30 +43,32 @@ std::vector<const KernelSet*> vector_sets() {
   const auto has = [](uint32_t flags, uint32_t wanted) { return (flags & wanted) == wanted; };
   constexpr uint32_t kFma = 1 << 12, kXsave = 1 << 27, kAvx = 1 << 28, kF16c = 1 << 29, kAvx2 = 1 << 5,
                      kAvx512 = 1 << 16 | 1 << 30, kAvx512Vnni = 1 << 11;
+  // The registers that the system must save on a context switch, as bits of XCR0.
+  constexpr uint32_t kYmmState = 0x06, kZmmState = 0xe6;
   if (cpuid(0)[0] < 7 || !has(cpuid(1)[2], kFma | kXsave | kAvx | kF16c)) return {};
   const uint32_t extended = cpuid(7)[1], saved = registers_saved_by_system();
-  if (!has(extended, kAvx2) || !has(saved, 0x06)) return {};
+  if (!has(extended, kAvx2) || !has(saved, kYmmState)) return {};
   std::vector<const KernelSet*> sets;
-  if (has(extended, kAvx512) && has(saved, 0xe6)) {
-    if (has(cpuid(7)[2], kAvx512Vnni)) sets.push_back(&avx512vnni::kernels);
-    sets.push_back(&avx512::kernels);
+  if (has(extended, kAvx512) && has(saved, kZmmState)) {
+    if (has(cpuid(7)[2], kAvx512Vnni)) sets.push_back(&avx512vnni_kernels);
+    sets.push_back(&avx512_kernels);
   }
 #if defined(SAMEWISE_AVX2VNNI)
   constexpr uint32_t kAvx2Vnni = 1 << 4;
-  if (cpuid(7)[0] >= 1 && has(cpuid(7, 1)[0], kAvx2Vnni)) sets.push_back(&avx2vnni::kernels);
+  if (cpuid(7)[0] >= 1 && has(cpuid(7, 1)[0], kAvx2Vnni)) sets.push_back(&avx2vnni_kernels);
 #endif
-  sets.push_back(&avx2::kernels);
+  sets.push_back(&avx2_kernels);
   return sets;
 }
 
-constexpr uint64_t kStandardControl = 0x1f80;
+constexpr uint64_t kStandardControl = 0x1f80;  // MXCSR: exceptions masked, round to nearest, no flush to zero.
 uint64_t read_control() { return _mm_getcsr(); }
 void write_control(uint64_t control) { _mm_setcsr(static_cast<unsigned>(control)); }
 void spin_hint() { _mm_pause(); }
 
 #elif defined(SAMEWISE_ARM)
 
-std::vector<const KernelSet*> vector_sets() { return {&neon::kernels}; }
+std::vector<const KernelSet*> vector_sets() { return {&neon_kernels}; }
 
 constexpr uint64_t kStandardControl = 0;
 uint64_t read_control() {
@@ -110,13 +94,20 @@ void spin_hint() {}
 
 std::vector<const KernelSet*> supported_kernel_sets() {
   auto sets = vector_sets();
-  sets.push_back(&portable::kernels);
+  sets.push_back(&portable_kernels);
   return sets;
 }
 
-void relax() { spin_hint(); }
+const KernelSet& find_kernel_set(const std::string& name) {
+  for (const KernelSet* set : supported_kernel_sets()) {
+    if (name == set->name) return *set;
+  }
+  throw std::invalid_argument("this processor does not run the instruction set " + name);
+}
 
-StandardArithmetic::StandardArithmetic() : saved_(read_control()) { write_control(kStandardControl); }
-StandardArithmetic::~StandardArithmetic() { write_control(saved_); }
+void cpu_relax() { spin_hint(); }
+
+StandardFloatMode::StandardFloatMode() : saved_(read_control()) { write_control(kStandardControl); }
+StandardFloatMode::~StandardFloatMode() { write_control(saved_); }
 
 }  // namespace samewise

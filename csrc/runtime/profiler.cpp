@@ -1,10 +1,5 @@
+// Timing by section, and the microbenchmarks that say what the machine could do.
 #include "runtime/profiler.h"
-
-#include <algorithm>
-#include <cstring>
-#include <numeric>
-#include <utility>
-#include <vector>
 
 #include "runtime/device.h"
 
@@ -15,7 +10,7 @@ using Clock = std::chrono::steady_clock;
 
 double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
-// The best of a few tries. Each task returns how much it has done.
+// The best of a few tries, since a disturbance can only slow one down. Each task returns how much it has done.
 template <class Task>
 double best_rate(ThreadPool& pool, Task task) {
   double best = 0;
@@ -39,8 +34,10 @@ Profiler::Section::Section(Profiler& profiler, const std::string& name) : profil
 
 Profiler::Section::~Section() {
   if (!profiler_.open_) return;
-  profiler_.open_->seconds += seconds_since(start_), ++profiler_.open_->calls;
-  profiler_.open_ = nullptr, profiler_.pool_.busy_seconds = nullptr;
+  profiler_.open_->seconds += seconds_since(start_);
+  ++profiler_.open_->calls;
+  profiler_.open_ = nullptr;
+  profiler_.pool_.busy_seconds = nullptr;
 }
 
 void Profiler::count(double bytes, double multiply_adds, bool integer) {
@@ -49,7 +46,10 @@ void Profiler::count(double bytes, double multiply_adds, bool integer) {
   (integer ? open_->integer_multiply_adds : open_->multiply_adds) += multiply_adds;
 }
 
-void Profiler::start() { on_ = true, costs_.clear(); }
+void Profiler::start() {
+  on_ = true;
+  costs_.clear();
+}
 
 std::map<std::string, Cost> Profiler::stop() {
   on_ = false;
@@ -57,20 +57,21 @@ std::map<std::string, Cost> Profiler::stop() {
 }
 
 Peaks measure_peaks(Device& device) {
-  const size_t share = (size_t{128} << 20) / device.pool.threads() / 64 * 64;  // In floats; more than any cache holds.
-  const Mapping memory(share * device.pool.threads() * sizeof(float));
+  // In floats. Half a gigabyte in all, so that the reads come from memory and not from a cache.
+  const size_t per_thread = (size_t{128} << 20) / device.pool.threads() / 64 * 64;
+  const Mapping memory(per_thread * device.pool.threads() * sizeof(float));
   std::memset(memory.bytes(), 1, memory.size());
-  const auto multiplying = [&](bool integer) {
+  const auto multiply_add_rate = [&](bool integer) {
     return best_rate(device.pool, [&](int) {
       float sink[kLanes] = {};
-      return device.kernels.multiply_in_registers(integer, 1 << 21, sink);
+      return device.kernels.multiply_add_in_registers(integer, 1 << 21, sink);
     });
   };
-  const double reading = best_rate(device.pool, [&](int index) {
-    device.kernels.read_memory(memory.floats() + index * share, share);
-    return static_cast<double>(share * sizeof(float));
+  const double bandwidth = best_rate(device.pool, [&](int index) {
+    device.kernels.read_memory(memory.floats() + index * per_thread, per_thread);
+    return static_cast<double>(per_thread * sizeof(float));
   });
-  return {reading, multiplying(false), multiplying(true)};
+  return {bandwidth, multiply_add_rate(false), multiply_add_rate(true)};
 }
 
 }  // namespace samewise

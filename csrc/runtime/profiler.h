@@ -3,7 +3,6 @@
 
 #include <chrono>
 #include <map>
-#include <string>
 
 #include "runtime/thread_pool.h"
 
@@ -50,7 +49,7 @@ class Profiler {
   std::map<std::string, Cost> costs_;
 };
 
-// Takes about a second, and half a gigabyte. The caller holds the device's turn.
+// Takes about a second, and half a gigabyte. The caller holds the device's lock.
 Peaks measure_peaks(Device& device);
 
 }  // namespace samewise

@@ -1,3 +1,4 @@
+// A job takes no lock while the workers spin: tasks are claimed by compare-and-swap, and one counter ends the job.
 #include "runtime/thread_pool.h"
 
 #if !defined(_WIN32)
@@ -10,9 +11,7 @@
 #include <exception>
 #include <mutex>
 #include <thread>
-#include <vector>
 
-#include "common.h"
 #include "runtime/cpu_features.h"
 
 namespace samewise {
@@ -29,16 +28,17 @@ void count_forks() {
 #endif
 }
 
-// Whether `done` came true in time. Yields now and then, in case the thread that it waits for needs this core.
+// Whether `done` came true in time. The first pauses make no system call, since the next job of a step is only
+// microseconds away. After that it yields now and then, in case the thread that it waits for needs this core.
 template <class Done>
 bool spin_until(Done done) {
-  for (int i = 0; i < 1024; ++i, relax()) {
+  for (int i = 0; i < 1024; ++i, cpu_relax()) {
     if (done()) return true;
   }
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   do {
     std::this_thread::yield();
-    for (int i = 0; i < 128; ++i, relax()) {
+    for (int i = 0; i < 128; ++i, cpu_relax()) {
       if (done()) return true;
     }
   } while (std::chrono::steady_clock::now() < deadline);
@@ -46,7 +46,7 @@ bool spin_until(Done done) {
 }
 
 // A place to wait that costs the waker nothing while nobody sleeps. Conditions must read and write seq_cst.
-class Gate {
+class Waiter {
  public:
   template <class Done>
   void wait(Done done) {
@@ -69,53 +69,55 @@ class Gate {
   std::condition_variable signal_;
 };
 
-// The tasks from `next` to `end`, in one word so that either side can be claimed.
-class alignas(128) Share {
+// The tasks from `next` to `end`, in one word so that either side can be claimed: the owner takes from the low half,
+// and a thief from the high half. 128 bytes keep ranges apart even where cache lines are fetched in pairs.
+class alignas(128) TaskRange {
  public:
-  void assign(uint64_t next, uint64_t end) { range_.store(end << 32 | next, std::memory_order_release); }
+  void assign(uint64_t next, uint64_t end) { bounds_.store(end << 32 | next, std::memory_order_release); }
 
-  bool has_work() const { return has_work(range_); }
+  bool has_work() const { return has_work(bounds_); }
 
   // Returns -1 when none is left.
-  int claim(bool from_end) {
-    uint64_t range = range_.load(std::memory_order_relaxed);
-    while (has_work(range)) {
-      if (range_.compare_exchange_weak(range, from_end ? range - (uint64_t{1} << 32) : range + 1)) {
-        return static_cast<int>(from_end ? (range >> 32) - 1 : range & 0xffffffff);
+  int claim(bool steals) {
+    uint64_t bounds = bounds_.load(std::memory_order_relaxed);
+    while (has_work(bounds)) {
+      if (bounds_.compare_exchange_weak(bounds, steals ? bounds - (uint64_t{1} << 32) : bounds + 1)) {
+        return static_cast<int>(steals ? (bounds >> 32) - 1 : bounds & 0xffffffff);
       }
     }
     return -1;
   }
 
  private:
-  static bool has_work(uint64_t range) { return (range & 0xffffffff) < (range >> 32); }
+  static bool has_work(uint64_t bounds) { return (bounds & 0xffffffff) < (bounds >> 32); }
 
-  std::atomic<uint64_t> range_{0};
+  std::atomic<uint64_t> bounds_{0};
 };
 
 }  // namespace
 
-class ThreadPool::Crew {
+class ThreadPool::Workers {
  public:
-  explicit Crew(int threads) : shares_(threads) {
+  explicit Workers(int threads) : ranges_(threads) {
     try {
-      for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
+      for (int thread = 1; thread < threads; ++thread) threads_.emplace_back([this, thread] { worker_loop(thread); });
     } catch (...) {
-      dismiss();
+      stop();
       throw;
     }
   }
 
-  ~Crew() { dismiss(); }
+  ~Workers() { stop(); }
 
   bool from_before_fork() const { return forks_at_start_ != forks; }
 
   void run(int count, const void* task, Call call) {
-    task_ = task, call_ = call;
+    task_ = task;
+    call_ = call;
     unfinished_.store(count, std::memory_order_relaxed);
-    const uint64_t threads = shares_.size();
+    const uint64_t threads = ranges_.size();
     for (uint64_t thread = 0; thread < threads; ++thread) {
-      shares_[thread].assign(count * thread / threads, count * (thread + 1) / threads);
+      ranges_[thread].assign(count * thread / threads, count * (thread + 1) / threads);
     }
     std::atomic_thread_fence(std::memory_order_seq_cst);
     work_arrives_.wake();
@@ -128,10 +130,10 @@ class ThreadPool::Crew {
   }
 
  private:
-  void serve(int thread) {
-    StandardArithmetic arithmetic;
-    while (!dismissed_) {
-      work_arrives_.wait([&] { return shares_[thread].has_work() || dismissed_; });
+  void worker_loop(int thread) {
+    StandardFloatMode float_mode;
+    while (!stopping_) {
+      work_arrives_.wait([&] { return ranges_[thread].has_work() || stopping_; });
       work(thread);
     }
   }
@@ -139,14 +141,14 @@ class ThreadPool::Crew {
   // The job is read only after a claim: it cannot change while one of its tasks is unfinished.
   void work(int thread) {
     int finished = 0;
-    for (size_t distance = 0; distance < shares_.size(); ++distance) {
-      Share& share = shares_[(thread + distance) % shares_.size()];
-      for (int index; (index = share.claim(distance > 0)) >= 0; ++finished) attempt(index, thread);
+    for (size_t distance = 0; distance < ranges_.size(); ++distance) {
+      TaskRange& range = ranges_[(thread + distance) % ranges_.size()];
+      for (int index; (index = range.claim(distance > 0)) >= 0; ++finished) run_task(index, thread);
     }
     if (finished && unfinished_.fetch_sub(finished) == finished) work_ends_.wake();
   }
 
-  void attempt(int index, int thread) {
+  void run_task(int index, int thread) {
     try {
       call_(task_, index, thread);
     } catch (...) {
@@ -154,18 +156,18 @@ class ThreadPool::Crew {
     }
   }
 
-  void dismiss() {
-    dismissed_ = true;
+  void stop() {
+    stopping_ = true;
     work_arrives_.wake();
-    for (auto& worker : workers_) worker.join();
+    for (auto& worker : threads_) worker.join();
   }
 
   const int forks_at_start_ = forks;
-  std::vector<Share> shares_;
-  std::vector<std::thread> workers_;
-  std::atomic<bool> dismissed_{false}, failed_{false};
+  std::vector<TaskRange> ranges_;
+  std::vector<std::thread> threads_;
+  std::atomic<bool> stopping_{false}, failed_{false};
   std::exception_ptr failure_;
-  Gate work_arrives_, work_ends_;
+  Waiter work_arrives_, work_ends_;
   alignas(128) const void* task_ = nullptr;
   Call call_ = nullptr;
   std::atomic<int> unfinished_{0};
@@ -176,11 +178,11 @@ ThreadPool::ThreadPool(int threads) : threads_(threads) {
   count_forks();
 }
 
-ThreadPool::~ThreadPool() { forget_crew_after_fork(); }
+ThreadPool::~ThreadPool() { abandon_workers_after_fork(); }
 
-// A child has none of the workers, so the crew can be neither used nor joined.
-void ThreadPool::forget_crew_after_fork() {
-  if (crew_ && crew_->from_before_fork()) static_cast<void>(crew_.release());
+// A child has none of the workers, so they can be neither used nor joined.
+void ThreadPool::abandon_workers_after_fork() {
+  if (workers_ && workers_->from_before_fork()) static_cast<void>(workers_.release());
 }
 
 void ThreadPool::run_erased(int count, const void* task, Call call) {
@@ -203,9 +205,9 @@ void ThreadPool::run_untimed(int count, const void* task, Call call) {
     for (int index = 0; index < count; ++index) call(task, index, 0);
     return;
   }
-  forget_crew_after_fork();
-  if (!crew_) crew_ = std::make_unique<Crew>(threads_);
-  crew_->run(count, task, call);
+  abandon_workers_after_fork();
+  if (!workers_) workers_ = std::make_unique<Workers>(threads_);
+  workers_->run(count, task, call);
 }
 
 }  // namespace samewise

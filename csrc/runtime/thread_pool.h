@@ -1,12 +1,13 @@
+// A parallel-for with work stealing. Each operation of a step is one job, and ends in a barrier.
 #pragma once
 
-#include <memory>
+#include "common.h"
 
 namespace samewise {
 
 // Runs numbered tasks on the calling thread and on workers that spin briefly between jobs, then sleep.
 //
-// Each thread starts on a contiguous share, so that it streams through memory, and then takes from the far end of the
+// Each thread starts on a contiguous range, so that it streams through memory, and then steals from the far end of the
 // others'. A job waits for its tasks, never for a thread: a worker that the system has paused delays nobody.
 // One thread calls at a time.
 class ThreadPool {
@@ -23,7 +24,8 @@ class ThreadPool {
   }
 
   // Whether a thread that has done this task would normally not go on to the next.
-  bool ends_a_share(int index, int count) const {
+  bool ends_a_range(int index, int count) const {
+    // Thread t starts at count * t / threads_. This is the first that does not start before the next task.
     const long long next = index + 1, thread = (next * threads_ + count - 1) / count;
     return count * thread / threads_ == next;
   }
@@ -33,7 +35,7 @@ class ThreadPool {
 
  private:
   using Call = void (*)(const void*, int, int);
-  class Crew;
+  class Workers;
 
   template <class Task>
   static void invoke(const void* task, int index, int thread) {
@@ -42,10 +44,10 @@ class ThreadPool {
 
   void run_erased(int count, const void* task, Call call);
   void run_untimed(int count, const void* task, Call call);
-  void forget_crew_after_fork();
+  void abandon_workers_after_fork();
 
   int threads_;
-  std::unique_ptr<Crew> crew_;
+  std::unique_ptr<Workers> workers_;
 };
 
 }  // namespace samewise

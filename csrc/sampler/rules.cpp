@@ -1,6 +1,5 @@
-#include <algorithm>
-
-#include "sampler/stages.h"
+// What transformers calls logits processors. Each changes a token's score without looking at any other's.
+#include "sampler/sampler.h"
 
 namespace samewise {
 namespace {

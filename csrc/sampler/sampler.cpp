@@ -1,30 +1,24 @@
+// One request on exact logits. A draw is the arg-max of the scores plus Gumbel noise, so sampling needs no running sum.
 #include "sampler/sampler.h"
-
-#include <algorithm>
-#include <cmath>
-
-#include "common.h"
-#include "sampler/stages.h"
 
 namespace samewise {
 namespace {
 
-// SplitMix64's step.
-uint64_t mix(uint64_t x) {
+uint64_t splitmix64(uint64_t x) {
   x += 0x9e3779b97f4a7c15;
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
   x = (x ^ x >> 27) * 0x94d049bb133111eb;
   return x ^ x >> 31;
 }
 
-// Gives the chosen tokens their logprobs and ranks under these scores, and lists the likeliest.
-void measure(const SamplerParams& params, const Scores& scores, Normalizer normalizer, SampleResult& result) {
+// Gives the candidates their logprobs and ranks under these scores, and fills top_logprobs.
+void add_logprobs(const SamplerParams& params, const Scores& scores, Normalizer normalizer, SampleResult& result) {
   for (Candidate& candidate : result.candidates) {
     candidate.logprob = normalizer.logprob(scores[candidate.token]);
     if (params.logprobs >= 0) candidate.rank = scores.rank(candidate.token);
   }
   const size_t count = std::clamp(params.logprobs, 0, scores.size());
-  std::vector<int> tokens = scores.best(count);
+  std::vector<int> tokens = scores.top_k(count);
   for (int token = 0; tokens.size() < count && token < scores.size(); ++token) {
     if (scores[token] == -INFINITY) tokens.push_back(token);
   }
@@ -38,11 +32,11 @@ void measure(const SamplerParams& params, const Scores& scores, Normalizer norma
 SampleResult score_target(const SampleRequest& request, Scores scores) {
   SampleResult result{SampleFailure::none, {{request.target}}, {}};
   if (request.params.logprobs_mode == LogprobsMode::temperature_logprobs) scores.divide(request.params.temperature);
-  measure(request.params, scores, scores.normalizer(), result);
+  add_logprobs(request.params, scores, scores.normalizer(), result);
   return result;
 }
 
-SampleFailure process(const SampleRequest& request, Scores scores, Scores scratch) {
+SampleFailure process_scores(const SampleRequest& request, Scores scores, Scores scratch) {
   const SamplerParams& params = request.params;
   apply_rules(request, scores);
   if (!params.do_sample && !params.renormalize_logits) return SampleFailure::none;
@@ -56,8 +50,9 @@ SampleFailure process(const SampleRequest& request, Scores scores, Scores scratc
 
 }  // namespace
 
+// The seed, the stream and the position, so that no request uses up another's randomness.
 uint64_t noise_key(const SampleRequest& request) {
-  return mix(mix(mix(request.params.seed) ^ request.noise_stream) ^ request.output.size());
+  return splitmix64(splitmix64(splitmix64(request.params.seed) ^ request.noise_stream) ^ request.output.size());
 }
 
 SampleResult sample(const SampleRequest& request, const float* logits, Scores scores, Scores scratch) {
@@ -66,26 +61,27 @@ SampleResult sample(const SampleRequest& request, const float* logits, Scores sc
   if (std::isnan(highest)) return {SampleFailure::not_finite, {}, {}};
   if (request.target >= 0) return score_target(request, scores);
 
-  const bool measures_raw = params.computes_logprobs && params.logprobs_mode == LogprobsMode::raw_logprobs;
-  const Normalizer raw = params.is_beam_search || measures_raw ? scores.normalizer(highest) : Normalizer{};
+  const bool needs_raw_logprobs = params.computes_logprobs && params.logprobs_mode == LogprobsMode::raw_logprobs;
+  const Normalizer raw = params.is_beam_search || needs_raw_logprobs ? scores.normalizer(highest) : Normalizer{};
   if (params.is_beam_search) scores.normalize(raw);
-  if (const SampleFailure failure = process(request, scores, scratch); failure != SampleFailure::none)
+  if (const SampleFailure failure = process_scores(request, scores, scratch); failure != SampleFailure::none)
     return {failure, {}, {}};
 
   if (params.do_sample) scratch.assign_with_noise(scores, noise_key(request));
   const Scores& keys = params.do_sample ? scratch : scores;
   SampleResult result;
-  for (int token : keys.best(params.num_candidates)) {
+  for (int token : keys.top_k(params.num_candidates)) {
     if (!std::isfinite(scores[token])) return {SampleFailure::not_finite, {}, {}};
-    result.candidates.push_back({token, measures_raw ? raw.logprob(logits[token]) : 0, 0,
-                                 request.beam_score + scores[token], request.beam_score + keys[token]});
+    const float logprob = needs_raw_logprobs ? raw.logprob(logits[token]) : 0;
+    result.candidates.push_back(
+        {token, logprob, 0, request.beam_score + scores[token], request.beam_score + keys[token]});
   }
   if (result.candidates.empty()) return {SampleFailure::all_masked, {}, {}};
 
-  if (!params.computes_logprobs || (measures_raw && params.logprobs < 0)) return result;
+  if (!params.computes_logprobs || (needs_raw_logprobs && params.logprobs < 0)) return result;
   if (params.logprobs_mode != LogprobsMode::processed_logprobs) scores.assign(logits);
   if (params.logprobs_mode == LogprobsMode::temperature_logprobs) scores.divide(params.temperature);
-  measure(params, scores, measures_raw ? raw : scores.normalizer(), result);
+  add_logprobs(params, scores, needs_raw_logprobs ? raw : scores.normalizer(), result);
   return result;
 }
 

@@ -1,14 +1,12 @@
+// A row of scores, and the passes over it that the sampler is made of.
 #pragma once
-
-#include <algorithm>
-#include <cmath>
-#include <vector>
 
 #include "common.h"
 #include "kernels/kernels.h"
 
 namespace samewise {
 
+// What turns scores into logprobs.
 struct Normalizer {
   float maximum, log_sum;
 
@@ -28,8 +26,9 @@ class Scores {
   // Returns the maximum, or NaN if a value is not finite.
   float assign(const float* values) { return kernels_.copy_finite(values, size_, data_); }
 
-  void assign_bounds(const float* estimates, const Slack& slack) {
-    kernels_.add_slack(slack, estimates, size_, data_), ban_padding();
+  void assign_bounds(const float* estimates, const ErrorBound& bound) {
+    kernels_.upper_bounds(bound, estimates, size_, data_);
+    std::fill(data_ + size_, data_ + round_up(size_, kLanes), -INFINITY);
   }
 
   float& operator[](int token) const {
@@ -57,20 +56,21 @@ class Scores {
     if (divisor != 1) transform([=](float score, int) { return score / divisor; });
   }
 
-  void normalize(Normalizer normalizer) { kernels_.subtract(data_, size_, normalizer.maximum, normalizer.log_sum); }
+  void normalize(Normalizer normalizer) { kernels_.log_softmax(data_, size_, normalizer.maximum, normalizer.log_sum); }
 
   // These scores become the probabilities of `from`.
   void assign_softmax(const Scores& from, Normalizer normalizer) {
-    kernels_.exponentiate(from.data_, size_, normalizer.maximum, normalizer.log_sum, data_);
+    kernels_.softmax(from.data_, size_, normalizer.maximum, normalizer.log_sum, data_);
   }
 
   void assign_with_noise(const Scores& from, uint64_t key) {
     kernels_.add_gumbel_noise(from.data_, 0, size_, key, data_);
   }
 
+  // The kernels' own, since libm's varies between machines.
   float exp(float x) const {
     float lanes[kLanes] = {x};
-    kernels_.exponentiate(lanes, 1, 0, 0, lanes);
+    kernels_.softmax(lanes, 1, 0, 0, lanes);
     return lanes[0];
   }
 
@@ -83,13 +83,17 @@ class Scores {
   bool precedes(int a, int b) const { return data_[a] > data_[b] || (data_[a] == data_[b] && a < b); }
 
   // The best tokens that are not banned, up to `count`, best first.
-  std::vector<int> best(size_t count) const {
+  std::vector<int> top_k(size_t count) const {
     const auto order = [this](int a, int b) { return precedes(a, b); };
     std::vector<int> heap;
     float to_beat = -INFINITY;
     for (int token = 0; count > 0 && (token = next_above(token, to_beat)) < size_; ++token) {
-      if (heap.size() == count) std::pop_heap(heap.begin(), heap.end(), order), heap.pop_back();
-      heap.push_back(token), std::push_heap(heap.begin(), heap.end(), order);
+      if (heap.size() == count) {
+        std::pop_heap(heap.begin(), heap.end(), order);
+        heap.pop_back();
+      }
+      heap.push_back(token);
+      std::push_heap(heap.begin(), heap.end(), order);
       if (heap.size() == count) to_beat = data_[heap.front()];
     }
     std::sort_heap(heap.begin(), heap.end(), order);
@@ -102,11 +106,11 @@ class Scores {
     return tokens;
   }
 
-  // The first few runs of sixteen tokens in which a score is at least `mark`.
-  std::vector<int> panels_reaching(float mark, size_t most) const {
-    const float just_below = std::nextafter(mark, -INFINITY);
+  // The first panels, of sixteen tokens each, in which a score is at least `threshold`.
+  std::vector<int> panels_reaching(float threshold, size_t limit) const {
+    const float just_below = std::nextafter(threshold, -INFINITY);
     std::vector<int> panels;
-    for (int token = 0; panels.size() < most && (token = next_above(token, just_below)) < size_;) {
+    for (int token = 0; panels.size() < limit && (token = next_above(token, just_below)) < size_;) {
       panels.push_back(token / kLanes);
       token = (token / kLanes + 1) * kLanes;
     }
@@ -122,8 +126,6 @@ class Scores {
   }
 
  private:
-  void ban_padding() { std::fill(data_ + size_, data_ + round_up(size_, kLanes), -INFINITY); }
-
   int next_above(int from, float threshold) const { return kernels_.find_above(data_, from, size_, threshold); }
 
   const KernelSet& kernels_;

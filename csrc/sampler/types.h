@@ -1,11 +1,7 @@
-// What the selector is asked, and what it answers. docs/settings.md says what each rule means.
+// What the sampler is asked, and what it answers. docs/settings.md says what each parameter means.
 #pragma once
 
-#include <algorithm>
-#include <cstdint>
-#include <string_view>
-#include <utility>
-#include <vector>
+#include "common.h"
 
 namespace samewise {
 
@@ -23,7 +19,7 @@ struct IdView {
 
 enum class LogprobsMode { raw_logprobs, temperature_logprobs, processed_logprobs };
 
-// How one request chooses its tokens.
+// How one request chooses its tokens. A new member also goes into bindings.cpp, and into `allows_screening`.
 struct SamplerParams {
   Ids prompt;  // What the history starts with.
   Ids source;  // What the encoder rules look at.
@@ -37,13 +33,15 @@ struct SamplerParams {
   Ids all_stop_token_ids;  // Masked until there are min_tokens.
   Ids forced_bos, forced_eos, suppress_tokens, begin_suppress_tokens, allowed_token_ids;
 
-  bool do_sample = false, renormalize_logits = false;
+  bool do_sample = false;
   uint64_t seed = 0;
   float temperature = 1;
+
   int top_k = 0;
   double top_p = 1, min_p = 0, typical_p = 1, epsilon_cutoff = 0, eta_cutoff = 0;
   int min_tokens_to_keep = 1;  // No filter leaves fewer tokens.
 
+  bool renormalize_logits = false;
   bool is_beam_search = false;  // The rules then work on logprobs instead of logits.
   int num_candidates = 1;
 

@@ -1,15 +1,13 @@
+// Vec on AVX2, as two registers. vec.h lists what each set defines.
 #pragma once
 
 #include <immintrin.h>
 
-#if defined(SAMEWISE_BUILD_avx2vnni)
-#define SAMEWISE_SET avx2vnni
-#else
-#define SAMEWISE_SET avx2
-#endif
+#define SAMEWISE_VEC_X86
 
 namespace samewise::SAMEWISE_SET {
 
+// Of the 16 registers, 12 hold sums. That leaves two for a Vec of weights, one for an activation, and one spare.
 constexpr int kAccumulators = 6, kTileRows = 6;
 
 struct Vec {
@@ -21,7 +19,10 @@ SAMEWISE_INLINE Vec load_half(const uint16_t* p) {
   const auto* halves = reinterpret_cast<const __m128i*>(p);
   return {_mm256_cvtph_ps(_mm_loadu_si128(halves)), _mm256_cvtph_ps(_mm_loadu_si128(halves + 1))};
 }
-SAMEWISE_INLINE void store(float* p, Vec a) { _mm256_storeu_ps(p, a.lo), _mm256_storeu_ps(p + 8, a.hi); }
+SAMEWISE_INLINE void store(float* p, Vec a) {
+  _mm256_storeu_ps(p, a.lo);
+  _mm256_storeu_ps(p + 8, a.hi);
+}
 SAMEWISE_INLINE void store_half(uint16_t* p, Vec a) {
   auto* halves = reinterpret_cast<__m128i*>(p);
   _mm_storeu_si128(halves, _mm256_cvtps_ph(a.lo, _MM_FROUND_TO_NEAREST_INT));
@@ -66,79 +67,78 @@ SAMEWISE_INLINE float reduce(Vec x, Combine combine) {
   return _mm256_cvtss_f32(join(y, _mm256_permute_ps(y, 0xb1)));
 }
 
-// As in avx512.h.
+// GCC keeps sums in registers only if their type has 32-bit lanes, which __m256i does not.
 #if defined(__GNUC__)
-using Words = __v8si;
+using Int32s = __v8si;
 #else
-using Words = __m256i;
+using Int32s = __m256i;
 #endif
-struct Ints {
-  Words lo, hi;
+struct IntVec {
+  Int32s lo, hi;
 };
 struct Bytes {
   __m256i lo, hi;
 };
 
-SAMEWISE_INLINE Ints splat_int(int32_t x) { return {Words(_mm256_set1_epi32(x)), Words(_mm256_set1_epi32(x))}; }
-SAMEWISE_INLINE Vec to_floats(Ints a) { return {_mm256_cvtepi32_ps(__m256i(a.lo)), _mm256_cvtepi32_ps(__m256i(a.hi))}; }
-SAMEWISE_INLINE Bytes load_words(const char* p) {
+SAMEWISE_INLINE IntVec splat_int(int32_t x) { return {Int32s(_mm256_set1_epi32(x)), Int32s(_mm256_set1_epi32(x))}; }
+SAMEWISE_INLINE Vec to_floats(IntVec a) {
+  return {_mm256_cvtepi32_ps(__m256i(a.lo)), _mm256_cvtepi32_ps(__m256i(a.hi))};
+}
+SAMEWISE_INLINE Bytes load_bytes(const char* p) {
   const auto* words = reinterpret_cast<const __m256i*>(p);
   return {_mm256_loadu_si256(words), _mm256_loadu_si256(words + 1)};
 }
-SAMEWISE_INLINE __m256i splat_word(const void* p) {
-  int32_t word;
-  std::memcpy(&word, p, sizeof word);
-  return _mm256_set1_epi32(word);
-}
+SAMEWISE_INLINE __m256i splat_word(const void* p) { return _mm256_set1_epi32(read_as<int32_t>(p)); }
 SAMEWISE_INLINE __m256i to_shorts(__m256 lo, __m256 hi) {
   return _mm256_permute4x64_epi64(_mm256_packs_epi32(_mm256_cvtps_epi32(lo), _mm256_cvtps_epi32(hi)), 0xd8);
 }
 
 #if defined(SAMEWISE_BUILD_avx2vnni)
 
-constexpr int kIntegerAccumulators = 6, kIntegerTileRows = 6;
-using Code = int8_t;
-using Quads = Bytes;
+constexpr int kInt8Accumulators = 6, kInt8TileRows = 6;
+using Quant = int8_t;
+using WeightQuads = Bytes;
 
-SAMEWISE_INLINE void store_codes(Code* p, Vec a) {
+SAMEWISE_INLINE void store_quants(Quant* p, Vec a) {
   const __m256i shorts = to_shorts(a.lo, a.hi);
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p),
                    _mm_packs_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1)));
 }
-SAMEWISE_INLINE Quads load_quads(const char* p) { return load_words(p); }
-SAMEWISE_INLINE Ints dot(Ints sums, Quads w, const Code* x) {
-  return {Words(_mm256_dpbusd_avx_epi32(__m256i(sums.lo), w.lo, splat_word(x))),
-          Words(_mm256_dpbusd_avx_epi32(__m256i(sums.hi), w.hi, splat_word(x)))};
+SAMEWISE_INLINE WeightQuads load_quads(const char* p) { return load_bytes(p); }
+SAMEWISE_INLINE IntVec dot4(IntVec sums, WeightQuads w, const Quant* x) {
+  return {Int32s(_mm256_dpbusd_avx_epi32(__m256i(sums.lo), w.lo, splat_word(x))),
+          Int32s(_mm256_dpbusd_avx_epi32(__m256i(sums.hi), w.hi, splat_word(x)))};
 }
 
 #else
 
-// The instruction that multiplies bytes saturates, so both sides widen to 16 bits. A mask and a shift split a lane's
-// weights into (0, 2) and (1, 3), and the codes are stored in that order.
-constexpr int kIntegerAccumulators = 4, kIntegerTileRows = 4;
-using Code = int16_t;
-struct Quads {
+// Without VNNI, the instruction that multiplies bytes saturates, so both sides widen to 16 bits. A mask and a shift
+// split a lane's weights into (0, 2) and (1, 3), and the quants are stored in that order. Widened weights take four
+// registers and the products need some too, which leaves eight for sums.
+constexpr int kInt8Accumulators = 4, kInt8TileRows = 4;
+using Quant = int16_t;
+struct WeightQuads {
   Bytes even, odd;
 };
 
-SAMEWISE_INLINE void store_codes(Code* p, Vec a) {
+SAMEWISE_INLINE void store_quants(Quant* p, Vec a) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(p),
                       to_shorts(_mm256_permute_ps(a.lo, 0xd8), _mm256_permute_ps(a.hi, 0xd8)));
 }
-SAMEWISE_INLINE Quads load_quads(const char* p) {
-  const Bytes bytes = load_words(p);
+SAMEWISE_INLINE WeightQuads load_quads(const char* p) {
+  const Bytes bytes = load_bytes(p);
   const __m256i low = _mm256_set1_epi16(0xff);
   return {{_mm256_and_si256(bytes.lo, low), _mm256_and_si256(bytes.hi, low)},
           {_mm256_srli_epi16(bytes.lo, 8), _mm256_srli_epi16(bytes.hi, 8)}};
 }
-SAMEWISE_INLINE Ints dot(Ints sums, Quads w, const Code* x) {
-  const auto add = [](Ints to, Bytes weights, __m256i pair) {
-    Words lo = Words(_mm256_add_epi32(__m256i(to.lo), _mm256_madd_epi16(weights.lo, pair)));
-    Words hi = Words(_mm256_add_epi32(__m256i(to.hi), _mm256_madd_epi16(weights.hi, pair)));
+SAMEWISE_INLINE IntVec dot4(IntVec sums, WeightQuads w, const Quant* x) {
+  const auto add = [](IntVec to, Bytes weights, __m256i pair) {
+    Int32s lo = Int32s(_mm256_add_epi32(__m256i(to.lo), _mm256_madd_epi16(weights.lo, pair)));
+    Int32s hi = Int32s(_mm256_add_epi32(__m256i(to.hi), _mm256_madd_epi16(weights.hi, pair)));
 #if defined(__GNUC__)
     __asm__("" : "+x"(lo), "+x"(hi));  // Reordering the additions would take more registers than there are.
 #endif
-    return Ints{lo, hi};
+    return IntVec{lo, hi};
   };
   return add(add(sums, w.even, splat_word(x)), w.odd, splat_word(x + 2));
 }

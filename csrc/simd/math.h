@@ -17,13 +17,14 @@ SAMEWISE_INLINE Vec polynomial(Vec x, const float (&coefficients)[N]) {
 // ln 2 in two parts, the first so short that its product with an exponent is exact.
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 
+// 2^n * exp(r), with n the nearest integer to x / ln 2 and a Taylor series for the remainder r.
 // Exactly 0 below -64, which keeps slow denormals out of the products that follow, and constant above 64.
 SAMEWISE_INLINE Vec exp(Vec x) {
   constexpr float kLimit = 64;
-  constexpr float kRounder = 12582912.0f + 127;  // Adding it leaves the biased integer exponent in the low bits.
+  constexpr float kBiasedRounder = kRounder + 127;  // Leaves n + 127 in the low bits: the exponent field of 2^n.
   const Vec clamped = max(splat(-kLimit), min(splat(kLimit), x));
-  const Vec biased = fma(clamped, splat(1.44269504f), splat(kRounder));
-  const Vec n = biased - splat(kRounder);
+  const Vec biased = fma(clamped, splat(1.44269504f), splat(kBiasedRounder));
+  const Vec n = biased - splat(kBiasedRounder);
   const Vec r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), clamped));
   const Vec series = polynomial(r, {1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f});
   return if_less(x, splat(-kLimit), splat(0), series * shift_left<23>(biased));
@@ -32,7 +33,7 @@ SAMEWISE_INLINE Vec exp(Vec x) {
 // log((1 + s) / (1 - s)) for |s| below 0.18.
 SAMEWISE_INLINE Vec log_ratio(Vec s) { return s * polynomial(s * s, {2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2.f}); }
 
-// For positive, normal x.
+// n ln 2 + log(m), where x = 2^n * m and m is within a factor of sqrt(2) of 1. For positive, normal x.
 SAMEWISE_INLINE Vec log(Vec x) {
   const Vec one = splat(1), root_two = splat(1.41421356f);
   const Vec fraction = bit_or(bit_and(x, splat_bits(0x007fffff)), one);
@@ -53,7 +54,7 @@ SAMEWISE_INLINE Vec gelu_tanh(Vec x) {
 
 // erfc(z) = exp(-z^2) * t * P(t) with t = 1 / (1 + 0.4 z): a minimax fit, within 1e-8 before rounding.
 SAMEWISE_INLINE Vec gelu_erf(Vec x) {
-  const Vec one = splat(1), z = bit_and(x, splat_bits(0x7fffffff)) * splat(0.707106781f);
+  const Vec one = splat(1), z = abs(x) * splat(0.707106781f);
   const Vec t = one / fma(z, splat(0.4f), one);
   const Vec fit = polynomial(
       t, {0.0302808394f, -0.349775343f, 1.01504222f, -0.702749428f, 0.669546831f, 0.0971232263f, 0.240531644f});

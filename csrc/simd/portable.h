@@ -1,13 +1,14 @@
+// Vec in plain C++, for any processor. vec.h lists what each set defines.
 #pragma once
 
 #include <cmath>
+#include <functional>
 
 #include "simd/float_bits.h"
 
-#define SAMEWISE_SET portable
-
 namespace samewise::portable {
 
+// Two Vecs of sums take half of x86-64's sixteen 128-bit registers, if the compiler vectorises at all.
 constexpr int kAccumulators = 2, kTileRows = 2;
 
 struct Vec {
@@ -15,7 +16,7 @@ struct Vec {
 };
 
 template <class F, class... Vecs>
-inline Vec each(F f, const Vecs&... v) {
+inline Vec map_lanes(F f, const Vecs&... v) {
   Vec result;
   for (int i = 0; i < 16; ++i) result.lane[i] = f(v.lane[i]...);
   return result;
@@ -36,25 +37,17 @@ inline void store_half(uint16_t* p, const Vec& a) {
   for (int i = 0; i < 16; ++i) p[i] = to_half(a.lane[i]);
 }
 inline Vec splat(float x) {
-  return each([x] { return x; });
+  return map_lanes([x] { return x; });
 }
-inline Vec operator+(Vec a, Vec b) {
-  return each([](float x, float y) { return x + y; }, a, b);
-}
-inline Vec operator-(Vec a, Vec b) {
-  return each([](float x, float y) { return x - y; }, a, b);
-}
-inline Vec operator*(Vec a, Vec b) {
-  return each([](float x, float y) { return x * y; }, a, b);
-}
-inline Vec operator/(Vec a, Vec b) {
-  return each([](float x, float y) { return x / y; }, a, b);
-}
+inline Vec operator+(Vec a, Vec b) { return map_lanes(std::plus<>(), a, b); }
+inline Vec operator-(Vec a, Vec b) { return map_lanes(std::minus<>(), a, b); }
+inline Vec operator*(Vec a, Vec b) { return map_lanes(std::multiplies<>(), a, b); }
+inline Vec operator/(Vec a, Vec b) { return map_lanes(std::divides<>(), a, b); }
 inline Vec fma(Vec a, Vec b, Vec c) {
-  return each([](float x, float y, float z) { return std::fma(x, y, z); }, a, b, c);
+  return map_lanes([](float x, float y, float z) { return std::fma(x, y, z); }, a, b, c);
 }
 inline Vec if_less(Vec a, Vec b, Vec x, Vec y) {
-  return each([](float p, float q, float r, float s) { return p < q ? r : s; }, a, b, x, y);
+  return map_lanes([](float p, float q, float r, float s) { return p < q ? r : s; }, a, b, x, y);
 }
 inline Vec max(Vec a, Vec b) { return if_less(b, a, a, b); }
 inline Vec min(Vec a, Vec b) { return if_less(a, b, a, b); }
@@ -64,18 +57,18 @@ inline bool any_greater(const Vec& a, const Vec& b) {
   return any;
 }
 inline Vec bit_and(Vec a, Vec b) {
-  return each([](float x, float y) { return from_bits(to_bits(x) & to_bits(y)); }, a, b);
+  return map_lanes([](float x, float y) { return from_bits(to_bits(x) & to_bits(y)); }, a, b);
 }
 inline Vec bit_or(Vec a, Vec b) {
-  return each([](float x, float y) { return from_bits(to_bits(x) | to_bits(y)); }, a, b);
+  return map_lanes([](float x, float y) { return from_bits(to_bits(x) | to_bits(y)); }, a, b);
 }
 template <int N>
 inline Vec shift_left(Vec a) {
-  return each([](float x) { return from_bits(to_bits(x) << N); }, a);
+  return map_lanes([](float x) { return from_bits(to_bits(x) << N); }, a);
 }
 template <int N>
 inline Vec shift_right(Vec a) {
-  return each([](float x) { return from_bits(to_bits(x) >> N); }, a);
+  return map_lanes([](float x) { return from_bits(to_bits(x) >> N); }, a);
 }
 
 template <class Combine>
@@ -88,28 +81,28 @@ inline float reduce(Vec x, Combine combine) {
   return x.lane[0];
 }
 
-constexpr int kIntegerAccumulators = 2, kIntegerTileRows = 2;
-using Code = int8_t;
-using Quads = const unsigned char*;
-struct Ints {
+constexpr int kInt8Accumulators = 2, kInt8TileRows = 2;
+using Quant = int8_t;
+using WeightQuads = const unsigned char*;
+struct IntVec {
   int32_t lane[16];
 };
 
-inline Ints splat_int(int32_t x) {
-  Ints result;
+inline IntVec splat_int(int32_t x) {
+  IntVec result;
   for (int32_t& lane : result.lane) lane = x;
   return result;
 }
-inline Vec to_floats(const Ints& a) {
+inline Vec to_floats(const IntVec& a) {
   Vec result;
   for (int i = 0; i < 16; ++i) result.lane[i] = static_cast<float>(a.lane[i]);
   return result;
 }
-inline void store_codes(Code* p, const Vec& a) {
-  for (int i = 0; i < 16; ++i) p[i] = static_cast<Code>(std::isnan(a.lane[i]) ? 0 : a.lane[i]);
+inline void store_quants(Quant* p, const Vec& a) {
+  for (int i = 0; i < 16; ++i) p[i] = static_cast<Quant>(std::isnan(a.lane[i]) ? 0 : a.lane[i]);
 }
-inline Quads load_quads(const char* p) { return reinterpret_cast<Quads>(p); }
-inline Ints dot(Ints sums, Quads w, const Code* x) {
+inline WeightQuads load_quads(const char* p) { return reinterpret_cast<WeightQuads>(p); }
+inline IntVec dot4(IntVec sums, WeightQuads w, const Quant* x) {
   for (int i = 0; i < 16; ++i, w += 4) sums.lane[i] += w[0] * x[0] + w[1] * x[1] + w[2] * x[2] + w[3] * x[3];
   return sums;
 }

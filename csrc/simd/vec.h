@@ -1,7 +1,7 @@
 // Vec: sixteen float lanes on every instruction set, so that one source gives the same bits on all of them.
 //
 // Each header defines, in the namespace of its set:
-//   kAccumulators, kTileRows   how many Vecs a tile may keep in registers, and the most rows it spans
+//   kAccumulators, kTileRows   how many Vecs of sums a tile may keep in registers, and the most rows it spans
 //   load, load_half, store, store_half, splat, + - * /, fma
 //   max(a, b), min(a, b)       `a > b ? a : b` and `a < b ? a : b`, so a NaN in b comes through
 //   if_less(a, b, x, y)        `a < b ? x : y`
@@ -9,18 +9,21 @@
 //   shift_left<N>, shift_right<N>, bit_and, bit_or   on the lanes' bits
 //   reduce(x, combine)         lane i with lane i + 8, then i + 4, i + 2 and i + 1: the one tree of every reduction
 //
-// and for integer products, which are exact on every set:
-//   kIntegerAccumulators, kIntegerTileRows
-//   Code, store_codes          how this set keeps activations from -127 to 127
-//   Quads, load_quads          four unsigned bytes of weights in each lane
-//   Ints, splat_int, to_floats
-//   dot(sums, quads, codes)    adds to each lane the products of its four weights with four codes
+// and for the int8 matmul, whose sums are exact on every set:
+//   kInt8Accumulators, kInt8TileRows
+//   Quant, store_quants        how this set keeps a quantized activation, from -127 to 127
+//   WeightQuads, load_quads    four unsigned bytes of weights for each lane
+//   IntVec, splat_int, to_floats
+//   dot4(sums, quads, quants)  adds to each lane the products of its four weights with four quants
+//
+// The build defines SAMEWISE_SET as the set's name, and SAMEWISE_BUILD_<set>. Code outside the kernels gets `portable`.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 
+// SAMEWISE_FLAT makes a tile one function of its own, with all its lambdas inlined and the registers to itself.
 #if defined(_MSC_VER)
 #define SAMEWISE_INLINE __forceinline
 #define SAMEWISE_UNROLL
@@ -32,6 +35,18 @@
 #define SAMEWISE_ROLLED _Pragma("GCC unroll 1")
 #define SAMEWISE_FLAT __attribute__((flatten, noinline))
 #endif
+
+namespace samewise::SAMEWISE_SET {
+
+// The bytes at any address, as a T.
+template <class T>
+SAMEWISE_INLINE T read_as(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+}  // namespace samewise::SAMEWISE_SET
 
 #if defined(SAMEWISE_BUILD_avx512) || defined(SAMEWISE_BUILD_avx512vnni)
 #include "simd/avx512.h"
@@ -45,19 +60,26 @@
 
 namespace samewise::SAMEWISE_SET {
 
+// 1.5 * 2^23. From there on floats are 1 apart, so adding it rounds to an integer, which the low bits then hold.
+constexpr float kRounder = 12582912.0f;
+
 // Takes an integer, since a prefetch may point past the end of an allocation.
 SAMEWISE_INLINE void prefetch(uintptr_t address) {
 #if !defined(_MSC_VER)
   __builtin_prefetch(reinterpret_cast<const void*>(address));
   __asm__ volatile("");  // Or GCC drops any function that only prefetches.
-#elif !defined(SAMEWISE_BUILD_portable)
+#elif defined(SAMEWISE_VEC_X86)
   _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T0);
 #endif
 }
 
+SAMEWISE_INLINE void prefetch(const void* from, size_t bytes_ahead = 0) {
+  prefetch(reinterpret_cast<uintptr_t>(from) + bytes_ahead);
+}
+
 // fma(a, b, sum), in the sum's own register. Left to choose, GCC moves a full tile's sums about, and spills some.
-SAMEWISE_INLINE Vec accumulate(Vec sum, Vec a, Vec b) {
-#if defined(__GNUC__) && !defined(SAMEWISE_BUILD_portable) && !defined(SAMEWISE_BUILD_neon)
+SAMEWISE_INLINE Vec fma_in_place(Vec sum, Vec a, Vec b) {
+#if defined(__GNUC__) && defined(SAMEWISE_VEC_X86)
   const auto in_place = [](auto total, auto x, auto y) {
     __asm__("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(x), "v"(y));
     return total;
@@ -73,17 +95,15 @@ SAMEWISE_INLINE Vec accumulate(Vec sum, Vec a, Vec b) {
 }
 
 // The compiler then keeps no second copy of what it has stored.
-SAMEWISE_INLINE void forget_memory() {
+SAMEWISE_INLINE void compiler_barrier() {
 #if defined(__GNUC__)
   __asm__ volatile("" ::: "memory");
 #endif
 }
 
-SAMEWISE_INLINE Vec splat_bits(uint32_t bits) {
-  float value;
-  std::memcpy(&value, &bits, sizeof value);
-  return splat(value);
-}
+SAMEWISE_INLINE Vec splat_bits(uint32_t bits) { return splat(read_as<float>(&bits)); }
+
+SAMEWISE_INLINE Vec abs(Vec x) { return bit_and(x, splat_bits(0x7fffffff)); }
 
 SAMEWISE_INLINE Vec lane_numbers() {
   static constexpr float kNumbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -95,6 +115,7 @@ SAMEWISE_INLINE Vec first_lanes(Vec x, int count, float fill) {
   return if_less(lane_numbers(), splat(static_cast<float>(count)), x, splat(fill));
 }
 
+// `fill` in the first `skipped` lanes, and x in the others.
 SAMEWISE_INLINE Vec last_lanes(Vec x, int skipped, float fill) {
   return if_less(lane_numbers(), splat(static_cast<float>(skipped)), splat(fill), x);
 }

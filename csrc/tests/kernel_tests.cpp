@@ -1,12 +1,8 @@
 // Checks each kernel set that this processor runs against double precision, and against the other sets bit for bit.
 // Prints a digest of all results, which must be the same on every processor.
-#include <algorithm>
-#include <cmath>
 #include <cstdio>
 #include <cstdlib>
-#include <vector>
 
-#include "common.h"
 #include "graph/pages.h"
 #include "simd/float_bits.h"
 #include "weights/screen.h"
@@ -22,23 +18,25 @@ class Suite {
 
   uint64_t run() {
     for (Storage storage : {Storage::float32, Storage::bfloat16, Storage::float16}) {
-      for (int rows = 1; rows <= 27; ++rows) product(storage, rows, static_cast<Activation>(rows % 5), rows % 3 == 0);
+      for (int rows = 1; rows <= 27; ++rows)
+        float_matmul(storage, rows, static_cast<Activation>(rows % 5), rows % 3 == 0);
     }
-    for (int rows = 1; rows <= 27; ++rows) integer_product(rows, rows % 3 == 0);
+    for (int rows = 1; rows <= 27; ++rows) int8_matmul(rows, rows % 3 == 0);
     for (Storage storage : {Storage::float32, Storage::bfloat16, Storage::float16}) {
-      for (int depth : {1, 63, 200})
-        bounds(storage, depth, 1), bounds(storage, depth, 1e-36f), bounds(storage, depth, 3e9f);
+      for (int k : {1, 63, 200})
+        for (float scale : {1.0f, 1e-36f, 3e9f}) screening(storage, k, scale);
     }
-    for (int width : {1, 15, 16, 77}) norm(width, false), norm(width, true);
-    for (int head_dim : {2, 16, 38, 64}) rotation(head_dim);
+    for (int width : {1, 15, 16, 77})
+      for (bool centred : {false, true}) norm(width, centred);
+    for (int head_dim : {2, 16, 38, 64}) rope(head_dim);
     for (int head_dim : {5, 16, 64, 80}) {
       for (int tokens : {1, 2, 7, 53}) {
         for (int kind = 0; kind < 4; ++kind) attention(head_dim, tokens, kind & 1, kind & 2, 0);
         for (int window : {1, 3, 16, 37}) attention(head_dim, tokens, true, false, window);
       }
     }
-    halves();
-    for (int count : {1, 16, 1001}) scores(count);
+    half_rounding();
+    for (int count : {1, 16, 1001}) logits(count);
     return digest_;
   }
 
@@ -68,80 +66,81 @@ class Suite {
     return activation == Activation::silu ? x / (1 + std::exp(-x)) : x;
   }
 
-  std::shared_ptr<Linear> layer(const Floats& weights, int outputs, int depth, Storage storage, bool gated,
+  std::shared_ptr<Linear> layer(const Floats& weights, int outputs, int k, Storage storage, bool gated,
                                 const Floats& bias, Activation activation) {
-    const auto matrix = std::make_shared<Matrix>(device_, outputs, depth, storage, gated);
-    matrix->fill({{weights.data(), Storage::float32, matrix->columns(), depth, depth, 1}});
+    const auto matrix = std::make_shared<Matrix>(device_, outputs, k, storage, gated);
+    matrix->fill({{weights.data(), Storage::float32, matrix->columns(), k, k, 1}});
     return std::make_shared<Linear>(matrix, bias, activation);
   }
 
-  void product(Storage storage, int rows, Activation activation, bool gated) {
-    const int outputs = 45 + rows, depth = 20 + rows, columns = gated ? 2 * outputs : outputs;
+  void float_matmul(Storage storage, int rows, Activation activation, bool gated) {
+    const int outputs = 45 + rows, k = 20 + rows, columns = gated ? 2 * outputs : outputs;
     const size_t stride = 160;
-    const Floats weights = random(columns * depth), bias = random(columns);
+    const Floats weights = random(columns * k), bias = random(columns);
     Floats x = random(rows * stride, 0.37f), residual = random(rows * stride), y(rows * stride);
-    layer(weights, outputs, depth, storage, gated, bias, activation)
+    layer(weights, outputs, k, storage, gated, bias, activation)
         ->run({x.data(), stride}, rows, {residual.data(), stride}, {y.data(), stride});
     for (int row = 0; row < rows; ++row) {
       const auto linear = [&](int column) {
         double sum = bias[column];
-        for (int k = 0; k < depth; ++k) sum += 1.0 * x[row * stride + k] * weights[column * depth + k];
+        for (int j = 0; j < k; ++j) sum += 1.0 * x[row * stride + j] * weights[column * k + j];
         return sum;
       };
       for (int i = 0; i < outputs; ++i) {
         const double gate = gated ? linear(outputs + i) : 1;
-        expect("a product", y[row * stride + i], activate(activation, linear(i)) * gate + residual[row * stride + i]);
+        expect("matmul", y[row * stride + i], activate(activation, linear(i)) * gate + residual[row * stride + i]);
       }
     }
   }
 
   // Against the weights and activations as they were rounded. The extremes would saturate a 16-bit sum of products.
-  void integer_product(int rows, bool gated) {
-    const int outputs = 45 + rows, depth = 7 * rows, columns = gated ? 2 * outputs : outputs;
+  void int8_matmul(int rows, bool gated) {
+    const int outputs = 45 + rows, k = 7 * rows, columns = gated ? 2 * outputs : outputs;
     const size_t stride = 256;
-    Floats weights = random(columns * depth, 0.25f), x = random(rows * stride, 0.37f), y(rows * stride), lost(y);
-    for (int i = 0; i < columns; ++i) weights[i * depth + 2] /= 64;
-    std::fill_n(weights.begin(), depth, 0.5f), std::fill_n(x.begin(), depth, -0.125f);
-    const auto linear = layer(weights, outputs, depth, Storage::int8, gated, {}, Activation::none);
-    linear->run({x.data(), stride}, rows, {}, {y.data(), stride}, {lost.data(), stride});
-    const float* const balance = linear->matrix->balance();
-    Floats rounded(depth);
+    Floats weights = random(columns * k, 0.25f), x = random(rows * stride, 0.37f), y(rows * stride), errors(y);
+    for (int i = 0; i < columns; ++i) weights[i * k + 2] /= 64;
+    std::fill_n(weights.begin(), k, 0.5f);
+    std::fill_n(x.begin(), k, -0.125f);
+    const auto linear = layer(weights, outputs, k, Storage::int8, gated, {}, Activation::none);
+    linear->run({x.data(), stride}, rows, {}, {y.data(), stride}, {errors.data(), stride});
+    const float* const smoothing = linear->matrix->smoothing();
+    Floats rounded(k);
     for (int row = 0; row < rows; ++row) {
       const auto sum = [&](int column) {
         linear->matrix->read(column, rounded.data());
         double total = 0;
-        for (int k = 0; k < depth; ++k) {
-          const float weight = weights[column * depth + k], error = lost[row * stride + k];
-          expect("a rounded weight", rounded[k], std::clamp(rounded[k], weight - 0.01f, weight + 0.01f));
+        for (int j = 0; j < k; ++j) {
+          const float weight = weights[column * k + j], error = errors[row * stride + j];
+          expect("a rounded weight", rounded[j], std::clamp(rounded[j], weight - 0.01f, weight + 0.01f));
           expect("a rounding error", error, std::clamp(error, -0.003f, 0.003f));
-          total += (x[row * stride + k] - 1.0 * error / balance[k]) * rounded[k];
+          total += (x[row * stride + j] - 1.0 * error / smoothing[j]) * rounded[j];
         }
         return total;
       };
       for (int i = 0; i < outputs; ++i) expect("int8", y[row * stride + i], sum(i) * (gated ? sum(outputs + i) : 1));
     }
-    x[depth - 1] = rows % 2 ? NAN : INFINITY;
+    x[k - 1] = rows % 2 ? NAN : INFINITY;
     linear->run({x.data(), stride}, 1, {}, {y.data(), stride});
     expect("int8 on a value that is not finite", std::isnan(y[0]), 1);
   }
 
   // No logit is above its bound, even for a row that lines up with a token's rounding errors, and few are far below.
-  void bounds(Storage storage, int depth, float scale) {
+  void screening(Storage storage, int k, float scale) {
     const int tokens = 150, rows = 20;
     const size_t stride = 224;
-    const Floats weights = random(tokens * depth);
-    Floats x = random(rows * stride, 0.37f * scale), exact(rows * stride), estimates(exact), upper(stride), near(depth);
-    const auto copy = layer(weights, tokens, depth, Storage::int8, false, {}, Activation::none);
+    const Floats weights = random(tokens * k);
+    Floats x = random(rows * stride, 0.37f * scale), exact(rows * stride), estimates(exact), upper(stride), rounded(k);
+    const auto copy = layer(weights, tokens, k, Storage::int8, false, {}, Activation::none);
     for (int row = 0; row < rows / 2; ++row) {
-      copy->matrix->read(row, near.data());
-      for (int k = 0; k < depth; ++k) x[row * stride + k] = (weights[row * depth + k] - near[k]) * 64 * scale;
+      copy->matrix->read(row, rounded.data());
+      for (int j = 0; j < k; ++j) x[row * stride + j] = (weights[row * k + j] - rounded[j]) * 64 * scale;
     }
-    const auto linear = layer(weights, tokens, depth, storage, false, random(tokens), Activation::none);
+    const auto linear = layer(weights, tokens, k, storage, false, random(tokens), Activation::none);
     linear->run({x.data(), stride}, rows, {}, {exact.data(), stride});
     Screen screen(linear);
-    const auto slacks = screen.estimate({x.data(), stride}, rows, {estimates.data(), stride});
+    const auto bounds = screen.estimate({x.data(), stride}, rows, {estimates.data(), stride});
     for (int row = 0; row < rows; ++row) {
-      kernels_.add_slack(slacks[row].value(), &estimates[row * stride], tokens, upper.data());
+      kernels_.upper_bounds(bounds[row].value(), &estimates[row * stride], tokens, upper.data());
       for (int token = 0; token < tokens; ++token) {
         const float logit = exact[row * stride + token];
         float panel[kLanes];
@@ -155,8 +154,7 @@ class Suite {
   void norm(int width, bool centred) {
     Floats x = random(96, 3.3f), weight = random(96), bias = random(96), y(96);
     std::fill(x.begin() + width, x.end(), NAN);
-    kernels_.normalize({weight.data(), centred ? bias.data() : nullptr, width, 1e-5f, 0.5f, centred}, x.data(),
-                       y.data());
+    kernels_.norm({weight.data(), centred ? bias.data() : nullptr, width, 1e-5f, 0.5f, centred}, x.data(), y.data());
     double mean = 0, variance = 0;
     for (int i = 0; centred && i < width; ++i) mean += 1.0 * x[i] / width;
     for (int i = 0; i < width; ++i) variance += (x[i] - mean) * (x[i] - mean) / width;
@@ -165,20 +163,21 @@ class Suite {
     }
   }
 
-  void rotation(int head_dim) {
+  void rope(int head_dim) {
     const int half = head_dim / 2;
     Floats x = random(256, 1.7f), angles = random(96, 0.3f), y(256);
     kernels_.rope(x.data(), angles.data(), 3, head_dim, y.data());
     for (int start = 0; start < 3 * head_dim; start += head_dim) {
       for (int i = 0; i < half; ++i) {
         const double a = x[start + i], b = x[start + half + i], cos = angles[i], sin = angles[half + i];
-        expect("rope", y[start + i], a * cos - b * sin), expect("rope", y[start + half + i], b * cos + a * sin);
+        expect("rope", y[start + i], a * cos - b * sin);
+        expect("rope", y[start + half + i], b * cos + a * sin);
       }
     }
   }
 
   // Between each float16 and the next: a little below the middle, at it, and a little above.
-  void halves() {
+  void half_rounding() {
     for (uint16_t low = 0; low < 0x7c00; ++low) {
       const uint16_t high = low + 1;
       const float middle = (from_half(low) + (high == 0x7c00 ? 65536 : from_half(high))) / 2;
@@ -192,28 +191,31 @@ class Suite {
 
   // Two query heads share one key head. Every slot that is not written holds NaN.
   void attention(int head_dim, int tokens, bool causal, bool is_half, int window) {
-    const int keys = tokens + 19, reach = 4, span = 2 * (reach + kLanes);
+    const int keys = tokens + 19, max_distance = 4, per_head = 2 * (max_distance + kLanes);
     const size_t stride = 192;
     const PageLayout layout(1, 1, head_dim, is_half);
-    const std::vector<int32_t> numbers{4, 0, 3, 5, 1};
+    const std::vector<int32_t> page_table{4, 0, 3, 5, 1};
     Floats pages(6 * layout.page_floats, from_bits(0x7fff7fff)), out(tokens * stride);
     Floats q = random(tokens * stride, 0.7f), k = random(keys * stride), v = random(keys * stride),
-           bias = random(2 * span);
+           bias = random(2 * per_head);
     for (int head = 0; head < 2; ++head) {
-      float* const centre = &bias[head * span + reach + kLanes];
-      for (int i = -reach - kLanes; i < reach + kLanes; ++i) centre[i] = centre[std::clamp(i, -reach, reach)];
+      float* const centre = &bias[head * per_head + max_distance + kLanes];
+      for (int i = -max_distance - kLanes; i < max_distance + kLanes; ++i)
+        centre[i] = centre[std::clamp(i, -max_distance, max_distance)];
     }
-    const std::vector<Segment> written{{0, keys, 0, numbers.data(), keys}}, read{{0, tokens, 19, numbers.data(), keys}};
-    write_pages(*device_, {layout, pages.data(), 0, written}, {k.data(), stride}, {v.data(), stride});
-    attend_pages(*device_, {layout, pages.data(), 0, read}, {2, 0.25f, causal, bias, reach, window}, {q.data(), stride},
-                 {out.data(), stride});
+    const std::vector<Segment> written{{0, keys, 0, page_table.data(), keys}},
+        read{{0, tokens, 19, page_table.data(), keys}};
+    write_kv(*device_, {layout, pages.data(), 0, written}, {k.data(), stride}, {v.data(), stride});
+    attention_over_pages(*device_, {layout, pages.data(), 0, read}, {2, 0.25f, causal, bias, max_distance, window},
+                         {q.data(), stride}, {out.data(), stride});
     for (int query = 0; query < 2 * tokens; ++query) {
       const int token = query / 2, head = query % 2, position = 19 + token;
       const size_t at = token * stride + head * head_dim;
       std::vector<double> sums(head_dim);
       double total = 0;
       for (int key = window ? std::max(0, position + 1 - window) : 0; key < (causal ? position + 1 : keys); ++key) {
-        double score = bias[head * span + reach + kLanes + std::clamp(key - position, -reach, reach)];
+        double score =
+            bias[head * per_head + max_distance + kLanes + std::clamp(key - position, -max_distance, max_distance)];
         for (int d = 0; d < head_dim; ++d) score += 0.25 * q[at + d] * k[key * stride + d];
         total += std::exp(score);
         for (int d = 0; d < head_dim; ++d) sums[d] += std::exp(score) * v[key * stride + d];
@@ -222,7 +224,7 @@ class Suite {
     }
   }
 
-  void scores(int count) {
+  void logits(int count) {
     Floats x = random(count, 4.1f), y(round_up(count, kLanes)), noisy(y);
     const float highest = *std::max_element(x.begin(), x.end());
     const auto first_positive = std::find_if(x.begin(), x.end(), [](float score) { return score > 0; }) - x.begin();
@@ -233,8 +235,8 @@ class Suite {
     expect("log_sum_exp", kernels_.log_sum_exp(x.data(), count, highest), std::log(total));
     expect("find_above", static_cast<float>(kernels_.find_above(x.data(), 0, count, 0)),
            static_cast<double>(first_positive));
-    kernels_.exponentiate(x.data(), count, highest, 0, y.data());
-    for (int i = 0; i < count; ++i) expect("exponentiate", y[i], std::exp(1.0 * x[i] - highest));
+    kernels_.softmax(x.data(), count, highest, 0, y.data());
+    for (int i = 0; i < count; ++i) expect("softmax", y[i], std::exp(1.0 * x[i] - highest));
 
     // Only the range of the noise is checked here, and its bits; the Python tests check its distribution.
     kernels_.add_gumbel_noise(x.data(), 0, count, state_, noisy.data());
@@ -242,10 +244,12 @@ class Suite {
 
     expect("copy_finite", kernels_.copy_finite(x.data(), count, y.data()), highest);
     expect("copy_finite", y == x, 1);
-    kernels_.subtract(y.data(), count, highest, 0.3f);
-    for (int i = 0; i < count; ++i) expect("subtract", y[i], x[i] - highest - 0.3);
-    for (float bad : {NAN, INFINITY, -INFINITY})
-      x[count - 1] = bad, expect("copy_finite", std::isnan(kernels_.copy_finite(x.data(), count, y.data())), 1);
+    kernels_.log_softmax(y.data(), count, highest, 0.3f);
+    for (int i = 0; i < count; ++i) expect("log_softmax", y[i], x[i] - highest - 0.3);
+    for (float bad : {NAN, INFINITY, -INFINITY}) {
+      x[count - 1] = bad;
+      expect("copy_finite", std::isnan(kernels_.copy_finite(x.data(), count, y.data())), 1);
+    }
   }
 
   const KernelSet& kernels_;

@@ -1,19 +1,27 @@
+// Shares a matmul out among the threads. A task is a block of rows by one or two strips of columns, through all of k.
+// Tasks go strip by strip within a block, so a thread keeps its rows in cache and streams through the weights.
 #include "weights/linear.h"
-
-#include <algorithm>
-
-#include "common.h"
 
 namespace samewise {
 namespace {
 
-// Few enough rows to stay in the second-level cache while the strips pass by.
+// Even blocks, small enough to stay in the second-level cache while the strips pass by.
 int rows_per_block(int rows, size_t row_bytes) {
-  const int most = std::max(48, static_cast<int>((256 << 10) / row_bytes));
-  return std::min(rows, round_up(ceil_div(rows, ceil_div(rows, most)), 12));
+  constexpr int kCacheBytes = 256 << 10;  // Half of Zen 3's second level; the weights pass through it too.
+  constexpr int kMinRows = 48;            // Each block reads all the weights again, so long rows overflow instead.
+  constexpr int kRowMultiple = 12;        // Whole tiles, for the x86 sets' float tiles of 6 and 12 rows.
+  const int max_rows = std::max(kMinRows, static_cast<int>(kCacheBytes / row_bytes));
+  const int blocks = ceil_div(rows, max_rows);
+  return std::min(rows, round_up(ceil_div(rows, blocks), kRowMultiple));
 }
 
-bool shares_evenly(int tasks, int threads) { return tasks % threads == 0 || tasks >= 12 * threads; }
+// Pairing strips halves the tasks, which pays only if no thread then waits long for another's last. With 12 tasks each
+// that wait is at most a twelfth; the number was found by timing.
+bool divides_evenly(int tasks, int threads) { return tasks % threads == 0 || tasks >= 12 * threads; }
+
+size_t quantized_row_bytes(const Matrix& matrix) {
+  return ceil_div<size_t>(matrix.k, kQuantBlock) * matrix.device->kernels.quantized_block_bytes;
+}
 
 }  // namespace
 
@@ -24,46 +32,47 @@ Linear::Linear(std::shared_ptr<Matrix> weights, const std::vector<float>& bias, 
   for (size_t i = 0; i < bias.size(); ++i) bias_[matrix->column_of(static_cast<int>(i))] = bias[i];
 }
 
-Product Linear::product(Rows x, Rows residual, Rows y) const {
+MatmulArgs Linear::matmul_args(Rows x, Rows residual, Rows y) const {
   const Matrix& m = *matrix;
-  return {x, y, residual, m.panels(), m.panel_bytes, m.storage, m.depth, bias(), activation_, m.gated, {}, m.scales()};
+  return {x, y, residual, m.panels(), m.panel_bytes, m.storage, m.k, bias(), activation_, m.gated, {}, m.scales()};
 }
 
-Codes Linear::quantize(Rows x, int rows, Rows errors) const {
+QuantizedActivations Linear::quantize(Rows x, int rows, Rows errors) const {
   Device& device = *matrix->device;
-  const size_t blocks = ceil_div(matrix->depth, kBlockDepth);
-  const Codes codes{device.scratch.hold_bytes(blocks * rows * device.kernels.code_block_bytes), size_t{1} * rows};
+  const QuantizedActivations quantized{device.scratch.reserve_bytes(rows * quantized_row_bytes(*matrix)),
+                                       size_t{1} * rows};
   device.for_each_row(rows, [&](int row) {
-    float* const lost = errors.data ? errors.data + row * errors.stride : nullptr;
-    device.kernels.quantize(x.data + row * x.stride, matrix->balance(), matrix->depth, codes, row, lost);
+    float* const row_errors = errors.data ? errors.data + row * errors.stride : nullptr;
+    device.kernels.quantize(x.data + row * x.stride, matrix->smoothing(), matrix->k, quantized, row, row_errors);
   });
-  return codes;
+  return quantized;
 }
 
 void Linear::run(Rows x, int rows, Rows residual, Rows y, Rows errors) const {
   Device& device = *matrix->device;
-  const bool integer = matrix->storage == Storage::int8;
-  Product p = product(x, residual, y);
-  if (integer) p.codes = quantize(x, rows, errors);
+  const bool is_int8 = matrix->storage == Storage::int8;
+  MatmulArgs args = matmul_args(x, residual, y);
+  if (is_int8) args.quantized_x = quantize(x, rows, errors);
 
-  const size_t row_bytes =
-      integer ? ceil_div<size_t>(p.depth, kBlockDepth) * device.kernels.code_block_bytes : p.depth * sizeof(float);
-  const int block = rows_per_block(rows, row_bytes), strips = matrix->strips();
-  const int blocks = ceil_div(rows, block);
+  const int block_rows = rows_per_block(rows, is_int8 ? quantized_row_bytes(*matrix) : args.k * sizeof(float));
+  const int blocks = ceil_div(rows, block_rows), strips = matrix->strips();
   require(1LL * blocks * strips <= INT32_MAX, "too many rows for this matrix");
-  const bool pairs = device.kernels.pairs_strips && shares_evenly(blocks * ceil_div(strips, 2), device.pool.threads());
-  const int run = pairs ? 2 : 1, runs = ceil_div(strips, run), tasks = blocks * runs;
-  device.profiler.count(static_cast<double>(matrix->bytes()), 1.0 * rows * strips * kStripColumns * p.depth, integer);
+  const bool pairs = device.kernels.pairs_strips && divides_evenly(blocks * ceil_div(strips, 2), device.pool.threads());
+  const int task_strips = pairs ? 2 : 1, tasks_per_block = ceil_div(strips, task_strips),
+            tasks = blocks * tasks_per_block;
+  const auto first_strip = [&](int task) { return task % tasks_per_block * task_strips; };
+  device.profiler.count(static_cast<double>(matrix->bytes()), 1.0 * rows * strips * kStripColumns * args.k, is_int8);
   device.pool.run(tasks, [&](int task, int) {
-    const int first = task / runs * block, strip = task % runs * run;
-    const int next = device.pool.ends_a_share(task, tasks) ? strip : (task + 1) % runs * run;
-    device.kernels.multiply(p, first, std::min(block, rows - first), strip, std::min(run, strips - strip),
-                            p.panels + 2 * next * p.panel_bytes);
+    const int row = task / tasks_per_block * block_rows, strip = first_strip(task);
+    // A thread's last task prefetches its own weights, since the next ones are another thread's.
+    const int next_strip = device.pool.ends_a_range(task, tasks) ? strip : first_strip(task + 1);
+    device.kernels.matmul(args, row, std::min(block_rows, rows - row), strip, std::min(task_strips, strips - strip),
+                          args.panels + 2 * next_strip * args.panel_bytes);
   });
 }
 
 void Linear::run_panel(const float* x, int panel, float* y) const {
-  matrix->device->kernels.multiply_panel(product({const_cast<float*>(x), 0}, {}, {}), 0, panel, y);
+  matrix->device->kernels.matmul_panel(matmul_args({const_cast<float*>(x), 0}, {}, {}), 0, panel, y);
 }
 
 }  // namespace samewise

@@ -1,13 +1,10 @@
+// A linear layer: a matrix with its bias and activation.
 #pragma once
-
-#include <memory>
-#include <vector>
 
 #include "weights/matrix.h"
 
 namespace samewise {
 
-// A matrix with its bias and activation, and how its product is shared out among the threads.
 class Linear {
  public:
   Linear(std::shared_ptr<Matrix> matrix, const std::vector<float>& bias, Activation activation);
@@ -28,8 +25,8 @@ class Linear {
   const std::shared_ptr<Matrix> matrix;
 
  private:
-  Product product(Rows x, Rows residual, Rows y) const;
-  Codes quantize(Rows x, int rows, Rows errors) const;
+  MatmulArgs matmul_args(Rows x, Rows residual, Rows y) const;
+  QuantizedActivations quantize(Rows x, int rows, Rows errors) const;
 
   std::vector<float> bias_;
   Activation activation_;

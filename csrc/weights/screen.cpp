@@ -1,9 +1,5 @@
+// The terms of the bound in screen.h: `error` and `norm` once for each token, and their factors for each row.
 #include "weights/screen.h"
-
-#include <algorithm>
-#include <cmath>
-
-#include "common.h"
 
 namespace samewise {
 namespace {
@@ -12,12 +8,13 @@ namespace {
 constexpr float kLargest = 1e15f;
 // Added to every norm, it outweighs whatever underflow can lose: at most 2^-149 for each operation.
 constexpr double kSmallest = 1e-15;
-constexpr int kMaxDepth = 1 << 16;
+// Keeps a chain's roundings far within the proof's nu < 1/2.
+constexpr int kMaxK = 1 << 16;
 
 // Not below the norm of value(0) to value(count - 1), each of which may have been rounded to float32.
 template <class Value>
 float norm_above(int count, Value value) {
-  constexpr int kChains = 8;
+  constexpr int kChains = 8;  // Independent sums, so that no addition waits for the one before.
   double squares[kChains] = {}, total = 0;
   int i = 0;
   for (; i + kChains <= count; i += kChains) {
@@ -33,51 +30,56 @@ float norm_above(int count, Value value) {
 
 Screen::Screen(std::shared_ptr<const Linear> layer)
     : exact(std::move(layer)),
-      rounded_(std::make_shared<Matrix>(exact->matrix->device, exact->matrix->outputs, exact->matrix->depth,
-                                        Storage::int8, false),
-               {}, Activation::none),
+      quantized_(std::make_shared<Matrix>(exact->matrix->device, exact->matrix->outputs, exact->matrix->k,
+                                          Storage::int8, false),
+                 {}, Activation::none),
       errors_(round_up(exact->matrix->outputs, kLanes)),
       norms_(errors_.size()) {
   const Matrix& weights = *exact->matrix;
-  Device& device = *weights.device;
-  rounded_.matrix->fill([&](int token, float* values) { return weights.read(token, values), values; });
-  const float* const balance = rounded_.matrix->balance();
-  const size_t depth = weights.depth;
-  float* const scratch = device.scratch.hold_floats(2 * depth * device.pool.threads());
-  device.pool.run(ceil_div(weights.outputs, kLanes), [&](int panel, int thread) {
-    float *const w = scratch + 2 * depth * thread, *const near = w + depth;
+  quantized_.matrix->fill([&](int token, float* values) {
+    weights.read(token, values);
+    return values;
+  });
+  const float* const smoothing = quantized_.matrix->smoothing();
+  const int k = weights.k;
+  weights.device->run_with_scratch(ceil_div(weights.outputs, kLanes), 2 * k, [&](int panel, float* scratch) {
+    float *const w = scratch, *const rounded = scratch + k;
     for (int token = panel * kLanes; token < std::min(weights.outputs, (panel + 1) * kLanes); ++token) {
-      weights.read(token, w), rounded_.matrix->read(token, near);
-      for (size_t k = 0; k < depth; ++k) w[k] /= balance[k], near[k] /= balance[k];
-      const float size = norm_above(weights.depth, [=](int k) { return w[k]; });
+      weights.read(token, w);
+      quantized_.matrix->read(token, rounded);
+      for (int i = 0; i < k; ++i) {
+        w[i] /= smoothing[i];
+        rounded[i] /= smoothing[i];
+      }
+      const float size = norm_above(k, [=](int i) { return w[i]; });
       // Reading W back rounds it, by less than the second term.
-      errors_[token] = norm_above(weights.depth, [=](int k) { return w[k] - near[k]; }) + size * 0x1p-22f;
+      errors_[token] = norm_above(k, [=](int i) { return w[i] - rounded[i]; }) + size * 0x1p-22f;
       norms_[token] = size + errors_[token];
     }
   });
   const auto is_small = [](float x) { return std::fabs(x) < kLargest; };
-  is_bounded_ = weights.depth <= kMaxDepth && std::all_of(norms_.begin(), norms_.end(), is_small) &&
+  is_bounded_ = k <= kMaxK && std::all_of(norms_.begin(), norms_.end(), is_small) &&
                 (!exact->bias() || std::all_of(exact->bias(), exact->bias() + weights.outputs, is_small));
 }
 
-std::optional<Slack> Screen::slack_of(const float* x, const float* lost) const {
-  const int depth = exact->matrix->depth;
-  const float* const balance = rounded_.matrix->balance();
-  const float size = norm_above(depth, [=](int k) { return x[k] * balance[k]; });
-  const float error = norm_above(depth, [=](int k) { return lost[k]; });
+std::optional<ErrorBound> Screen::bound_for(const float* x, const float* x_errors) const {
+  const int k = exact->matrix->k;
+  const float* const smoothing = quantized_.matrix->smoothing();
+  const float size = norm_above(k, [=](int i) { return x[i] * smoothing[i]; });
+  const float error = norm_above(k, [=](int i) { return x_errors[i]; });
   if (!is_bounded_ || !std::isfinite(size + error)) return {};
-  const float drift = 8 * static_cast<float>(depth + 8) * 0x1p-24f;
-  return Slack{errors_.data(), norms_.data(), exact->bias(), size, error + drift * (size + error)};
+  const float drift = 8 * static_cast<float>(k + 8) * 0x1p-24f;
+  return ErrorBound{errors_.data(), norms_.data(), exact->bias(), size, error + drift * (size + error)};
 }
 
-std::vector<std::optional<Slack>> Screen::estimate(Rows x, int rows, Rows estimates) {
-  const size_t stride = round_up(exact->matrix->depth, kBlockDepth);
-  const Rows lost{lost_.hold_floats(rows * stride), stride};
-  rounded_.run(x, rows, {}, estimates, lost);
-  std::vector<std::optional<Slack>> slacks(rows);
+std::vector<std::optional<ErrorBound>> Screen::estimate(Rows x, int rows, Rows estimates) {
+  const size_t stride = round_up(exact->matrix->k, kQuantBlock);
+  const Rows x_errors{x_errors_.reserve_floats(rows * stride), stride};
+  quantized_.run(x, rows, {}, estimates, x_errors);
+  std::vector<std::optional<ErrorBound>> bounds(rows);
   exact->matrix->device->for_each_row(
-      rows, [&](int row) { slacks[row] = slack_of(x.data + row * x.stride, lost.data + row * stride); });
-  return slacks;
+      rows, [&](int row) { bounds[row] = bound_for(x.data + row * x.stride, x_errors.data + row * stride); });
+  return bounds;
 }
 
 }  // namespace samewise

@@ -1,13 +1,16 @@
+// Memory straight from the system: Mapping for the cache and the workspaces, and Arena for the weights.
 #pragma once
 
-#include <cstddef>
+#include <mutex>
+
+#include "common.h"
 
 namespace samewise {
 
 #if defined(__SANITIZE_ADDRESS__)
 constexpr size_t kGrowth = 1;  // Room to spare would hide an overrun.
 #else
-constexpr size_t kGrowth = 2;
+constexpr size_t kGrowth = 2;  // Doubling keeps remapping rare, and what is never touched costs nothing.
 #endif
 
 // Zeroed address space, aligned to at least 4 KiB, that takes up memory only as it is touched.
@@ -27,8 +30,8 @@ class Mapping {
   void discard(char* start, size_t bytes) const;
 
   // Makes room for `count` floats. Growing loses the contents.
-  float* hold_floats(size_t count) { return reinterpret_cast<float*>(hold_bytes(count * sizeof(float))); }
-  char* hold_bytes(size_t count) {
+  float* reserve_floats(size_t count) { return reinterpret_cast<float*>(reserve_bytes(count * sizeof(float))); }
+  char* reserve_bytes(size_t count) {
     if (count > size_) *this = Mapping(kGrowth * count);
     return data_;
   }
@@ -37,6 +40,20 @@ class Mapping {
   void* reserved_ = nullptr;
   char* data_ = nullptr;
   size_t size_ = 0;
+};
+
+// The memory of the weights. Blocks lie side by side, so that they share huge pages. A page goes back to the system
+// with the last block on it.
+class Arena {
+ public:
+  // Zeroed and aligned to a cache line. It may outlive the arena.
+  std::shared_ptr<char> allocate(size_t bytes);
+
+ private:
+  class Region;
+
+  std::mutex mutex_;
+  std::shared_ptr<Region> region_;
 };
 
 }  // namespace samewise
