@@ -171,7 +171,7 @@ def test_profile_accounts_for_all_the_time_and_work(run, tiny):
     parts = {part["name"]: part for part in report["parts"]}
     assert (status, report["tokens"]) == (0, 60)
     assert sum(part["seconds"] for part in parts.values()) == pytest.approx(report["seconds"])
-    assert {"encoder: attention", "decoder: cross-attention", "head: selector", "Python in steps"} <= parts.keys()
+    assert {"encoder: attention", "decoder: cross-attention", "head: sampler", "Python in steps"} <= parts.keys()
     assert parts["decoder: linear 40 to 51"]["of_arithmetic"] > 0
     assert "Of bandwidth" in run("profile", tiny("gpt2").name, "--one-by-one", stdin=b"one\ntwo\n")[1]
     assert run("profile", tiny("gpt2").name, "one", "--backend", "torch")[0] == 2

@@ -98,7 +98,7 @@ def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
                 assert tokens == alone[index][0][0][0]
             screenable = llm.generate(*map(list, zip(*requests[46:], strict=True)))
             assert list(map(bits, screenable)) == alone[46:], options
-            assert shortcuts_taken(llm)[0] > 0
+            assert (shortcuts_taken(llm)[0] > 0) == (dtype != "int8")  # Whose output layer has 8 bits already.
             assert inspect(llm, is_empty)
             preemptions += inspect(llm, lambda core: core.scheduler.num_preemptions)
             hits += sum(result.num_cached_tokens for result in results)
