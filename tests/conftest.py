@@ -5,6 +5,7 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 
 import functools
+import gc
 import io
 import signal
 import sys
@@ -12,6 +13,7 @@ import sys
 import hypothesis
 import pytest
 
+from samewise.backends.cpu import runner
 from samewise.cli import main
 from tests.support.models import Model, save_tiny
 
@@ -22,6 +24,15 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+# The test processes fill the cores already, and a second thread would only spin. Tests of threads ask for them.
+runner.usable_cores = lambda: 1
+
+
+def pytest_collection_finish():
+    """Every full collection would walk the millions of objects that PyTorch and transformers have made by now."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,7 @@
 """A request's bits do not depend on what else runs, or on how the engine is set up."""
 
 import random
-from itertools import cycle
+from itertools import cycle, islice
 
 import pytest
 
@@ -27,6 +27,11 @@ def shortcuts_on_every_instruction_set(monkeypatch):
     """By default they are on only where they were timed, which leaves out ARM."""
     for name in _native.instruction_sets():
         monkeypatch.setitem(MEMORY_BOUND_TOKENS, name, MEMORY_BOUND_TOKENS.get(name, 3))
+
+
+def instruction_sets(count):
+    """The portable one once, since it is many times slower, and the others in turn."""
+    return [*islice(cycle(_native.instruction_sets()[:-1] or ["portable"]), count - 1), "portable"]
 
 
 def shortcuts_taken(llm):
@@ -76,8 +81,8 @@ def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
         alone = [bits(plain.generate([prompt], params)[0]) for prompt, params in requests]
 
     preemptions = hits = 0
-    for trial in range(9):
-        monkeypatch.setenv("SAMEWISE_ISA", _native.instruction_sets()[trial % len(_native.instruction_sets())])
+    for trial, name in enumerate(instruction_sets(9)):
+        monkeypatch.setenv("SAMEWISE_ISA", name)
         options = {
             "threads": rng.choice([1, 2, 3, 5]),
             "max_num_batched_tokens": rng.choice([1, 7, 16, 50, 512]),
@@ -140,9 +145,9 @@ def test_the_shortcuts_change_no_bit(tiny, monkeypatch, family):
     with LLM(model.name, **NO_SHORTCUTS) as plain:
         expected = run(plain, requests)
         assert shortcuts_taken(plain) == (0, 0)
-    for name, size in zip(cycle(_native.instruction_sets()), (1, 2, 4, 150)):
+    for name, size in zip(instruction_sets(5), (1, 2, 4, 150, 3), strict=True):
         monkeypatch.setenv("SAMEWISE_ISA", name)
-        with LLM(model.name) as llm:
+        with LLM(model.name, threads=2) as llm:
             assert [each for i in range(0, 150, size) for each in run(llm, requests[i : i + size])] == expected
             screened, accepted = shortcuts_taken(llm)
             assert screened > 100

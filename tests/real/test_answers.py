@@ -38,7 +38,7 @@ large = pytest.mark.skipif(not os.environ.get("SAMEWISE_TEST_LARGE"), reason="gi
     ],
 )
 def test_t5s_known_answers(name, answers, dtype):
-    with LLM(name, dtype=dtype) as llm:
+    with LLM(name, dtype=dtype, threads=2) as llm:
         assert [result.outputs[0].text for result in llm.generate(QUESTIONS)] == answers
 
 

@@ -84,6 +84,7 @@ def test_other_sites_pages_get_in_only_when_allowed(serve):
     closed, opened = serve("gpt2"), serve("gpt2", allowed_origins=['["http://page.test"]'])
     assert "access-control-allow-origin" not in closed.call("/v1/models", **page).headers
     assert closed.call(COMPLETIONS, {"prompt": "a"}, **page).status == 403
+    assert closed.call(COMPLETIONS, {"prompt": "a"}, **page | {"Sec_Fetch_Site": "same-site"}).status == 403
     reply = opened.call(COMPLETIONS, {"prompt": "a"}, **page)
     assert (reply.status, reply.headers["access-control-allow-origin"]) == (200, "http://page.test")
 

@@ -66,8 +66,8 @@ class RequestMiddleware:
             # A browser then asks for the key, as a password, and sends it with the page's own requests.
             scheme = 'Basic realm="samewise"' if scope["path"] == "/playground" else "Bearer"
             return json_response({"error": "Unauthorized"}, 401, {"WWW-Authenticate": scheme})
-        # Without CORS another state's page cannot read a reply, but it could still set the engine to work.
-        is_foreign = scope["method"] == "POST" and headers.get("sec-fetch-state") in ("cross-state", "same-state")
+        # Without CORS another site's page cannot read a reply, but it could still set the engine to work.
+        is_foreign = scope["method"] == "POST" and headers.get("sec-fetch-site") in ("cross-site", "same-site")
         if is_foreign and not {"*", headers.get("origin")}.intersection(self._origins):
             return json_response({"error": "This page's origin is not among the server's --allowed-origins."}, 403)
         return None

@@ -46,7 +46,7 @@ class Layer(NamedTuple):
 
 
 class RolloutDefaults(NamedTuple):
-    """RolloutDefaults mode, and the length that the engine's set-up gives. None is the rest of the context."""
+    """Rollout mode, and the length that the engine's set-up gives. None is the rest of the context."""
 
     has_length: bool
     max_tokens: int | None

@@ -4,6 +4,7 @@ from samewise import _native
 from samewise.backends import machine
 from samewise.backends.cpu.recorder import Recorder
 from samewise.backends.cpu.weights import PackedWeights
+from samewise.backends.machine import usable_cores
 from samewise.backends.runner import StepPlan
 from samewise.backends.weight_loader import WeightLoader
 from samewise.backends.weight_schema import Arrays
@@ -22,7 +23,7 @@ class CpuRunner:
     paged = True
 
     def __init__(self, model: Model, tensors: TensorReader, options: RunOptions) -> None:
-        self.instruction_set, self.threads = machine.instruction_set(), options.threads or machine.usable_cores()
+        self.instruction_set, self.threads = machine.instruction_set(), options.threads or usable_cores()
         self._model, dims, quantizes = model, model.dims, options.quantization == "int8"
         self._screens = options.enable_vocabulary_screening and self.instruction_set in MEMORY_BOUND_TOKENS
         self._layout = layout = _native.PageLayout(dims.num_layers, dims.num_kv_heads, dims.head_dim, is_half=quantizes)
