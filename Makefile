@@ -1,9 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
+INSTALL ?= $(BIN)/pip install --quiet
+KERNEL_TESTS := build/native/kernel_tests
 CMAKE := PATH="$(CURDIR)/$(BIN):$$PATH" cmake
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
+# The tests start a hundred processes, which should not each compile the same modules.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-large test-verl test-kernels test-neon test-sanitizers fuzz soak lint format docs bench check-cuda
 
@@ -13,7 +17,7 @@ demo: .venv/built
 	  "translate English to French: Thank you for the coffee." \
 	  "translate English to Romanian: The house is wonderful."
 
-test: test-kernels
+test: test-kernels .venv/dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 # Adds t5-large, a download of 3 GB.
@@ -27,23 +31,21 @@ test-verl:
 	build/verl/bin/pip install --quiet verl==0.9.1 pytest hypothesis -Cbuild-dir=build/verl/native .
 	build/verl/bin/pytest -q tests/rollouts/verl/check_plugin.py
 
-test-kernels: .venv/dev
-	$(CMAKE) -S . -B build/kernels -G Ninja -DCMAKE_BUILD_TYPE=Release --log-level=WARNING
-	$(CMAKE) --build build/kernels
-	build/kernels/kernel_tests > build/kernels/digest
+test-kernels: .venv/built
+	$(KERNEL_TESTS) > build/native/digest
 
 # NEON must give the bits that this machine gives.
-test-neon: test-kernels
+test-neon: test-kernels .venv/dev
 	@command -v aarch64-linux-gnu-g++ && command -v qemu-aarch64 || \
 	  { echo "Install Debian's g++-aarch64-linux-gnu and qemu-user first."; exit 1; }
 	$(CMAKE) -S . -B build/neon -G Ninja -DCMAKE_BUILD_TYPE=Release --log-level=WARNING -DCMAKE_SYSTEM_NAME=Linux \
 	  -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 	$(CMAKE) --build build/neon
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/kernel_tests > build/neon/digest
-	cmp build/kernels/digest build/neon/digest
+	cmp build/native/digest build/neon/digest
 
 # With GCC on Linux. The thread sanitizer cannot follow a fork, nor start in every layout of the address space.
-# The long property tests run on a few families only, since each takes a minute here.
+# The long property tests run on a few families only, since sanitizers make them many times slower.
 SANITIZED := tests/backends/test_cpu.py tests/rollouts/test_updates.py tests/test_llm.py tests/decoding/test_logprobs.py tests/engine
 TOO_SLOW := test_same_bits and not ([t5- or [llama- or [gpt2])
 test-sanitizers: sanitize-address sanitize-thread
@@ -97,10 +99,14 @@ check-cuda: .venv/torch
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/built: EXTRA :=
-.venv/dev: EXTRA := [dev]
-.venv/bench: EXTRA := [bench]
-.venv/torch: EXTRA := [torch]
-.venv/built .venv/dev .venv/bench .venv/torch: pyproject.toml $(NATIVE) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".$(EXTRA)"
-	@touch .venv/built $@
+# One build gives the module and the kernel tests.
+.venv/built: pyproject.toml $(NATIVE) | $(BIN)/python
+	$(INSTALL) --editable . -Cbuild-dir=build/native -Ccmake.define.SAMEWISE_KERNEL_TESTS=ON
+	@touch $@
+
+# An extra's libraries alone, since installing the extra itself would build again.
+.venv/dev .venv/bench .venv/torch: pyproject.toml | .venv/built
+	$(BIN)/python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+	  print(*project['optional-dependencies']['$(@F)'], *project['dependencies'], sep='\n')" > $@.txt
+	$(INSTALL) --requirement $@.txt
+	@touch $@

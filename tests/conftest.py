@@ -12,6 +12,7 @@ import sys
 
 import hypothesis
 import pytest
+import typer.main
 
 from samewise.backends.cpu import runner
 from samewise.cli import main
@@ -28,6 +29,8 @@ hypothesis.settings.load_profile("seeded")
 
 # The test processes fill the cores already, and a second thread would only spin. Tests of threads ask for them.
 runner.usable_cores = lambda: 1
+# Otherwise each of several thousand commands would build all the flags again.
+typer.main.get_command = functools.cache(typer.main.get_command)
 
 
 def pytest_collection_finish():

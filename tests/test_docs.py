@@ -63,6 +63,8 @@ def localised(tiny, real, serve, tmp_path, monkeypatch):
     def server(text):
         if "update_weights" in text:
             return serve(real(T5), api_key="k", enable_weight_routes=True)
+        if "--against" in text:
+            return serve("t5")
         name = SMOL if SMOL in text else T5
         return serve(real(name), served_model_name=name)
 
@@ -72,6 +74,8 @@ def localised(tiny, real, serve, tmp_path, monkeypatch):
     def localise(text):
         text = re.sub(r"(localhost|127\.0\.0\.1):8000", lambda _: f"127.0.0.1:{server(text).port}", text)
         text = re.sub(r"facebook/nllb[\w-]+", lambda _: str(nllb()), text)
+        if "samewise compare" in text:  # tests/compare runs it on t5-small.
+            text = re.sub(rf"google-t5/t5-\w+|{SMOL}", str(tiny("t5").name), text)
         return re.sub(r"\bMODEL\b|google-t5/t5-large|google/flan-t5-base", T5, text)
 
     return localise

@@ -146,7 +146,7 @@ def edit_tensors(folder, edit):
 
 class Model:
     def __init__(self, name):
-        self.name = name
+        self.name, self._references = name, {}
 
     @cached_property
     def llm(self):
@@ -167,8 +167,11 @@ class Model:
         return Model(folder)
 
     def reference(self, prompt, decoder_ids=None, **settings):
+        """Run once, since every backend is held against the same answers."""
         ids = self.tokenizer(prompt).input_ids if isinstance(prompt, str) else prompt
-        return reference.generate(self.theirs, self.tokenizer, ids, settings, decoder_ids)
+        if (key := repr((ids, decoder_ids, settings))) not in self._references:
+            self._references[key] = reference.generate(self.theirs, self.tokenizer, ids, settings, decoder_ids)
+        return self._references[key]
 
     def check(self, prompt, llm=None, **settings):
         """Runs both with settings under transformers' names, and returns our result."""

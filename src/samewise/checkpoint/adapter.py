@@ -85,7 +85,7 @@ def _weights_file(files: ModelFiles) -> str:
 class Adapter:
     def __init__(self, files: ModelFiles, prefix: str) -> None:
         self.name, config = files.name, _read_config(files)
-        store = open_store(files, file := _weights_file(files))
+        self.store = store = open_store(files, file := _weights_file(files))
         self.replacements: dict[str, StoredTensor] = {}
         """Trained biases and norms, and embeddings that were saved with it."""
         self.patches: defaultdict[str, LoraPatch] = defaultdict(LoraPatch)

@@ -2,7 +2,8 @@
 
 import importlib.util
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -67,11 +68,12 @@ class StoredTensor(NamedTuple):
 
 
 class _Safetensors:
-    """Opened for each tensor, so that no file stays mapped."""
+    """Read with pread, so that no part of the file stays mapped."""
 
     def __init__(self, files: ModelFiles, name: str) -> None:
         self._files, self._name, self._path = files, name, files.path(name)
-        with self._open() as reader:
+        self._reader: Any = None
+        with self._reading() as reader:
             views = ((key, reader.get_slice(key)) for key in reader.keys())  # noqa: SIM118 (the reader is not iterable)
             self.contents = {
                 key: TensorInfo(tuple(view.get_shape()), _TYPES.get(view.get_dtype(), view.get_dtype()))
@@ -79,16 +81,18 @@ class _Safetensors:
             }
 
     def read(self, key: str) -> NDArray[Any]:
-        with self._open() as reader:
+        with self._reading() as reader:
             array: NDArray[Any] = reader.get_tensor(key)
         return array
 
     def close(self) -> None:
-        """Nothing is open."""
+        self._reader = None
 
-    def _open(self) -> Any:
+    @contextmanager
+    def _reading(self) -> Iterator[Any]:
         try:
-            return safe_open(self._path, framework="numpy", backend="pread")
+            self._reader = self._reader or safe_open(self._path, framework="numpy", backend="pread")
+            yield self._reader
         except (SafetensorError, OSError) as error:
             raise self._files.damaged(self._name, error) from error
 

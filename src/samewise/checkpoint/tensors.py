@@ -24,6 +24,7 @@ class TensorReader:
         if absent := [name for name in names if name not in files.names]:
             raise files.missing(", ".join(absent))
         stores = [open_store(files, name) for name in names]
+        self._stores = [*stores, adapter.store] if adapter else stores
         self._entries = {
             key.removeprefix(prefix): StoredTensor(files.name, store, key) for store in stores for key in store.contents
         }
@@ -64,8 +65,8 @@ class TensorReader:
         }
 
     def close(self) -> None:
-        for entry in self._entries.values():
-            entry.store.close()
+        for store in self._stores:
+            store.close()
 
     def _are_same(self, first: str, second: str) -> bool:
         pair, a, b = frozenset((first, second)), self._entries[first], self._entries[second]

@@ -66,28 +66,26 @@ class Run:
         return narrowest
 
 
+class _Histories(list[list[History]]):
+    """A logits processor that only notes what each step saw. transformers inspects a plain function far more slowly."""
+
+    def __call__(self, history: Any, scores: Any) -> Any:
+        self.append(list(map(tuple, history.tolist())))
+        return scores
+
+
 def generate(
     model: Any, tokenizer: Any, token_ids: list[int], settings: Mapping[str, Any], decoder_ids: list[int] | None = None
 ) -> Run:
-    histories: list[list[History]] = []
-
-    def watch(history: Any, scores: Any) -> Any:
-        histories.append(list(map(tuple, history.tolist())))
-        return scores
-
+    histories = _Histories()
     inputs = {"input_ids": [token_ids], "attention_mask": [[1] * len(token_ids)]}
     if decoder_ids:
         inputs["decoder_input_ids"] = [decoder_ids]
     tensors = {name: torch.tensor(value, device=model.device) for name, value in inputs.items()}
     start = time.perf_counter()
-    result = model.generate(
-        **tensors,
-        **settings,
-        tokenizer=tokenizer,
-        logits_processor=[watch],
-        return_dict_in_generate=True,
-        output_scores=True,
-    )
+    watching = {"logits_processor": [histories], "return_dict_in_generate": True, "output_scores": True}
+    with torch.inference_mode():
+        result = model.generate(**tensors, **settings, tokenizer=tokenizer, **watching)
     rows = result.sequences[:, len(histories[0][0]) :].tolist()
     seconds = time.perf_counter() - start
     if getattr(result, "beam_indices", None) is None:
