@@ -1,4 +1,5 @@
-// One step's work, as flat arrays. It mirrors samewise/backends/runner.py, name for name.
+// One step's work, as flat arrays. The fields are those of samewise/backends/runner.py that a paged
+// runner needs, under the same names.
 //
 // The bindings check a plan's shape: parallel fields have one length, and offsets rise within their values. The
 // Executor checks the numbers in it.

@@ -115,6 +115,13 @@ def test_a_busy_hub_is_asked_again_and_a_partial_cache_is_not_silent(hub, tmp_pa
     assert "The cache has no generation_config.json" in hub.run("explain", "org/model", HF_HUB_OFFLINE="1").stderr
 
 
+def test_a_cached_model_does_not_wait_for_a_busy_hub(hub):
+    online = hub.run("generate", "org/model", "one")
+    hub.busy += [429, 429]
+    assert (hub.run("generate", "org/model", "one").stdout, hub.busy) == (online.stdout, [429])
+    assert online.returncode == 0
+
+
 def test_explain_fetches_no_weights(hub):
     assert "max_tokens" in hub.run("explain", "org/model").stdout
     assert set(hub.fetched) == {"config.json", "generation_config.json"}

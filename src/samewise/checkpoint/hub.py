@@ -12,6 +12,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors, utils
 
 from samewise.checkpoint.files import ModelFiles
+from samewise.checkpoint.stores import WEIGHT_FILES
 from samewise.errors import LoadError, brief, first_line
 
 _log = logging.getLogger("samewise")
@@ -123,7 +124,12 @@ def _look_up(name: str, revision: str | None) -> Any:
     utils.validate_repo_id(name)
     url = f"{constants.ENDPOINT}/api/models/{name}" + (f"/revision/{quote(revision, safe='')}" if revision else "")
     headers, timeout = utils.build_hf_headers(), constants.HF_HUB_ETAG_TIMEOUT
-    response = utils.http_backoff("GET", url, max_retries=3, retry_on_exceptions=(), headers=headers, timeout=timeout)
+    # The library waits out a rate limit, which may take minutes. That is not worth it if the cache has the weights.
+    has_copy = any(_cached_folder(name, revision, file + end) for file in WEIGHT_FILES for end in ("", ".index.json"))
+    retries = 0 if has_copy else 3
+    response = utils.http_backoff(
+        "GET", url, max_retries=retries, retry_on_exceptions=(), headers=headers, timeout=timeout
+    )
     utils.hf_raise_for_status(response)
     return response.json()
 

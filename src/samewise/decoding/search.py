@@ -37,7 +37,7 @@ class Search(ABC):
         return prompt[start:end] + output[: max(end - len(prompt), 0)]
 
     @property
-    def first_needed_logits(self) -> int:
+    def first_position_to_run(self) -> int:
         """The first position that must run through the model. What comes before may come from the prefix cache."""
         if self.prompt_logprobs is not None and len(self.prompt_logprobs) < len(self.request.prompt_ids):
             return len(self.prompt_logprobs) - 1

@@ -69,7 +69,7 @@ class OutputCursor:
     def __init__(self, request: Request, index: int) -> None:
         params = request.params
         self._index, self._gives_logprob = index, params.computes_logprobs
-        self._text = request.new_stop_checker() if params.detokenize else None
+        self._stop_checker = request.new_stop_checker() if params.detokenize else None
         self._hidden_tokens = () if params.include_stop_str_in_output else params.stop_token_ids or ()
         self._num_sent, self._is_closed = 0, False
 
@@ -80,9 +80,9 @@ class OutputCursor:
         if self._is_closed or not (tokens or is_last):
             return None
         delta = CompletionOutput(self._index, "", tokens)
-        if self._text:
-            self._text.push(tokens[:-1] if is_last and tokens and tokens[-1] in self._hidden_tokens else tokens)
-            delta.text = self._text.take(last=is_last)
+        if self._stop_checker:
+            self._stop_checker.push(tokens[:-1] if is_last and tokens and tokens[-1] in self._hidden_tokens else tokens)
+            delta.text = self._stop_checker.take(last=is_last)
         if sequence.logprobs is not None:
             delta.logprobs = sequence.logprobs[self._num_sent : length]
         if self._gives_logprob and length is None:

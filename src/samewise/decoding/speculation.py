@@ -64,9 +64,8 @@ class _NgramIndex:
             return []
         length, end = max(zip(map(self._match_length, earlier), earlier, strict=True))
         count = min(most, 2 * length, int(self.credit))
-        draft = (self._tokens[end : end + count] * count)[
-            :count
-        ]  # A match that reaches the end is a loop, and goes on.
+        # A match that reaches the end of the tokens is a loop, so it repeats.
+        draft = (self._tokens[end : end + count] * count)[:count]
         self.credit = min(self.credit, _MOST_CREDIT) - len(draft)
         return draft
 

@@ -60,7 +60,7 @@ class EngineState:
 
 @dataclass(eq=False)
 class ControlOp:
-    """It runs after every request that came before it, and before any later one starts."""
+    """It runs before any later request starts and, unless it is a waking, after every earlier one has ended."""
 
     run: Callable[[EngineState], Any]
     check: Callable[[EngineState], None] = lambda state: None

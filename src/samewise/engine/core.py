@@ -1,4 +1,4 @@
-"""One step of the engine: schedule, build the plan, execute it, postprocess. Only the engine's thread calls this."""
+"""One step of the engine: schedule, fill the plan, execute it, postprocess. Only the engine's thread calls this."""
 
 from collections import deque
 from collections.abc import Collection
@@ -27,6 +27,7 @@ class EngineCore:
 
     @property
     def _is_idle(self) -> bool:
+        """A runner that is not paged holds a finished sequence's memory until a step tells it to release that."""
         return not (self.scheduler.running or self.scheduler.waiting or self.kv_cache.next_plan.released)
 
     def step(self) -> None:
@@ -34,7 +35,7 @@ class EngineCore:
             self._unblock()
         try:
             scheduled = self.scheduler.schedule()
-            plan = build_plan(scheduled, self.kv_cache.take_plan())
+            plan = fill_plan(scheduled, self.kv_cache.take_plan())
             # Only now, so that the listeners' threads take the GIL while the runner has no need of it.
             self._send_outputs()
             results = self.runner.execute(plan) if scheduled or plan.released else []
@@ -42,6 +43,7 @@ class EngineCore:
             # A failed step leaves pages half written, so their groups fail and nothing is found again.
             self.kv_cache.take_plan()
             self.kv_cache.reset_prefix_cache()
+            # With none running, the fault lies with those that wait, and would come again at every step.
             self._fail([*(self.scheduler.running or self.scheduler.waiting)], as_generation_error(cause))
             return
         self.num_steps += bool(scheduled)
@@ -75,7 +77,11 @@ class EngineCore:
     def _unblock(self) -> None:
         while self.blocked:
             entry = self.blocked[0]
-            if isinstance(entry, ControlOp) and entry.needs_idle_engine and not (self._is_idle or entry.future.done()):
+            if (
+                isinstance(entry, ControlOp)
+                and entry.needs_idle_engine
+                and not (self._is_idle or entry.future.cancelled())
+            ):
                 return
             self.blocked.popleft()
             if isinstance(entry, ControlOp):
@@ -102,21 +108,21 @@ class EngineCore:
             group.listener(output)
 
 
-def build_plan(scheduled: list[ScheduledGroup], plan: StepPlan) -> StepPlan:
+def fill_plan(scheduled: list[ScheduledGroup], plan: StepPlan) -> StepPlan:
     """Adds the groups' tokens to a plan that has the step's page operations, and asks each search what to sample."""
     decoder, samples, row = plan.decoder, plan.samples, 0
     for each in scheduled:
         group, search, first_sample = each.group, each.group.search, len(samples.rows)
         if each.encodes_source and group.source:
             plan.encoder.add(group.source.id, 0, group.request.source_ids or [], group.source.pages)
-        for index, start, end in each.spans:
+        for index, start, end in each.ranges:
             table = group.page_tables[index]
             tokens = search.tokens(index, start, end) + each.draft
             decoder.add(table.sequence_id, start, tokens, table.pages, group.source)
             if search.prompt_logprobs is not None:
                 each.num_prompt_results += search.request_prompt_logprobs(samples, start, end, row)
             last_row = row + end - start - 1
-            if each.gets_token:
+            if not each.is_partial_prefill:
                 search.request_next_token(samples, index, last_row)
             if each.draft:
                 search.request_after_draft(samples, each.draft, last_row)

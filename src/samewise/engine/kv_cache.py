@@ -14,7 +14,7 @@ class KVCacheManager:
     def __init__(self, runner: Runner, *, caches_prefixes: bool) -> None:
         self.pool = PagePool(runner.num_pages, runner.max_idle_pages)
         self.next_plan = StepPlan()
-        """Holds only the page copies, forks and releases that the runner has yet to make."""
+        """Holds only the page copies, forks and releases that the runner has yet to make. `fill_plan` adds the rest."""
         self._paged, self._caches_prefixes = runner.paged, caches_prefixes and runner.paged
         self._ids = count()
         self._epoch = 0
@@ -47,7 +47,7 @@ class KVCacheManager:
         return to_encode
 
     def free(self, group: SequenceGroup) -> None:
-        self.fork(group, [])
+        self.fork(group, [])  # No sequence has a child, so all their pages are released.
         if group.source:
             self._release(group.source.id, group.source.pages)
             group.source = None
@@ -79,7 +79,7 @@ class KVCacheManager:
 
     def reuse_prefix(self, group: SequenceGroup, index: int) -> None:
         table, search = group.page_tables[index], group.search
-        while self._caches_prefixes and (end := table.num_computed + PAGE_TOKENS) <= search.first_needed_logits:
+        while self._caches_prefixes and (end := table.num_computed + PAGE_TOKENS) <= search.first_position_to_run:
             page_hash = chain_hash(table.prefix_hash, search.tokens(index, table.num_computed, end))
             if (page := self.pool.find(page_hash)) is None:
                 return
@@ -95,7 +95,7 @@ class KVCacheManager:
             self.next_plan.copy_from.append(shared)
             self.next_plan.copy_to.append(table.pages[-1])
             pool.release([shared])
-        if len(table.pages) * PAGE_TOKENS <= end:
+        if len(table.pages) * PAGE_TOKENS <= end:  # It needs a new page, or fills its last one, which is then cached.
             self._grow(table, end)
             self.mark_computed(group, index, end)
         table.num_computed = end

@@ -23,13 +23,13 @@ class ScheduledGroup:
     """A group's part in one step."""
 
     group: SequenceGroup
-    spans: list[tuple[int, int, int]]
-    """(index, start, end): the positions that run of the sequence with that index."""
-    gets_token: bool
-    """Whether every span reaches its sequence's end. If not, this is a chunk of a prefill."""
+    ranges: list[tuple[int, int, int]]
+    """(index, start, end): the sequence with that index runs its tokens from `start` to `end`."""
+    is_partial_prefill: bool
+    """If so, it stops short of the sequences' ends, and samples no token."""
     encodes_source: bool = False
     draft: list[int] = field(default_factory=list)
-    # `build_plan` counts these. The group's results are the prompt's, the next tokens', and one for each draft token.
+    # `fill_plan` counts these. The group's results are the prompt's, the next tokens', and one for each draft token.
     num_prompt_results: int = 0
     num_results: int = 0
 
@@ -75,7 +75,7 @@ class Scheduler:
 
         # A draft is at most a page long, so it takes at most one new page.
         if draft_budget > 0 and self.kv_cache.pool.available > len(self.running):
-            self._add_drafts([each for each in scheduled if each.gets_token], draft_budget)
+            self._add_drafts([each for each in scheduled if not each.is_partial_prefill], draft_budget)
         return scheduled
 
     def postprocess(self, scheduled: list[ScheduledGroup], results: list[SampleResult]) -> None:
@@ -107,7 +107,8 @@ class Scheduler:
     def _admit(self, group: SequenceGroup) -> ScheduledGroup:
         self.running.append(group)
         to_encode = self.kv_cache.admit(group)
-        self._token_budget = max(self._token_budget - to_encode, 1)  # A source is never split, and may run over.
+        # A source is never split, and may run over. One token stays, so that its decoder starts in this step too.
+        self._token_budget = max(self._token_budget - to_encode, 1)
         self.kv_cache.reuse_prefix(group, 0)
         if group.num_cached_tokens is None:
             group.metrics.first_scheduled_time = time.monotonic()
@@ -122,18 +123,20 @@ class Scheduler:
         tables, uncomputed = group.page_tables, 0
         for table in tables:
             uncomputed += length - table.num_computed
-        gets_token = uncomputed <= self._token_budget or uncomputed <= len(tables) or not self._runner.paged
-        spans = []
+        is_decoding = uncomputed <= len(tables)
+        # Only a paged runner can go on from the middle of a prompt.
+        is_partial = uncomputed > self._token_budget and not is_decoding and self._runner.paged
+        ranges = []
         for index, table in enumerate(tables):
             if not table.num_computed:  # After a preemption, it may find what the sequences before it have filled.
                 self.kv_cache.reuse_prefix(group, index)
             start = table.num_computed
-            end = length if gets_token else min(length - 1, start + self._token_budget)
+            end = min(length - 1, start + self._token_budget) if is_partial else length
             if end > start:
                 self.kv_cache.allocate(group, index, end)
-                spans.append((index, start, end))
+                ranges.append((index, start, end))
                 self._token_budget -= end - start
-        return ScheduledGroup(group, spans, gets_token)
+        return ScheduledGroup(group, ranges, is_partial)
 
     def _preempt(self, group: SequenceGroup) -> None:
         """It loses its pages and nothing else. Its tokens are prefilled again when it is next admitted."""
@@ -167,7 +170,7 @@ class Scheduler:
         group, search, drafts_start = scheduled.group, scheduled.group.search, len(results) - len(scheduled.draft)
         if scheduled.num_prompt_results:
             search.add_prompt_logprobs(results[: scheduled.num_prompt_results])
-        if scheduled.gets_token:
+        if not scheduled.is_partial_prefill:
             self._append_token(group, results[scheduled.num_prompt_results : drafts_start])
         if not scheduled.draft:
             return

@@ -104,7 +104,7 @@ def given_generation_file(options: ModelOptions) -> Path | None:
 
 
 def log_defaults(model_name: str, defaults: Defaults) -> None:
-    """Says at load what the user did not ask for: a task's settings were."""
+    """Says at load what applies unasked. A task's settings are left out, since the user chose the task."""
     for layer in defaults.inherited:
         if layer.source == "model" and not layer.origin.startswith(_TASK) and (values := changes(layer)):
             advice = 'To turn that off, set generation_config to "none".'

@@ -73,9 +73,9 @@ def to_score_output(request: Request, result: RequestOutput) -> RequestOutput:
     prompt_ids, target = request.prompt_ids[:start], request.prompt_ids[start:]
     logprobs = [entry for entry in result.prompt_logprobs or () if entry is not None]
     total = sum((entry[token].logprob for token, entry in zip(target, logprobs, strict=True)), 0.0)
-    text = request.new_stop_checker()
-    text.push(target)
-    output = CompletionOutput(0, text.take(last=True), target, total, logprobs)
+    stop_checker = request.new_stop_checker()
+    stop_checker.push(target)
+    output = CompletionOutput(0, stop_checker.take(last=True), target, total, logprobs)
     if request.source_ids is None:
         return replace(result, outputs=[output], prompt_logprobs=None, prompt_token_ids=prompt_ids)
     return replace(result, outputs=[output], prompt_logprobs=None, decoder_prompt_token_ids=prompt_ids)

@@ -10,7 +10,7 @@ from samewise.frontend.results import Outcome, to_request_output
 
 
 class Submission:
-    """`listener` is called on the engine's thread. It must get its arguments to `receive`, on the caller's thread."""
+    """`listener` is called on the engine's thread. It must pass its arguments on to the caller's, for `receive`."""
 
     def __init__(
         self,

@@ -160,7 +160,8 @@ def one_of(*choices: T, spellings: Mapping[str, str] | None = None) -> Kind[T]:
 
     def prepare(value: Any) -> Any:
         value = (spellings or {}).get(str(value), value)
-        return value if isinstance(value, str | bool) else None  # To a Literal, 1 is True.
+        # The choice itself, for a StrEnum's member. Not for 1, although it equals True.
+        return next((choice for choice in choices if isinstance(value, str | bool) and value == choice), None)
 
     words = "one of " + ", ".join(str(choice).lower() for choice in choices)
     return Kind("choice", words, Literal[choices], prepare=prepare)

@@ -9,7 +9,7 @@ from samewise.settings.resolve import ResolvedParams
 
 
 class LengthBudget(NamedTuple):
-    """A bound on the history: the prompt, or the decoder's prompt, together with the output."""
+    """A bound on the prompt, or the decoder's prompt, together with the output."""
 
     tokens: int
     name: str
@@ -23,25 +23,24 @@ class _LengthLimit(NamedTuple):
     words: str
 
 
-def fit_lengths(params: ResolvedParams, history: int, budget: LengthBudget) -> ResolvedParams:
-    """`history` is the length before the first new token."""
+def fit_lengths(params: ResolvedParams, prompt_length: int, budget: LengthBudget) -> ResolvedParams:
     changes = []
-    for most in _lengths(params, "max", history):
+    for most in _lengths(params, "max", prompt_length):
         if most.tokens is None or most.tokens > 0 or most.words.startswith("max_tokens"):
             break
-        problem = f"{most.words} counts the {history} tokens that come before the output, and leaves no room"
+        problem = f"{most.words} counts the {prompt_length} tokens that come before the output, and leaves no room"
         if most.source == "request":
             raise InputError(f"{problem}. Raise it, or give max_tokens.")
         changes.append(f"{problem}, so it does not apply.")
-    least = next(_lengths(params, "min", history))
-    minimum, free = max(least.tokens or 0, 0), budget.tokens - history
+    least = next(_lengths(params, "min", prompt_length))
+    minimum, free = max(least.tokens or 0, 0), budget.tokens - prompt_length
 
     needs = [(length.tokens, length.words) for length in (most, least) if length.source == "request" and length.tokens]
     for tokens, words in [*needs, (0 if most.tokens == 0 else 1, "the output")]:
         if tokens > free:
             more = f" and {tokens} more for {words}" if tokens else ", with any target,"
             raise InputError(
-                f"The prompt's {history} tokens{more} exceed {budget.name} of {budget.tokens}. {budget.fix}"
+                f"The prompt's {prompt_length} tokens{more} exceed {budget.name} of {budget.tokens}. {budget.fix}"
             )
 
     maximum, source = free if most.tokens is None else min(most.tokens, free), most.source
@@ -67,10 +66,10 @@ def fit_lengths(params: ResolvedParams, history: int, budget: LengthBudget) -> R
     return params.updated(*notices, max_tokens=Setting(maximum, source), min_tokens=min_tokens)
 
 
-def _lengths(params: ResolvedParams, bound: str, history: int) -> Iterator[_LengthLimit]:
+def _lengths(params: ResolvedParams, bound: str, prompt_length: int) -> Iterator[_LengthLimit]:
     """In new tokens, from each layer that sets one, highest first."""
     for layer in params.layers:
-        for name, counted in ((f"{bound}_tokens", 0), (f"{bound}_length", history)):
+        for name, counted in ((f"{bound}_tokens", 0), (f"{bound}_length", prompt_length)):
             if name in layer.values:
                 value = layer.values[name]
                 tokens = None if value is None else value - counted

@@ -57,7 +57,9 @@ class CpuRunner:
         new = old.without(changes)
         with old.loader.updating(changes, old.unpack):
             executor = self._record(new)
-        self._weights, self._executor = new, self._executor and executor
+        self._weights = new
+        if self._executor:  # An update wakes nothing.
+            self._executor = executor
 
     def sleep(self, *, discards: bool) -> None:
         self._executor = None
