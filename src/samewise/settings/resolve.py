@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 from samewise.errors import InputError, Notice, brief
@@ -27,8 +27,10 @@ class ResolvedParams(GenerationSettings):
 
     def updated(self, *notices: Notice, **settings: Setting) -> Self:
         """A copy with more notices, and with these settings replaced."""
-        values = {name: setting.value for name, setting in settings.items()}
-        return replace(self, **values, settings={**self.settings, **settings}, notices=[*self.notices, *notices])
+        result = copy.copy(self)  # `dataclasses.replace` is far slower, and each request makes several.
+        vars(result).update({name: setting.value for name, setting in settings.items()})
+        vars(result).update(settings={**self.settings, **settings}, notices=[*self.notices, *notices])
+        return result
 
     @property
     def num_sequences(self) -> int:
