@@ -100,9 +100,12 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # One build gives the module and the kernel tests.
-.venv/built: pyproject.toml $(NATIVE) | $(BIN)/python
+.venv/built: pyproject.toml $(NATIVE) $(KERNEL_TESTS) | $(BIN)/python
 	$(INSTALL) --editable . -Cbuild-dir=build/native -Ccmake.define.SAMEWISE_KERNEL_TESTS=ON
 	@touch $@
+
+# If it is missing, as after deleting build/, the rule above runs again.
+$(KERNEL_TESTS): ;
 
 # An extra's libraries alone, since installing the extra itself would build again.
 .venv/dev .venv/bench .venv/torch: pyproject.toml | .venv/built
