@@ -6,7 +6,7 @@ from typing import Any
 
 from samewise.batch.tasks import Answer, Task
 from samewise.errors import InputError, brief
-from samewise.frontend.prompts import ChatStyle
+from samewise.frontend.chat import ChatStyle
 from samewise.outputs import RequestOutput
 from samewise.protocols.dialect import HttpError, RequestBody, ServedModel, encode
 from samewise.protocols.openai import Chat, Completions, OpenAI

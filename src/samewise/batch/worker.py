@@ -15,8 +15,8 @@ from samewise.decoding.request import Request
 from samewise.engine.sequence_group import EngineOutput
 from samewise.errors import GenerationError, InputError, NoticeLog
 from samewise.frontend.base_llm import BaseLLM
+from samewise.frontend.chat import ChatStyle
 from samewise.frontend.input_processor import with_seed
-from samewise.frontend.prompts import ChatStyle
 from samewise.frontend.results import Outcome
 from samewise.frontend.submission import Submission
 from samewise.outputs import RequestOutput

@@ -11,10 +11,11 @@ from samewise.decoding.request import Request
 from samewise.engine.core import EngineCore
 from samewise.engine.engine import Engine, Stats
 from samewise.errors import InputError, brief
+from samewise.frontend.chat import ChatStyle, tokenize_chat
 from samewise.frontend.defaults import log_defaults
 from samewise.frontend.input_processor import GivenParams, InputProcessor
 from samewise.frontend.model_spec import ModelSpec
-from samewise.frontend.prompts import ChatStyle, as_prompts, tokenize_chat
+from samewise.frontend.prompts import as_prompts
 from samewise.inputs import Conversation, Prompt
 from samewise.settings import BeamSearchParams, SamplingParams
 from samewise.settings.explanation import Explanation

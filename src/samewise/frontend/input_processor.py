@@ -12,8 +12,9 @@ from samewise._native import PAGE_TOKENS
 from samewise.backends.runner import pages_for
 from samewise.decoding.request import Request
 from samewise.errors import InputError, Notice, brief
+from samewise.frontend.chat import ChatStyle, tokenize_chat
 from samewise.frontend.model_spec import ModelSpec
-from samewise.frontend.prompts import ChatStyle, TokenizedPrompt, tokenize_chat, tokenize_prompt, tokenize_single
+from samewise.frontend.prompts import TokenizedPrompt, tokenize_prompt, tokenize_single
 from samewise.frontend.translation import resolve_languages, source_prefix
 from samewise.settings import SamplingParams, Setting
 from samewise.settings.explanation import Explanation, explain

@@ -8,11 +8,12 @@ from samewise.checkpoint import Checkpoint
 from samewise.checkpoint.files import read_template
 from samewise.errors import InputError
 from samewise.frontend.defaults import load_defaults, read_tasks
+from samewise.frontend.tokenizer_choice import load_tokenizer
 from samewise.models import registry
 from samewise.models.family import Family
 from samewise.settings.fields import read_values
 from samewise.settings.options import EngineConfig
-from samewise.tokenization import Tokenizer, load_tokenizer_files
+from samewise.tokenization import Tokenizer
 
 
 class ModelSpec:
@@ -46,17 +47,7 @@ class ModelSpec:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        files = self.checkpoint.tokenizer_files
-        if not self.family:
-            from samewise.backends.transformers.loading import load_tokenizer
-            from samewise.backends.transformers.tokenizer import TransformersTokenizer
-
-            return TransformersTokenizer(load_tokenizer(files.location, files.revision))
-        # As in transformers, the config.json beside the tokenizer decides its class.
-        config = self.checkpoint.tokenizer_model_config()
-        own = registry.family_of(config)
-        default, insists = (own or self.family).default_tokenizer, bool(own and own.insists_on_tokenizer)
-        return load_tokenizer_files(files, default, config.get("tokenizer_class"), insists=insists)
+        return load_tokenizer(self.checkpoint, self.family)
 
     @cached_property
     def chat_template(self) -> str | None:

@@ -15,7 +15,7 @@ from samewise.protocols.tgi import Tgi, TgiGenerate, TgiStream
 from samewise.server.bodies import error_response
 from samewise.server.config import ServerConfig
 from samewise.server.middleware import RequestMiddleware
-from samewise.server.routes import info, weights
+from samewise.server.routes import info, playground, weights
 from samewise.server.routes.generation import GenerationRoute
 from samewise.server.state import ServerState
 
@@ -42,6 +42,7 @@ def build_app(llm: AsyncLLM, config: ServerConfig) -> ASGIApp:
         app.router.routes.append(Route(path, GenerationRoute(state, Lmi, _by_key), methods=["POST"]))
     app.include_router(info.operations(state))
     app.include_router(info.tokenizing(state))
+    app.include_router(playground.routes())
     if config.enable_weight_routes:
         app.include_router(weights.routes(state))
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from importlib.resources import files
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -16,13 +15,6 @@ from samewise.server.bodies import json_response, read_body
 from samewise.server.middleware import HEALTH_PATHS
 from samewise.server.state import ServerState
 from samewise.settings.kinds import integer, is_text, list_of
-
-_PAGE_FILES = {
-    "/playground": ("index.html", "text/html"),
-    "/playground.js": ("page.js", "text/javascript"),
-    "/playground.css": ("page.css", "text/css"),
-}
-_PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
 
 
 def operations(state: ServerState) -> APIRouter:
@@ -70,14 +62,6 @@ def operations(state: ServerState) -> APIRouter:
             "max_total_tokens": info.max_model_len, "max_client_batch_size": config.max_prompts, "version": version,
         })  # fmt: skip
 
-    async def page(request: Request) -> Response:
-        name, media_type = _PAGE_FILES[request.scope["route"].path]
-        return Response(
-            files("samewise.server").joinpath("playground", name).read_bytes(), 200, _PAGE_HEADERS, media_type
-        )
-
-    for path in _PAGE_FILES:
-        router.add_api_route(path, page)
     return router
 
 
