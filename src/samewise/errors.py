@@ -21,6 +21,14 @@ class InputError(SamewiseError, ValueError):
     reason = ""
 
 
+class ContextLengthError(InputError):
+    """A prompt, with the output that it asks for, takes `requested` tokens, and the context has only `limit`."""
+
+    def __init__(self, message: str, limit: int = 0, requested: int = 0) -> None:
+        super().__init__(message)
+        self.limit, self.requested = limit, requested
+
+
 class AsleepError(InputError):
     """The engine is asleep, or has no weights."""
 

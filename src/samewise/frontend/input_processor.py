@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from samewise._native import PAGE_TOKENS
 from samewise.backends.runner import pages_for
 from samewise.decoding.request import Request
-from samewise.errors import InputError, Notice, brief
+from samewise.errors import ContextLengthError, InputError, Notice, brief
 from samewise.frontend.chat import ChatStyle, tokenize_chat
 from samewise.frontend.model_spec import ModelSpec
 from samewise.frontend.prompts import TokenizedPrompt, tokenize_prompt, tokenize_single
@@ -70,10 +70,10 @@ class InputProcessor:
                 else:
                     requests.append(self.request(prompt, params, chat))
             except InputError as error:
-                where = f"Prompt {index + 1} of {len(prompts)}: " if len(prompts) > 1 else ""
-                numbered = InputError(f"{where}{error}")
-                numbered.prompt_index, numbered.reason = index, str(error)
-                raise numbered from error.__cause__
+                error.prompt_index, error.reason = index, str(error)
+                if len(prompts) > 1:
+                    error.args = (f"Prompt {index + 1} of {len(prompts)}: {error}",)
+                raise
         # Last, so that a refused call uses up no seeds.
         return [with_seed(request, lambda: self._seeds.getrandbits(_SEED_BITS)) for request in requests]
 
@@ -141,7 +141,8 @@ class InputProcessor:
         source_ids, context = (ids, self._decoder_prompt(prompt, params)) if spec.dims.has_encoder else (None, ids)
         if source_ids and len(source_ids) > spec.max_model_len:
             fix = _TRUNCATE + ("" if spec.dims.has_fixed_positions else ", or raise max_model_len")
-            raise InputError(f"The source has {len(source_ids)} tokens, and the limit is {spec.max_model_len}. {fix}.")
+            text = f"The source has {len(source_ids)} tokens, and the limit is {spec.max_model_len}. {fix}."
+            raise ContextLengthError(text, spec.max_model_len, len(source_ids))
         prompt_ids = context + (target or [])
         budget = self._length_budget(source_ids, params.num_sequences)
         fitted = fit_lengths(params.updated(*prompt.notices), len(prompt_ids), budget)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from samewise.errors import InputError, Notice
+from samewise.errors import ContextLengthError, InputError, Notice
 from samewise.settings.layers import Setting, Source
 from samewise.settings.resolve import ResolvedParams
 
@@ -39,9 +39,10 @@ def fit_lengths(params: ResolvedParams, prompt_length: int, budget: LengthBudget
     for tokens, words in [*needs, (0 if most.tokens == 0 else 1, "the output")]:
         if tokens > free:
             more = f" and {tokens} more for {words}" if tokens else ", with any target,"
-            raise InputError(
-                f"The prompt's {prompt_length} tokens{more} exceed {budget.name} of {budget.tokens}. {budget.fix}"
-            )
+            text = f"The prompt's {prompt_length} tokens{more} exceed {budget.name} of {budget.tokens}. {budget.fix}"
+            if budget.is_context:
+                raise ContextLengthError(text, budget.tokens, prompt_length + tokens)
+            raise InputError(text)
 
     maximum, source = free if most.tokens is None else min(most.tokens, free), most.source
     if most.tokens is not None and maximum < most.tokens:
