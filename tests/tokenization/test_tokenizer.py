@@ -41,6 +41,14 @@ def test_a_sentencepiece_file_alone_and_as_saved_again(tmp_path, kind):
         theirs.save_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("family", ["t5", "bart", "marian"])
+def test_a_batch_equals_transformers(tiny, family):
+    ours, theirs = tiny(family).llm.get_tokenizer(), tiny(family).tokenizer
+    texts = [f"{fragment} {number}" for number in range(100) for fragment in FRAGMENTS]
+    assert ours.encode_batch(texts) == theirs(texts).input_ids
+    assert ours.encode_target_batch(texts, False) == theirs(text_target=texts, add_special_tokens=False).input_ids
+
+
 def test_t5s_real_sentencepiece_file(real, tmp_path):
     shutil.copy(locate(T5).path("spiece.model"), tmp_path)
     assert_same(

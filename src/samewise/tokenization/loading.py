@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 
 from tokenizers import Encoding, models
 
@@ -15,6 +16,7 @@ from samewise.tokenization.tokenizer import Tokenizer
 _log = logging.getLogger("samewise")
 
 _LONG_TEXT = 10_000
+_BATCH = 4096  # The library's encodings are far larger than their ids, so only this many live at once.
 
 
 def load_tokenizer_files(
@@ -61,6 +63,14 @@ class NativeTokenizer(Tokenizer):
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         ids: list[int] = self._encoding(text, add_special_tokens).ids
         return ids
+
+    def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
+        encode = partial(self._pipeline.encode_batch_fast, add_special_tokens=add_special_tokens)
+        chunks = (list(texts[start : start + _BATCH]) for start in range(0, len(texts), _BATCH))
+        return [encoding.ids for chunk in chunks for encoding in encode(chunk)]
+
+    def encode_target_batch(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
+        return self.encode_batch(texts, add_special_tokens)
 
     def unknown_in(self, text: str) -> list[str]:
         encoding = self._encoding(text, False)

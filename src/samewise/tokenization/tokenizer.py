@@ -84,6 +84,12 @@ class Tokenizer(ABC):
         """For a text that the decoder reads."""
         return self.encode(text, add_special_tokens)
 
+    def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
+        return [self.encode(text, add_special_tokens) for text in texts]
+
+    def encode_target_batch(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
+        return [self.encode_target(text, add_special_tokens) for text in texts]
+
     @cached_property
     def languages(self) -> Languages:
         """Marian's codes are ordinary tokens."""
