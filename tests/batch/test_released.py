@@ -4,6 +4,7 @@ To store a version's jobs, run this with it installed: python tests/batch/test_r
 """
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -62,7 +63,13 @@ def test_a_stored_job_goes_on_to_the_bytes_that_its_own_version_wrote(run, tmp_p
     write_model(Path("model"))
     status, _, err = run(*command(job))
     assert (status, f"{ROWS} of {ROWS} rows; {ROWS - STORED_ROWS} in this run" in err) == (3, True), err
-    assert Path(JOBS[job][1]).read_bytes() == Path(f"expected.{JOBS[job][1]}").read_bytes()
+    lines = Path(JOBS[job][1]).read_bytes().splitlines(keepends=True)
+    if (version, job) == ("de83755", "openai"):
+        # That version gave a sampled choice no seed. Rows that it stored stay as they are, and new ones gain only that.
+        new_lines, seeds = re.subn(rb'(?<="stop_reason": null), "seed": \d+', b"", b"".join(lines[STORED_ROWS:]))
+        lines[STORED_ROWS:] = [new_lines]
+        assert seeds == 1
+    assert b"".join(lines) == Path(f"expected.{JOBS[job][1]}").read_bytes()
 
 
 def store(folder):

@@ -28,6 +28,7 @@ def test_lmi_equals_the_library_streamed_or_not(serve, family, parameters):
     [expected] = served.model.llm.generate(PROMPT, logprobs=0, **parameters)[0].outputs
     assert served.call("/invocations", {"inputs": PROMPT, "parameters": parameters}).json == {
         "generated_text": expected.text,
+        **({"seed": parameters["seed"]} if "seed" in parameters else {}),
         "notices": [],
         "weights_version": 0,
     }

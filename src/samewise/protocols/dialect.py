@@ -147,6 +147,11 @@ class Dialect(ABC):
             self._settings[result.request_id] = values_of(result.settings)
         return self._settings[result.request_id]
 
+    def seed_of(self, result: RequestOutput) -> Json:
+        """The field that lets a client replay a sampled answer."""
+        settings = self.settings_of(result)
+        return {"seed": settings.seed} if settings.do_sample else {}
+
     def provenance(self, results: Sequence[RequestOutput]) -> Json:
         """What makes a reply say how it came about. With several prompts, the settings are the first one's."""
         notices = dict.fromkeys([*self.notices, *(notice for result in results for notice in result.notices)])

@@ -41,7 +41,7 @@ class InputsDialect(Dialect):
                 for each in outputs[1:]
             )
             answer["details"]["best_of_sequences"] = list(others)
-        return answer | self.provenance([result])
+        return answer | self.seed_of(result) | self.provenance([result])
 
     def token_chunks(
         self, index: int, delta: RequestOutput, so_far: RequestOutput
@@ -53,29 +53,29 @@ class InputsDialect(Dialect):
             tokens = [self._token(*pair) for pair in pairs]
             _share_out(output.text, tokens)
             for to_come, token, (_, entries) in zip(reversed(range(len(pairs))), tokens, pairs, strict=True):
-                chunk: Json = {"token": token}
+                number = len(whole.token_ids) - to_come
+                chunk: Json = {"token": token, **(self.seed_of(delta) if number <= 1 else {})}
                 if self._top and entries:
                     chunk["top_tokens"] = self._likeliest(entries)
                 if output.finish_reason and not to_come:
                     chunk |= {
                         "generated_text": self._full_text(index, whole),
                         "details": self.summary(index, delta, whole),
+                        **self.seed_of(delta),
                         **self.provenance([delta]),
                     }
-                yield whole, len(whole.token_ids) - to_come, chunk
+                yield whole, number, chunk
 
     def _full_text(self, index: int, output: CompletionOutput) -> str:
         return f"{self.request.prompts[index]}{output.text}" if self._gives_prompt else output.text
 
     def summary(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
         stop_kind = "eos_token" if output.stop_reason is None else "stop_sequence"
-        reason, settings = "length" if output.finish_reason == "length" else stop_kind, self.settings_of(result)
-        seed = settings.seed if settings.do_sample else None
         score = {} if output.score is None else {"score": finite(output.score)}
         return {
-            "finish_reason": reason,
+            "finish_reason": "length" if output.finish_reason == "length" else stop_kind,
             "generated_tokens": len(output.token_ids),
-            "seed": seed,
+            "seed": self.seed_of(result).get("seed"),
             "input_length": len(result.prompt_token_ids),
             **score,
         }

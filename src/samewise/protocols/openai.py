@@ -4,11 +4,13 @@ import time
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from samewise.errors import InputError, brief
 from samewise.outputs import CompletionOutput, Logprob, RequestOutput, finite, ranked, to_jsonable
 from samewise.protocols.dialect import Dialect, Json, ParsedRequest, RequestBody, ServedModel, merge_setting
+from samewise.protocols.offsets import lags_behind, offsets_in, spell_prompt, spell_tokens
 
 _ERROR_TYPES = {
     400: "BadRequestError",
@@ -114,9 +116,12 @@ class OpenAI(Dialect):
 
     def _choice(self, prompt_index: int, result: RequestOutput, output: CompletionOutput) -> Json:
         index = prompt_index * self.settings_of(result).n + output.index
-        choice = {"index": index, **self.content(result, output, index, is_first=index not in self._begun)}
+        is_first = index not in self._begun
+        choice = {"index": index, **self.content(result, output, index, is_first=is_first)}
         self._begun.add(index)
         choice |= {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
+        if is_first:
+            choice |= self.seed_of(result)
         if self._gives_ids:
             choice["token_ids"] = output.token_ids
         if output.score is not None:
@@ -153,30 +158,59 @@ class Completions(OpenAI):
                     "echo with logprobs needs a decoder-only model: an encoder gives its source no logprobs."
                 )
             settings.setdefault("prompt_logprobs", settings["logprobs"])
-        self._offsets: Counter[int] = Counter()
+        self._characters_sent: Counter[int] = Counter()
+        self._held: dict[tuple[int, int], CompletionOutput] = {}
         return ParsedRequest(prompts, settings, self.streams)
 
+    def chunks(self, index: int, delta: RequestOutput, so_far: RequestOutput) -> Iterator[Json]:
+        """With logprobs, tokens wait for their text, since until then their offsets may change."""
+        ready = []
+        for output in delta.outputs:
+            if held := self._held.pop((index, output.index), None):
+                output = _appended(held, output)
+            may_wait = output.logprobs and not output.finish_reason
+            if may_wait and lags_behind(output.text, self._spellings(delta, output)):
+                self._held[index, output.index] = output
+            else:
+                ready.append(output)
+        return super().chunks(index, replace(delta, outputs=ready), so_far)
+
     def content(self, result: RequestOutput, output: CompletionOutput, index: int, *, is_first: bool) -> Json:
-        text, tokens = output.text, output.token_ids
-        entries: Sequence[dict[int, Logprob] | None] = output.logprobs or []
-        if self._echoes and is_first:
-            is_whole = result.prompt is not None and self.settings_of(result).truncate_prompt_tokens is None
-            text = f"{result.prompt if is_whole else self.tokenizer.decode(result.prompt_token_ids)}{text}"
-            tokens, entries = result.prompt_token_ids + tokens, [*(result.prompt_logprobs or ()), *entries]
-        logprobs = None if output.logprobs is None else self._logprobs(tokens, entries, index)
-        return {"text": text, "logprobs": logprobs, **(super().extras(result) if is_first else {})}
+        echoes = self._echoes and is_first
+        echo, logprobs = self._echo(result) if echoes else "", None
+        if output.logprobs is not None:
+            tokens, entries = output.token_ids, list[dict[int, Logprob] | None](output.logprobs)
+            offsets = self._offsets(index, output.text, self._spellings(result, output), after=echo)
+            if echoes:
+                prompt = result.prompt_token_ids
+                tokens, entries = prompt + tokens, [*(result.prompt_logprobs or ()), *entries]
+                offsets = offsets_in(echo, spell_prompt(self.tokenizer, prompt, echo)) + offsets
+            logprobs = self._logprobs(tokens, entries) | {"text_offset": offsets}
+        return {"text": echo + output.text, "logprobs": logprobs, **(super().extras(result) if is_first else {})}
 
     def extras(self, result: RequestOutput) -> Json:
         return {}
 
-    def _logprobs(self, tokens: list[int], entries: Sequence[dict[int, Logprob] | None], index: int) -> Json:
-        spelt, offsets = list(map(self.spell, tokens)), []
-        for text in spelt:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(text)
+    def _echo(self, result: RequestOutput) -> str:
+        if result.prompt is None or self.settings_of(result).truncate_prompt_tokens is not None:
+            return self.tokenizer.decode(result.prompt_token_ids)
+        return result.prompt
+
+    def _spellings(self, result: RequestOutput, output: CompletionOutput) -> list[str]:
+        settings = self.settings_of(result)
+        hidden = self.tokenizer.special_ids if settings.skip_special_tokens else frozenset()
+        return spell_tokens(self.tokenizer, output.token_ids, hidden if settings.detokenize else set(output.token_ids))
+
+    def _offsets(self, index: int, text: str, spellings: list[str], *, after: str) -> list[int]:
+        """In the choice's whole text, of which earlier chunks have brought a part."""
+        start = self._characters_sent[index] + len(after)
+        self._characters_sent[index] = start + len(text)
+        return [start + offset for offset in offsets_in(text, spellings)]
+
+    def _logprobs(self, tokens: list[int], entries: Sequence[dict[int, Logprob] | None]) -> Json:
         tops = [self._by_text(each) if each else None for each in entries]
         own = [each and finite(each[token].logprob) for token, each in zip(tokens, entries, strict=True)]
-        return {"tokens": spelt, "token_logprobs": own, "top_logprobs": tops, "text_offset": offsets}
+        return {"tokens": list(map(self.spell, tokens)), "token_logprobs": own, "top_logprobs": tops}
 
     def _by_text(self, entries: dict[int, Logprob]) -> dict[str, float]:
         top: dict[str, float] = {}
@@ -184,6 +218,11 @@ class Completions(OpenAI):
         for token in ranked(entries):
             top.setdefault(self.spell(token), finite(entries[token].logprob))
         return top
+
+
+def _appended(held: CompletionOutput, new: CompletionOutput) -> CompletionOutput:
+    logprobs = [*(held.logprobs or ()), *(new.logprobs or ())]
+    return replace(new, text=held.text + new.text, token_ids=held.token_ids + new.token_ids, logprobs=logprobs)
 
 
 def read_chat_style(body: RequestBody) -> Json:

@@ -24,7 +24,7 @@ _RENAMED = {
 }
 _KNOWN = OPTIONS | {option.name: option for option in SERVER_OPTIONS}
 # The engine refuses these by name, unless they are off.
-_LACKING = ("tensor_parallel_size", "trust_remote_code", "enable_lora")
+_LACKING = ("tensor_parallel_size", "enable_lora")
 _OFF = ("max", "1", "false", "none")
 # To LMI a task is a kind of pipeline.
 _PIPELINES = ("text-generation", "text2text-generation", "conversational")

@@ -20,6 +20,10 @@ class ModelOptions:
     """Those that shape what a request means."""
 
     revision: str | None = declare(text(), None, "A branch, tag or commit on the hub.")
+    download_dir: str | None = declare(text(words="a folder"), None,
+        "Where downloads from the hub are kept. Unset: the hub's own cache.")
+    trust_remote_code: bool = declare(FLAG, False,
+        "Taken for vLLM's sake. samewise never runs a model's own code, and refuses a model that needs it.")
     adapter: str | None = declare(_LOCATION, None, "A PEFT LoRA adapter, merged as the model loads.")
     tokenizer: str | None = declare(_LOCATION, None, "Take the tokenizer from another hub id or folder.")
     tokenizer_revision: str | None = declare(text(), None, "The revision of that tokenizer.")
@@ -82,7 +86,6 @@ _HARMLESS = (
 _LACKING: dict[str, tuple[Any, str]] = {
     "tensor_parallel_size": (1, "samewise has no tensor parallelism. Run one engine for each machine."),
     "pipeline_parallel_size": (1, "samewise has no pipeline parallelism. Run one engine for each machine."),
-    "trust_remote_code": (False, "samewise never runs a model's own code. Leave it out."),
     "skip_tokenizer_init": (False, "samewise needs a tokenizer. Name one with `tokenizer`."),
     "enable_lora": (False, "samewise does not switch adapters. Give one as `adapter`."),
     "hf_overrides": ({}, "samewise reads config.json as it is. Edit a copy of the model."),
