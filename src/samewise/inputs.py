@@ -22,5 +22,6 @@ class ExplicitEncoderDecoderPrompt(TypedDict):
 
 
 Prompt = SingletonPrompt | ExplicitEncoderDecoderPrompt
+PromptType = Prompt
 
 Conversation = Sequence[Mapping[str, Any]]

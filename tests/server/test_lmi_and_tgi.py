@@ -26,7 +26,7 @@ PROMPT = "the red fish"
 def test_lmi_equals_the_library_streamed_or_not(serve, family, parameters):
     served = serve(family)
     [expected] = served.model.llm.generate(PROMPT, logprobs=0, **parameters)[0].outputs
-    assert served.call("/invocations", {"inputs": PROMPT, "parameters": parameters}).json == {
+    assert served.call("/invocations", {"inputs": PROMPT, "parameters": {**parameters, "details": False}}).json == {
         "generated_text": expected.text,
         **({"seed": parameters["seed"]} if "seed" in parameters else {}),
         "notices": [],
@@ -163,6 +163,95 @@ def test_tgis_own_fields(serve):
         (2, "length"),
     ]
     assert served.call("/info").json["model_id"] == "m"
+
+
+def test_lmi_cuts_a_prompt_on_the_left_unless_told_otherwise(serve):
+    served = serve("gpt2")
+    ids = served.model.tokenizer(PROMPT).input_ids
+    for side, kept in (({}, ids[-2:]), ({"truncation_side": "right"}, ids[:2])):
+        parameters = {"truncate": 2, "decoder_input_details": True, "max_new_tokens": 1, **side}
+        details = served.call("/invocations", {"inputs": PROMPT, "parameters": parameters}).json["details"]
+        assert [token["id"] for token in details["prefill"]] == kept
+
+
+@pytest.mark.parametrize("parameters", [{"num_beams": 3}, {"best_of": 3, "seed": 2}], ids=str)
+def test_lmi_gives_the_runners_up(serve, parameters):
+    served = serve("t5")
+    answer = served.call("/invocations", {"inputs": PROMPT, "parameters": parameters}).json
+    texts = [each["generated_text"] for each in (answer, *answer["details"]["best_of_sequences"])]
+    assert texts[0] == served.model.llm.generate(PROMPT, **parameters)[0].outputs[0].text
+    assert sorted(texts) == sorted(
+        each.text for each in served.model.llm.generate(PROMPT, n=3, **parameters)[0].outputs
+    )
+
+
+@pytest.mark.parametrize(("formatter", "media"), [("jsonlines", "application/jsonlines"), ("sse", "text/event-stream")])
+def test_an_output_formatter_streams_unasked(serve, formatter, media):
+    served, body = serve("gpt2", output_formatter=formatter), {"inputs": PROMPT, "parameters": {"max_new_tokens": 3}}
+    reply, whole = served.call("/invocations", body), served.call("/invocations", body | {"stream": False}).json
+    assert (reply.headers["content-type"], len(reply.chunks)) == (media, 3)
+    assert reply.chunks[-1]["generated_text"] == whole["generated_text"]
+    assert served.call("/invocations", {"prompt": PROMPT}).json["object"] == "text_completion"
+
+
+def test_tgi_compat_turns_details_on(serve):
+    served = serve("llama", tgi_compat=True)
+    [answer] = served.call("/invocations", {"inputs": PROMPT, "parameters": {"max_new_tokens": 2}}).json
+    assert len(answer["details"]["tokens"]) == 2
+    assert "details" not in served.call("/invocations", {"inputs": PROMPT, "parameters": {"details": False}}).json[0]
+
+
+@pytest.mark.parametrize(
+    ("data", "charset", "text"),
+    [("é fish".encode(), "", "é fish"), (b"\xe9", "; charset=ISO-8859-1", "é"), (b'{"a": 1}', "", '{"a": 1}')],
+)
+def test_lmi_takes_plain_text_as_a_list_of_one(serve, data, charset, text):
+    served = serve("gpt2")
+    [answer] = served.call("/invocations", data, content_type=f"text/plain{charset}").json
+    assert answer["generated_text"] == served.model.llm.generate(text)[0].outputs[0].text
+
+
+def test_plain_text_that_is_a_request_or_no_text(serve):
+    call = serve("gpt2").call
+    assert (
+        call("/invocations", {"inputs": "a"}, content_type="text/plain").json
+        == call("/invocations", {"inputs": "a"}).json
+    )
+    for content_type in ("text/plain", "text/plain; charset=nonesuch"):
+        assert "Send it as UTF-8" in call("/invocations", b"\xe9", content_type=content_type).json["error"]
+    assert "adapter is not supported" in call("/invocations", {"inputs": "a"}, adapter="french").json["error"]
+
+
+def test_under_tgis_defaults_invocations_answers_as_tgis_does(serve):
+    call = serve("gpt2", defaults="tgi", enable_prefix_caching=False).call
+    body = {"inputs": PROMPT, "parameters": {"max_new_tokens": 3, "details": True}}
+    for each, status in ((body, 200), (body | {"stream": True}, 200), ({"inputs": ""}, 422), (b"{", 422)):
+        ours, tgis = call("/invocations", each), call("/", each)
+        assert (ours.status, ours.text, ours.headers["content-type"]) == (
+            status,
+            tgis.text,
+            tgis.headers["content-type"],
+        )
+    assert call("/invocations", {"prompt": "a", "max_tokens": 1, "stream": True}).text.endswith("data: [DONE]\n\n")
+    assert call("/predictions/m", body).json["details"]["inputs"] == PROMPT
+
+
+@pytest.mark.parametrize(
+    ("changes", "revision", "ignored"),
+    [
+        ({}, "v1", []),
+        ({"HF_REVISION": "", "HF_MODEL_REVISION": "v2"}, "v2", []),
+        ({"OPTION_REVISION": "v3"}, "v3", ["HF_REVISION"]),
+        ({"OPTION_MODEL_ID": "c/d"}, None, ["HF_REVISION"]),
+        ({"HF_MODEL_ID": "."}, None, ["HF_REVISION"]),
+        ({"HF_TASK": "summarization", "SERVING_BATCH_SIZE": "4"}, "v1", ["HF_TASK", "SERVING_BATCH_SIZE"]),
+    ],
+    ids=str,
+)
+def test_a_containers_variables_are_honoured_or_listed(tmp_path, changes, revision, ignored):
+    (tmp_path / "model.py").touch()
+    deployment = read_deployment(tmp_path, {"HF_MODEL_ID": "a/b", "HF_REVISION": "v1"} | changes)
+    assert (deployment.options.get("revision"), deployment.ignored) == (revision, [*ignored, "model.py"])
 
 
 def test_the_properties_file_beats_the_environment(tmp_path):

@@ -13,7 +13,8 @@ PROMPTS = ["港の船 is late", " the  red\nfish ", "one 🚢é two", "yes<|endo
 
 
 def cut(text, offsets):
-    assert offsets[:1] in ([], [0]) and offsets == sorted(offsets) and max(offsets, default=0) <= len(text)
+    assert offsets[0] == 0
+    assert [*offsets, len(text)] == sorted([*offsets, len(text)])
     return [text[start:end] for start, end in pairwise([*offsets, len(text)])]
 
 

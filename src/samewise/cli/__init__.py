@@ -17,6 +17,7 @@ from samewise.cli.generate import generate
 from samewise.cli.profile import profile
 from samewise.cli.serve import serve
 from samewise.cli.terminal import say
+from samewise.cli.vllm_line import with_own_flags
 from samewise.errors import InputError, SamewiseError
 from samewise.server.config import SERVER_OPTIONS
 from samewise.settings.fields import FIELDS
@@ -64,7 +65,7 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         arguments = with_ray_address(sys.argv[1:] if arguments is None else arguments)
         refuse_valued_switches(arguments, [*FIELDS.values(), *OPTIONS.values(), *SERVER_OPTIONS])
-        status = _app(arguments, prog_name="samewise", standalone_mode=False)
+        status = _app(with_own_flags(arguments), prog_name="samewise", standalone_mode=False)
         sys.stdout.flush()
         return int(status or 0)
     except SamewiseError as error:

@@ -28,18 +28,21 @@ def serve(
 ) -> None:
     """Serve OpenAI, LMI and TGI clients.
 
+    It also takes a line written for vllm serve, with --model and --config FILE.
+
     Example: samewise serve google-t5/t5-small --task translation_en_to_de --port 8000
     """
     from samewise.server import http_server, properties
 
+    folder = properties.SAGEMAKER_FOLDER if sagemaker else Path()
     if model is None:
-        model, found, ignored = properties.read_deployment(
-            properties.SAGEMAKER_FOLDER if sagemaker else Path(), os.environ
-        )
+        model, found, ignored = properties.read_deployment(folder, os.environ)
         options = found | options
         if ignored:
-            say("note", f"These keys have no effect in samewise: {', '.join(ignored)}.")
-    key = os.environ.get("SAMEWISE_API_KEY")
+            say("note", f"These keys and files have no effect in samewise: {', '.join(ignored)}.")
+    elif unread := properties.unread_beside(model, folder, os.environ):
+        say("note", f"These have no effect, since MODEL is given: {', '.join(unread)}.")
+    key = os.environ.get("SAMEWISE_API_KEY") or os.environ.get("VLLM_API_KEY")
     options = {**(properties.SAGEMAKER_OPTIONS if sagemaker else {}), **({"api_key": key} if key else {}), **options}
     config = pop_options(ServerConfig, options)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from samewise.errors import InputError, SamewiseError, brief, suggestion
+from samewise.errors import ContextLengthError, InputError, SamewiseError, brief, suggestion
 from samewise.outputs import RequestOutput, to_jsonable
 from samewise.settings.fields import BY_ANY_NAME, FOREIGN, GenerationSettings, read_values
 from samewise.settings.layers import values_of
@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 _KIND_WORDS = {bool: "true or false", int: "an integer", str: "a text", dict: "an object", list: "a list"}
 _MOST_NAMED = 10
+# What the clients and guides of servers with one model send for its name: InferenceClient's, TGI's and LMI's.
+_PLACEHOLDERS = ("dummy", "tgi", "-", "model", "lmi")
 
 # Fields that would change the answer, and that we cannot honour. Empty or false is harmless.
 _LACKING = {
@@ -36,9 +38,11 @@ _LACKING = {
 class HttpError(SamewiseError):
     """`status` is OpenAI's; a dialect may translate it."""
 
-    def __init__(self, status: int, message: str, *, retry_after: int | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, *, retry_after: int | None = None, overflow: ContextLengthError | None = None
+    ) -> None:
         super().__init__(message)
-        self.status, self.retry_after = status, retry_after
+        self.status, self.retry_after, self.overflow = status, retry_after, overflow
 
 
 @dataclass(frozen=True)
@@ -49,10 +53,14 @@ class ServedModel:
     tokenizer: Tokenizer
     is_encoder_decoder: bool
     tgi_compat: bool = False
+    output_formatter: str = "json"
+    max_n: int = 1 << 24
 
-    def check_name(self, name: str | None) -> None:
-        if name and name not in self.names:
+    def check_name(self, name: str | None) -> str:
+        """Returns the name for the reply."""
+        if name and name not in (*self.names, *_PLACEHOLDERS):
             raise HttpError(404, f"There is no model {brief(name)} here. Use {brief(self.names[0])}.")
+        return name if name and name in self.names else self.names[0]
 
 
 class RequestBody:
@@ -70,6 +78,14 @@ class RequestBody:
 
     def flag(self, name: str) -> bool:
         return bool(self.take(name, bool))
+
+    def drop(self, *names: str) -> None:
+        for name in names:
+            self._left.pop(name, None)
+
+    def ignore_rest(self, notices: list[str], *, within: str) -> None:
+        """For an object that holds no settings."""
+        notices += [f"The field {brief(name)} of {within} is ignored." for name in list(self._left)[:_MOST_NAMED]]
 
     def need(self, name: str) -> Any:
         if name not in self._left:
@@ -134,6 +150,11 @@ class Dialect(ABC):
     @classmethod
     @abstractmethod
     def error(cls, status: int, message: str) -> tuple[int, Json]: ...
+
+    @classmethod
+    @abstractmethod
+    def overflow_error(cls, overflow: ContextLengthError) -> tuple[int, Json]:
+        """In the words by which this dialect's clients know to shorten the prompt."""
 
     def late_error(self, status: int, message: str) -> Json:
         return self.error(status, message)[1]

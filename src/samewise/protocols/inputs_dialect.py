@@ -1,26 +1,45 @@
 """What LMI's and TGI's schemas share: {inputs, parameters} in, {generated_text, details} out."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from samewise.errors import InputError, brief
-from samewise.outputs import CompletionOutput, Logprob, RequestOutput, finite, ranked
+from samewise.errors import ContextLengthError
+from samewise.outputs import CompletionOutput, Logprob, RequestOutput, finite, mean_logprob, ranked
 from samewise.protocols.dialect import Dialect, Json, ParsedRequest, RequestBody, merge_setting
+from samewise.protocols.structures import merge_structure
 
 
 class InputsDialect(Dialect):
     logprob_keys: ClassVar[tuple[str, ...]]
+    gives_all_beams: ClassVar[bool] = False
 
-    def read_parameters(self, body: RequestBody, prompts: list[Any], stream: bool) -> ParsedRequest:
+    @abstractmethod
+    def decide_stream(self, *asked: bool | None) -> bool:
+        """From what the body and its parameters say, where None is nothing."""
+
+    def read_parameters(self, body: RequestBody, prompts: list[Any], *, details_by_default: bool) -> ParsedRequest:
+        stream_outside = body.take("stream", bool)
         # Settings beside `parameters` are a common slip, and are taken too.
         given, outer = RequestBody(body.take("parameters", dict) or {}), body.settings(self.notices)
-        stream, self.explains = given.flag("stream") or stream, given.flag("explain") or self.explains
+        stream = self.decide_stream(stream_outside, given.take("stream", bool))
+        asks_details, self.explains = given.take("details", bool), given.flag("explain") or self.explains
         self.has_prefill, self._gives_prompt = given.flag("decoder_input_details"), given.flag("return_full_text")
-        self.has_details = given.flag("details") or self.has_prefill
+        self.has_details = (details_by_default if asks_details is None else asks_details) or self.has_prefill
         top, grammar = given.take("top_n_tokens", int), given.take("grammar", dict)
-        settings = outer | given.settings(self.notices)
+        # InferenceClient's summarization and translation put the settings one level further down.
+        inner = RequestBody(given.take("generate_parameters", dict) or {}).settings(self.notices)
+        settings = outer | given.settings(self.notices) | inner
         merge_setting(settings, "logprobs", top, "top_n_tokens")
-        merge_setting(settings, "structured_outputs", grammar and _structure(grammar), "grammar")
+        merge_structure(settings, "grammar", grammar, self.notices)
+        if "truncate_prompt_tokens" in settings:
+            settings.setdefault("truncation_side", "left")
+        # The runners-up are part of the reply.
+        self._ranks = "best_of" in settings and "n" not in settings and not stream
+        if self._ranks:
+            settings["n"] = settings["best_of"]
+        elif self.gives_all_beams and "num_beams" in settings and asks_details is not False and not stream:
+            settings.setdefault("n", min(settings["num_beams"], self.model.max_n))
         self._top = settings.get("logprobs", 0)
         self.has_details |= max(settings.get("n", 1), settings.get("best_of", 1)) > 1 or "logprobs" in settings
         self.has_prefill |= "prompt_logprobs" in settings
@@ -30,8 +49,17 @@ class InputsDialect(Dialect):
             settings.setdefault("prompt_logprobs", 0)
         return ParsedRequest(prompts, settings, stream)
 
-    def answer(self, index: int, result: RequestOutput, outputs: Sequence[CompletionOutput]) -> Json:
-        """The first output is on top."""
+    @classmethod
+    def overflow_error(cls, overflow: ContextLengthError) -> tuple[int, Json]:
+        # litellm looks for TGI's words, in the replies of SageMaker's endpoints too.
+        known = f"`inputs` tokens + `max_new_tokens` must be <= {overflow.limit}"
+        return cls.error(400, f"Input validation error: {known}, and are {overflow.requested}. {overflow}")
+
+    def answer(self, index: int, result: RequestOutput) -> Json:
+        """The best output is on top."""
+        outputs = result.outputs
+        if self._ranks and outputs[0].score is None:
+            outputs = sorted(outputs, key=lambda each: -mean_logprob(each.cumulative_logprob or 0, each.token_ids))
         answer: Json = {"generated_text": self._full_text(index, outputs[0])}
         if self.has_details or len(outputs) > 1:
             answer["details"] = self._sequence(index, result, outputs[0])
@@ -108,11 +136,3 @@ def _share_out(text: str, tokens: list[Json]) -> None:
         spellings = [text] if token is last else [token["text"], token["text"].lstrip(), ""]
         token["text"] = next(filter(text.startswith, spellings))
         text = text.removeprefix(token["text"])
-
-
-def _structure(grammar: Json) -> Json:
-    kind, value = grammar.get("type"), grammar.get("value")
-    if kind not in ("json", "json_schema", "regex"):
-        raise InputError(f"The grammar's type is {brief(kind)}, but must be json, json_schema or regex.")
-    is_wrapped = kind == "json_schema" and isinstance(value, dict) and "schema" in value
-    return {"regex" if kind == "regex" else "json": grammar["value"]["schema"] if is_wrapped else value}

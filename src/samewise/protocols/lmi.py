@@ -12,6 +12,7 @@ from samewise.protocols.inputs_dialect import InputsDialect
 class Lmi(InputsDialect):
     # Its documentation has the first, and its default handler the second.
     logprob_keys = ("log_prob", "logprob")
+    gives_all_beams = True
 
     def read(self, body: RequestBody) -> ParsedRequest:
         inputs = body.need("inputs")
@@ -19,10 +20,13 @@ class Lmi(InputsDialect):
         if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
             raise InputError(f"inputs is {brief(inputs)}, but must be a text or a list of texts.")
         self._is_array = isinstance(inputs, list) or self.model.tgi_compat
-        return self.read_parameters(body, prompts, body.flag("stream"))
+        return self.read_parameters(body, prompts, details_by_default=self.model.tgi_compat)
+
+    def decide_stream(self, *asked: bool | None) -> bool:
+        return any(asked) or (self.model.output_formatter != "json" and False not in asked)
 
     def reply(self, results: Sequence[RequestOutput]) -> Any:
-        answers = [self.answer(index, result, result.outputs) for index, result in enumerate(results)]
+        answers = [self.answer(index, result) for index, result in enumerate(results)]
         return answers if self._is_array else answers[0]
 
     def chunks(self, index: int, delta: RequestOutput, so_far: RequestOutput) -> Iterator[Json]:

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from samewise.errors import InputError, brief
+from samewise.errors import ContextLengthError, InputError, brief
 from samewise.outputs import CompletionOutput, Logprob, RequestOutput, finite, ranked, to_jsonable
 from samewise.protocols.dialect import Dialect, Json, ParsedRequest, RequestBody, ServedModel, merge_setting
 from samewise.protocols.offsets import lags_behind, offsets_in, spell_prompt, spell_tokens
+from samewise.protocols.structures import merge_structure
 
 _ERROR_TYPES = {
     400: "BadRequestError",
@@ -27,39 +28,32 @@ class OpenAI(Dialect):
     chunk_object: ClassVar[str]
 
     def __init__(self, model: ServedModel, body: RequestBody, request_id: str) -> None:
-        name = body.take("model", str)
-        model.check_name(name)
+        name = model.check_name(body.take("model", str))
         self._head = {
             "id": f"{self.id_prefix}-{body.take('request_id', str) or request_id}",
             "created": int(time.time()),
-            "model": name or model.names[0],
+            "model": name,
         }
         self.streams = body.flag("stream")
         options = body.take("stream_options", dict)
         if options and not self.streams:
             raise InputError("stream_options needs stream. Set stream to true, or leave them out.")
-        self._ends_with_usage = RequestBody(options or {}).flag("include_usage")
-        self._always_has_usage = self._ends_with_usage and RequestBody(options or {}).flag("continuous_usage_stats")
+        stream_options = RequestBody(options or {})
+        self._ends_with_usage = stream_options.flag("include_usage")
+        self._always_has_usage = self._ends_with_usage and stream_options.flag("continuous_usage_stats")
         self._gives_ids, self._spells_ids = body.flag("return_token_ids"), body.flag("return_tokens_as_token_ids")
         self._begun: set[int] = set()
         super().__init__(model, body, request_id)
+        stream_options.ignore_rest(self.notices, within="stream_options")
 
     @abstractmethod
     def content(self, result: RequestOutput, output: CompletionOutput, index: int, *, is_first: bool) -> Json:
         """A choice's text and logprobs."""
 
     def read_settings(self, body: RequestBody) -> Json:
-        wanted = body.take("response_format", dict) or {"type": "text"}
-        settings = body.settings(self.notices)
+        wanted, settings = body.take("response_format", dict), body.settings(self.notices)
         self._gives_prompt_logprobs = "prompt_logprobs" in settings
-        if wanted.get("type") == "json_object":
-            merge_setting(settings, "structured_outputs", {"json_object": True}, "response_format")
-        elif wanted.get("type") == "json_schema" and isinstance(described := wanted.get("json_schema"), dict):
-            merge_setting(settings, "structured_outputs", {"json": described.get("schema", {})}, "response_format")
-        elif wanted.get("type") != "text":
-            raise InputError(
-                f"response_format is {brief(wanted)}, but its type must be text, json_object, or json_schema with one."
-            )
+        merge_structure(settings, "response_format", wanted, self.notices)
         return settings
 
     def reply(self, results: Sequence[RequestOutput]) -> Json:
@@ -103,6 +97,15 @@ class OpenAI(Dialect):
     def error(cls, status: int, message: str) -> tuple[int, Json]:
         kind = _ERROR_TYPES.get(status, "BadRequestError")
         return status, {"error": {"message": message, "type": kind, "param": None, "code": status}}
+
+    @classmethod
+    def overflow_error(cls, overflow: ContextLengthError) -> tuple[int, Json]:
+        # litellm looks for either phrase, by provider. LangChain looks for the code, but only in the message.
+        code = "context_length_exceeded"
+        known = f"Context length limit exceeded ({code}). This model's maximum context length is {overflow.limit}"
+        status, content = cls.error(400, f"{known} tokens, and you requested {overflow.requested} tokens. {overflow}")
+        content["error"]["code"] = code
+        return status, content
 
     def extras(self, result: RequestOutput) -> Json:
         """vLLM's fields on the prompt."""

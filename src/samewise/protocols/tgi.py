@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from samewise.errors import InputError, brief
-from samewise.outputs import RequestOutput, mean_logprob
+from samewise.outputs import RequestOutput
 from samewise.protocols.dialect import Json, ParsedRequest, RequestBody
 from samewise.protocols.inputs_dialect import InputsDialect
 
@@ -25,31 +25,28 @@ class Tgi(InputsDialect):
     streams: ClassVar[bool | None] = None
 
     def read(self, body: RequestBody) -> ParsedRequest:
-        inputs, asks_stream = body.need("inputs"), body.flag("stream")
+        inputs = body.need("inputs")
         if not isinstance(inputs, str) or not inputs:
             raise InputError(f"inputs is {brief(inputs)}, but must be a text that is not empty.")
-        request = self.read_parameters(body, [inputs], asks_stream or bool(self.streams))
-        settings = request.settings
-        if "stop" in settings:
-            settings.setdefault("include_stop_str_in_output", True)
-        if "truncate_prompt_tokens" in settings:
-            settings.setdefault("truncation_side", "left")
-        # The others are part of the reply.
-        self._ranks = "best_of" in settings and "n" not in settings and not request.stream
-        if self._ranks:
-            settings["n"] = settings["best_of"]
-        elif request.stream and settings.get("n", 1) > 1:
+        request = self.read_parameters(body, [inputs], details_by_default=False)
+        if "stop" in request.settings:
+            request.settings.setdefault("include_stop_str_in_output", True)
+        if request.stream and request.settings.get("n", 1) > 1:
             raise InputError("A stream in TGI's schema holds one sequence. Leave out n, or do not stream.")
-        return request if self.streams is None else request._replace(stream=self.streams)
+        return request
+
+    def decide_stream(self, *asked: bool | None) -> bool:
+        if self.streams is not None and (not self.streams) in asked:
+            self.notices.append("stream has no effect on this route: /generate_stream streams, and /generate does not.")
+        return any(asked) if self.streams is None else self.streams
 
     def reply(self, results: Sequence[RequestOutput]) -> Any:
-        [result] = results
-        outputs = result.outputs
-        if self._ranks and outputs[0].score is None:
-            outputs = sorted(
-                outputs, key=lambda output: -mean_logprob(output.cumulative_logprob or 0, output.token_ids)
-            )
-        return [self.answer(0, result, outputs)] if self.streams is None else self.answer(0, result, outputs)
+        answer = self.answer(0, *results)
+        if self.streams is not None:
+            return answer
+        # InferenceClient's summarization and translation send the same request as its text_generation.
+        aliases = ("summary_text", "translation_text") if self.model.is_encoder_decoder else ()
+        return [answer | dict.fromkeys(aliases, answer["generated_text"])]
 
     def chunks(self, index: int, delta: RequestOutput, so_far: RequestOutput) -> Iterator[Json]:
         for output, number, chunk in self.token_chunks(index, delta, so_far):

@@ -7,8 +7,8 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from samewise.async_llm import AsyncLLM
-from samewise.errors import SamewiseError, brief
-from samewise.protocols.dialect import Dialect, HttpError, Json
+from samewise.errors import SamewiseError, brief, suggestion
+from samewise.protocols.dialect import Dialect, HttpError
 from samewise.protocols.lmi import Lmi
 from samewise.protocols.openai import Chat, Completions
 from samewise.protocols.tgi import Tgi, TgiGenerate, TgiStream
@@ -17,6 +17,7 @@ from samewise.server.config import ServerConfig
 from samewise.server.middleware import RequestMiddleware
 from samewise.server.routes import info, playground, weights
 from samewise.server.routes.generation import GenerationRoute
+from samewise.server.routes.invocations import InvocationRoute
 from samewise.server.state import ServerState
 
 _DIALECTS: dict[str, type[Dialect]] = {
@@ -29,8 +30,14 @@ _DIALECTS: dict[str, type[Dialect]] = {
 _LMI_PATHS = ("/invocations", "/predictions/{model:path}", "/models/{model:path}/invoke")
 
 
-def _by_key(body: Json) -> type[Dialect]:
-    return Completions if "prompt" in body else Chat if "messages" in body and "inputs" not in body else Lmi
+def _advice(path: str) -> str:
+    if path in _DIALECTS:
+        return " Use POST."
+    if path in ("/v1/responses", "/v1/messages"):
+        return " Use /v1/chat/completions."
+    if path == "/models" or f"/v1{path}" in _DIALECTS:
+        return " End the client's base URL with /v1."
+    return suggestion(path, [*_DIALECTS, "/invocations"], cutoff=0.85)
 
 
 def build_app(llm: AsyncLLM, config: ServerConfig) -> ASGIApp:
@@ -39,7 +46,7 @@ def build_app(llm: AsyncLLM, config: ServerConfig) -> ASGIApp:
     for path, dialect in _DIALECTS.items():
         app.router.routes.append(Route(path, GenerationRoute(state, dialect), methods=["POST"]))
     for path in _LMI_PATHS:
-        app.router.routes.append(Route(path, GenerationRoute(state, Lmi, _by_key), methods=["POST"]))
+        app.router.routes.append(Route(path, InvocationRoute(state, Lmi), methods=["POST"]))
     app.include_router(info.operations(state))
     app.include_router(info.tokenizing(state))
     app.include_router(playground.routes())
@@ -48,7 +55,8 @@ def build_app(llm: AsyncLLM, config: ServerConfig) -> ASGIApp:
 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            error = HttpError(error.status_code, f"There is no route {request.method} {brief(request.scope['path'])}.")
+            path = request.scope["path"]
+            error = HttpError(error.status_code, f"There is no route {request.method} {brief(path)}.{_advice(path)}")
         return error_response(Completions, state.as_http_error(error))
 
     app.add_exception_handler(SamewiseError, refuse)

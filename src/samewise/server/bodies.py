@@ -35,7 +35,14 @@ async def read_parts(request: Request, limit: int, *, fix: str = "Split it.") ->
 
 
 async def read_body(request: Request, limit: int) -> Json:
-    data = b"".join([part async for part in read_parts(request, limit)])
+    return parse_body(await read_bytes(request, limit))
+
+
+async def read_bytes(request: Request, limit: int) -> bytes:
+    return b"".join([part async for part in read_parts(request, limit)])
+
+
+def parse_body(data: bytes) -> Json:
     try:
         body = load_json(data, MAX_NESTING)
     except RecursionError:
@@ -52,5 +59,7 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
 
 
 def error_response(dialect: type[Dialect], error: HttpError) -> Response:
-    status, content = dialect.error(error.status, str(error))
+    status, content = (
+        dialect.overflow_error(error.overflow) if error.overflow else dialect.error(error.status, str(error))
+    )
     return json_response(content, status, {"Retry-After": str(error.retry_after)} if error.retry_after else None)

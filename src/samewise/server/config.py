@@ -27,12 +27,13 @@ class ServerConfig:
     host: str = declare(text(), "127.0.0.1", "The address to listen on.")
     port: int = declare(integer(0, 65535), 8000, "The port; 0 takes a free one.")
     served_model_name: list[str] | None = declare(_TEXTS, None, "What clients call the model. Unset: MODEL.")
-    api_key: list[str] | None = declare(_TEXTS, None, "Guards every route but health. Also read from SAMEWISE_API_KEY.")
+    api_key: list[str] | None = declare(_TEXTS, None,
+        "Guards every route but health. Also read from SAMEWISE_API_KEY or VLLM_API_KEY.")
     allowed_origins: list[str] | None = declare(_ORIGINS, None,
         "An origin whose pages may call the server, or *. Unset: none.")
-    tgi_compat: bool = declare(FLAG, False, "Give LMI's routes TGI's framing: an array, and events.")
-    output_formatter: str = declare(one_of("jsonlines", "sse", spellings={"json": "jsonlines"}), "jsonlines",
-        "How LMI's routes frame a stream.")
+    tgi_compat: bool = declare(FLAG, False, "Give LMI's routes TGI's framing: an array with details, and events.")
+    output_formatter: str = declare(one_of("json", "jsonlines", "sse"), "json",
+        "jsonlines and sse make LMI's routes stream unasked, as JSON lines or as events.")
     max_body_bytes: int = declare(integer(1, 1 << 32), 8 << 20, "The largest request.")
     max_prompts: int = declare(integer(1), 256, "The most prompts in a request.")
     max_n: int = declare(integer(1), 128, "The largest n or best_of.")

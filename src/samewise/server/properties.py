@@ -1,5 +1,6 @@
 """LMI's way to set a server up: serving.properties, then OPTION_* and HF_MODEL_ID."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,7 +28,16 @@ _KNOWN = OPTIONS | {option.name: option for option in SERVER_OPTIONS}
 _LACKING = ("tensor_parallel_size", "enable_lora")
 _OFF = ("max", "1", "false", "none")
 # To LMI a task is a kind of pipeline.
-_PIPELINES = ("text-generation", "text2text-generation", "conversational")
+_PIPELINES = ("text-generation", "text2text-generation", "conversational", "generate", "auto")
+# Variables that stand for a key. Those for the revision belong to the model that HF_MODEL_ID names on the hub.
+_REVISIONS = ("HF_REVISION", "HF_MODEL_REVISION")
+_VARIABLES = {"HF_MODEL_QUANTIZE": "option.quantize", "HF_MODEL_TRUST_REMOTE_CODE": "option.trust_remote_code"}
+# The others that LMI's or TGI's container reads.
+_IDLE_VARIABLE = re.compile(
+    r"SERVING_\w+|HF_TASK|TENSOR_PARALLEL_DEGREE|SM_NUM_GPUS|ENABLE_CUDA_GRAPHS|SAGEMAKER_PROGRAM"
+    r"|MAX_(INPUT_(LENGTH|TOKENS)|TOTAL_TOKENS|BATCH_\w+|CONCURRENT_REQUESTS)"
+)
+_IDLE_FILES = ("model.py", "requirements.txt", "adapters", "code/inference.py")
 
 
 class Deployment(NamedTuple):
@@ -39,6 +49,7 @@ class Deployment(NamedTuple):
 
 def read_deployment(folder: Path, environment: Mapping[str, str]) -> Deployment:
     entries = {"option.model_id": environment.get("HF_MODEL_ID", "")}
+    entries |= {key: environment[name] for name, key in _VARIABLES.items() if environment.get(name)}
     entries |= {
         f"option.{name.removeprefix('OPTION_').lower()}": text
         for name, text in environment.items()
@@ -51,6 +62,11 @@ def read_deployment(folder: Path, environment: Mapping[str, str]) -> Deployment:
         raise InputError(f"There is no model. Give MODEL, set HF_MODEL_ID, or put option.model_id in {folder / _FILE}.")
     if model.startswith("s3://"):
         raise InputError(f"The model is {brief(model)}, but samewise does not read S3. Copy it into a folder.")
+    is_local = (folder / model).is_dir()
+    revisions = {name: environment[name] for name in _REVISIONS if environment.get(name)}
+    if revisions and model == environment.get("HF_MODEL_ID") and not is_local:
+        entries.setdefault("option.revision", next(iter(revisions.values())))
+
     options, ignored = {}, []
     for key, text in entries.items():
         name = key.removeprefix("option.") if key.startswith("option.") else ""
@@ -64,7 +80,16 @@ def read_deployment(folder: Path, environment: Mapping[str, str]) -> Deployment:
             options[name] = None if text.lower() in _OFF else text
         else:
             ignored.append(key)
-    return Deployment(str(folder / model) if (folder / model).is_dir() else model, options, ignored)
+    ignored += [name for name, revision in revisions.items() if revision != options.get("revision")]
+    ignored += filter(_IDLE_VARIABLE.fullmatch, environment)
+    ignored += [name for name in _IDLE_FILES if (folder / name).exists() or (folder / model / name).exists()]
+    return Deployment(str(folder / model) if is_local else model, options, ignored)
+
+
+def unread_beside(model: str, folder: Path, environment: Mapping[str, str]) -> list[str]:
+    """What would set the server up, had the command line not named a model."""
+    files = dict.fromkeys(str(place / _FILE) for place in (folder, Path(model)) if os.path.isfile(place / _FILE))  # noqa: PTH113
+    return [*files, *(name for name in environment if name.startswith("OPTION_") or name in (*_REVISIONS, *_VARIABLES))]
 
 
 def _read_file(path: Path) -> dict[str, str]:

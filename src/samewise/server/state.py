@@ -3,7 +3,7 @@
 import logging
 
 from samewise.async_llm import AsyncLLM
-from samewise.errors import AsleepError, GenerationError, InputError
+from samewise.errors import AsleepError, ContextLengthError, GenerationError, InputError
 from samewise.protocols.dialect import HttpError, ServedModel
 from samewise.server.admission import Admission
 from samewise.server.config import ServerConfig
@@ -16,8 +16,19 @@ class ServerState:
     def __init__(self, llm: AsyncLLM, config: ServerConfig) -> None:
         self.llm, self.config, info = llm, config, llm.model_info
         names = config.served_model_name or [info.name]
-        self.model = ServedModel(names, llm.get_tokenizer(), info.is_encoder_decoder, config.tgi_compat)
+        self.model = ServedModel(
+            names,
+            llm.get_tokenizer(),
+            info.is_encoder_decoder,
+            config.tgi_compat,
+            config.output_formatter,
+            config.max_n,
+        )
         self.admission, self.metrics = Admission(config), Metrics(names[0])
+
+    @property
+    def stands_in_for_tgi(self) -> bool:
+        return self.llm._spec.options.defaults == "tgi"
 
     def fault(self) -> str | None:
         """Why the engine takes no more requests."""
@@ -32,6 +43,8 @@ class ServerState:
             return error
         if reason := self.fault():
             return HttpError(503, reason)
+        if isinstance(error, ContextLengthError):
+            return HttpError(400, str(error), overflow=error)
         if isinstance(error, InputError):
             return HttpError(503 if isinstance(error, AsleepError) else 400, str(error))
         if isinstance(error, GenerationError) and error.__cause__ is None:

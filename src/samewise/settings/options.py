@@ -1,17 +1,35 @@
 """Every option of an engine, declared once: the keywords of `LLM`, and the CLI's flags."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
 
 from samewise.errors import InputError, brief, suggestion
 from samewise.settings.fields import BY_ANY_NAME, LOGPROBS_MODE, SEED
-from samewise.settings.kinds import DEVICE, FLAG, MAPPING, declare, fields_of, integer, one_of, pop_options, text
+from samewise.settings.kinds import DEVICE, FLAG, MAPPING, Kind, declare, fields_of, integer, one_of, pop_options, text
 from samewise.settings.layers import SYSTEMS
+from samewise.settings.vllm_options import HARMLESS, LACKING, refuse_lacking
 
 _DTYPES = {"float": "float32", "fp32": "float32", "bf16": "bfloat16", "half": "float16", "fp16": "float16"}
 _DTYPES |= {f"torch.{name}": name for name in ("float32", "bfloat16", "float16")}
 _LOCATION = text(words="a hub id or a folder")
+_SUFFIXED = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)([kmgtKMGT])")
+
+
+def _size(high: int, *, automatic: tuple[Any, ...] = ()) -> Kind[Any]:
+    """As in vLLM, 8k is 8,000 and 8K is 8,192. The `automatic` values leave the option unset."""
+    plain = integer(1, high)
+
+    def prepare(value: Any) -> Any:
+        if isinstance(value, str) and (match := _SUFFIXED.fullmatch(value)):
+            base, power = 1000 if match[2].islower() else 1024, "kmgt".index(match[2].lower()) + 1
+            return int(Fraction(match[1]) * base**power)
+        return None if value in automatic else plain.prepare(value)
+
+    words = f"{plain.words}, or one such as 8k or 8K{', or auto' if automatic else ''}"
+    return replace(plain, words=words, annotation=int | None, prepare=prepare)
 
 
 # fmt: off
@@ -34,7 +52,7 @@ class ModelOptions:
         "Settings that go above the model's, and below a request's.")
     defaults: str = declare(one_of(*SYSTEMS), "samewise", "Whose built-in defaults to use.")
     task: str | None = declare(text(), None, "An entry of config.json's task_specific_params, with its prefix.")
-    max_model_len: int | None = declare(integer(1), None,
+    max_model_len: int | None = declare(_size(1 << 24, automatic=("auto", -1)), None,
         "The most tokens in a sequence. Unset: the model's limit; 4096 for T5.")
     logprobs_mode: str = declare(LOGPROBS_MODE, "raw_logprobs", "The default for requests.")
     rollout: bool = declare(FLAG, False,
@@ -58,8 +76,8 @@ class RunOptions:
     threads: int | None = declare(integer(1, 1024), None,
         "Compute threads. Unset: the cores that this process may use.")
     max_num_seqs: int = declare(integer(1), 256, "The most sequences that run at once.")
-    max_num_batched_tokens: int = declare(integer(1, 1 << 16), 512, "The tokens in one step.")
-    kv_cache_memory_bytes: int | None = declare(integer(1, 1 << 60), None,
+    max_num_batched_tokens: int = declare(_size(1 << 16), 512, "The tokens in one step.")
+    kv_cache_memory_bytes: int | None = declare(_size(1 << 60), None,
         "The cache's limit. Unset: a quarter of the RAM, or half a GPU's.")
     enable_prefix_caching: bool = declare(FLAG, True, "Reuse the work on prompts and sources that come again.")
     enable_vocabulary_screening: bool = declare(FLAG, True,
@@ -77,37 +95,18 @@ class EngineConfig(RunOptions, ModelOptions):
 
 OPTIONS = {option.name: option for option in fields_of(EngineConfig)}
 
-# vLLM's options that change nothing here.
-_HARMLESS = (
-    *("enforce_eager", "gpu_memory_utilization", "swap_space", "cpu_offload_gb", "block_size", "disable_log_stats"),
-    *("enable_chunked_prefill", "disable_custom_all_reduce", "compilation_config", "max_logprobs", "enable_sleep_mode"),
-)
-# Those that are harmless at one value, and what to say of any other.
-_LACKING: dict[str, tuple[Any, str]] = {
-    "tensor_parallel_size": (1, "samewise has no tensor parallelism. Run one engine for each machine."),
-    "pipeline_parallel_size": (1, "samewise has no pipeline parallelism. Run one engine for each machine."),
-    "skip_tokenizer_init": (False, "samewise needs a tokenizer. Name one with `tokenizer`."),
-    "enable_lora": (False, "samewise does not switch adapters. Give one as `adapter`."),
-    "hf_overrides": ({}, "samewise reads config.json as it is. Edit a copy of the model."),
-    "hf_token": (None, "samewise takes the hub's login. Set HF_TOKEN, or run `hf auth login`."),
-    "tokenizer_mode": ("auto", "samewise has one tokenizer. Leave it out."),
-    "load_format": ("auto", "samewise finds the format itself. Leave it out."),
-}
-
 
 def read_options(given: Mapping[str, Any]) -> EngineConfig:
     """None is unset."""
     others = dict(given)
     config = pop_options(EngineConfig, others)
     for name, value in others.items():
-        if name not in _HARMLESS and name not in _LACKING:
+        if name not in HARMLESS and name not in LACKING:
             hint = " It is a request's setting: pass it to generate, or in override_generation_config."
             raise InputError(
                 f"There is no option {brief(name)}.{hint if name in BY_ANY_NAME else suggestion(name, OPTIONS)}"
             )
-        if name in _LACKING and value is not None and value != _LACKING[name][0]:
-            shown = name if name == "hf_token" else f"{name}={brief(value)}"
-            raise InputError(f"{shown} is not supported: {_LACKING[name][1]}")
+        refuse_lacking(name, value)
     if config.rollout_max_tokens and not config.rollout:
         raise InputError("rollout_max_tokens needs rollout. Otherwise put max_tokens in override_generation_config.")
     if config.rollout and given.get("logprobs_mode") is None:
@@ -117,4 +116,4 @@ def read_options(given: Mapping[str, Any]) -> EngineConfig:
 
 def is_option(name: str) -> bool:
     """Of the engine's, and not a request's setting as well."""
-    return name in (*OPTIONS, *_HARMLESS, *_LACKING) and name not in BY_ANY_NAME
+    return name in (*OPTIONS, *HARMLESS, *LACKING) and name not in BY_ANY_NAME

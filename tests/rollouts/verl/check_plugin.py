@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 from types import SimpleNamespace
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -14,7 +15,9 @@ from verl.workers.config import HFModelConfig, RolloutConfig
 from verl.workers.rollout.base import get_rollout_class
 from verl.workers.rollout.replica import get_rollout_replica_class
 
+from samewise import LLM
 from samewise.integrations.local_ray import private_cluster
+from samewise.integrations.verl.server import RolloutServer
 from tests.support.weights import FILTERING, logprobs_of, trained
 
 PROMPT = list(range(5, 30))
@@ -102,6 +105,27 @@ def test_a_training_step(tiny, tmp_path):
         assert (answer["usage"]["completion_tokens"], answer["weights_version"]) == (60, 3)
 
     asyncio.run(scenario())
+
+
+def test_each_field_of_the_config_is_applied_or_named(tiny, caplog):
+    model = tiny("llama")
+    model_config = HFModelConfig(path=str(model.name))
+
+    def answer(**changes):
+        caplog.clear()
+        config = RolloutConfig(name="samewise", response_length=20, **changes)
+        server = RolloutServer(config, model_config, None, 0)
+        return asyncio.run(server.generate(PROMPT, SAMPLING | {"seed": 1}, "r")).log_probs
+
+    def expected(**options):
+        with LLM(model.name, rollout=True, **options) as llm:
+            return logprobs_of(llm.generate([PROMPT], seed=1, max_tokens=20, logprobs=0)[0].outputs[0])
+
+    assert answer() == expected()
+    assert re.findall(r"rollout\.(\w+)=", caplog.text) == ["dtype", "gpu_memory_utilization"]
+    assert "have no effect" not in caplog.text
+    assert answer(dtype="float16", enforce_eager=True) == expected(dtype="float16") != expected()
+    assert "no effect in samewise: rollout.enforce_eager." in caplog.text
 
 
 def test_an_abort_keeps_the_tokens_so_far_and_holds_new_requests(tiny):

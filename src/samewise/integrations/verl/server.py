@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import logging
 import socket
 from collections import Counter
 from typing import Any
@@ -12,6 +13,7 @@ from verl.workers.rollout.replica import RolloutMode, TokenOutput
 
 from samewise.async_llm import AsyncLLM
 from samewise.errors import InputError
+from samewise.integrations.verl_config import engine_options
 from samewise.server.config import ServerConfig
 from samewise.server.http_server import HttpServer
 from samewise.settings.fields import read_values
@@ -25,14 +27,10 @@ class RolloutServer:
     def __init__(self, config: Any, model_config: Any, mode: Any, replica_rank: int) -> None:
         self._config, self._mode, self._rank = config, mode, replica_rank
         self._model = omega_conf_to_dataclass(model_config)
-        options = {
-            "tokenizer": self._model.local_tokenizer_path,
-            "max_num_seqs": config.max_num_seqs,
-            "enable_prefix_caching": config.enable_prefix_caching,
-            "rollout_max_tokens": config.response_length,
-            **(config.engine_kwargs or {}).get("samewise", {}),
-        }
-        self._llm = AsyncLLM(self._model.local_path, **options | {"rollout": True})
+        options, notes = engine_options(config, self._model)
+        for note in notes:
+            logging.getLogger("samewise").warning("%s", note)
+        self._llm = AsyncLLM(self._model.local_path, **options)
         self._global_steps: int | None = None
         self._staged: dict[str, Any] = {}
         self._asked: Counter[bytes] = Counter()

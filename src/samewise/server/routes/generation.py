@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from copy import copy
 
 from starlette.requests import Request
@@ -23,23 +22,29 @@ _LARGE_DELTA_TOKENS = 16
 
 
 class GenerationRoute:
-    """A route, as an ASGI app. With `choose` it is LMI's, and may pick another dialect once it has seen the body."""
+    """A route, as an ASGI app."""
 
-    def __init__(
-        self, state: ServerState, dialect: type[Dialect], choose: Callable[[Json], type[Dialect]] | None = None
-    ) -> None:
-        self._state, self._dialect, self._choose = state, dialect, choose
+    def __init__(self, state: ServerState, dialect: type[Dialect]) -> None:
+        self._state, self._dialect = state, dialect
+
+    async def read(self, request: Request) -> Json:
+        return await read_body(request, self._state.config.max_body_bytes)
+
+    def dialect_for(self, request: Request, body: Json) -> type[Dialect]:
+        """The body is empty until it has been read."""
+        return self._dialect
+
+    def uses_events(self, request: Request) -> bool:
+        return True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        state, config, kind = self._state, self._state.config, self._dialect
+        state, config, request = self._state, self._state.config, Request(scope, receive)
+        kind = self.dialect_for(request, {})
         try:
-            # LMI calls a lone model "model".
-            if (name := scope["path_params"].get("model")) != "model":
-                state.model.check_name(name)
-            body = await read_body(Request(scope, receive), config.max_body_bytes)
-            kind = self._choose(body) if self._choose else kind
+            body = await self.read(request)
+            kind = self.dialect_for(request, body)
             dialect = kind(state.model, RequestBody(body), scope["request_id"])
-            dialect.uses_events = not self._choose or config.tgi_compat or config.output_formatter == "sse"
+            dialect.uses_events = self.uses_events(request)
             ticket = state.admission.check(dialect)
         except Exception as error:
             return await error_response(kind, state.as_http_error(error))(scope, receive, send)

@@ -48,8 +48,7 @@ def operations(state: ServerState) -> APIRouter:
 
     @router.get("/v1/models/{name:path}")
     async def show_model(name: str) -> Response:
-        state.model.check_name(name)
-        return json_response(card(name))
+        return json_response(card(state.model.check_name(name)))
 
     @router.get("/info")
     async def show_info() -> Response:
