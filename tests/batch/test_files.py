@@ -38,6 +38,16 @@ FORMS = {
     .encode(),
     "quoted.tsv": table("\t").encode(),
     "wide.tsv": table("\t").encode("utf-32"),
+    "commas.tsv": table().encode(),
+    "exported.csv": f"Exported by:,Anna\n\n{table()}".encode(),
+    "details.csv": f"Exported by;Anna\nRows;3\n;\n{table(';')}".encode(),
+    "keys.csv": f"Column:,prompt\nDate:,2026-05-01\n{table()}".encode(),
+    "comments.csv": (60 * "# by Anna, in May\n" + table()).encode(),
+    "sentence.csv": f"Our news, in full\n{table()}".encode(),
+    "joined.csv": table().replace("\n1", "\n\ufeffID,Prompt\n1").encode(),
+    "mac.csv": table(end="\r").encode(),
+    "mac-excel.csv": table(end="\r").replace("two\rlines", "two\nlines").encode(),
+    "mixed.csv": table().replace("\n", "\r", 1).replace("\n", "\r\n", 1).encode(),
 }
 
 
@@ -73,6 +83,10 @@ def test_lines_in_any_encoding_give_the_same_or_a_message(batch, jsonl, encoding
             ['"open', "two", "a, b", "", '"x"y', "six"],
             [2, 4, 5, 6],
         ),
+        ("in.csv", b'id, "prompt",kind\n1,a,b', ["a"], []),
+        ("in.csv", b'id,prompt\r1,"a\nb"\r2,c\r', ["a\nb", "c"], []),
+        ("in.csv", b"id,prompt\r\r\n1,a\r\r\n2,b\rc\r\r\n", ["a", "b\rc"], [3]),
+        ("in.jsonl", b'{"prompt": "a"}\r{"prompt": "b"}\r\n{"prompt": "c"}\n', ["a", "b", "c"], []),
         ("in.csv", b"prompt\none, two\n\nred\n\n", ["one, two", "", "red"], []),
         ("in.tsv", b'id\tprompt\n1\t"Yes," he said\n2\t"No', ['"Yes," he said', '"No'], []),
         ("in.tsv", b'id\tprompt\n1\t"Yes\n2\tand\n3\tno."', ['"Yes', "and", 'no."'], []),
@@ -91,13 +105,90 @@ def test_a_broken_row_takes_no_other_with_it(batch, jsonl, name, content, prompt
     ("name", "content", "words"),
     [
         ("in.txt", "id\tprompt\r\n1\tone\r\n".encode("utf-16"), "--input-format csv"),
-        ("in.csv", b"id,kind,text\n1,answer,one\n2,prompt,two\n3,answer,red", "no column 'prompt'"),
+        ("in.csv", b"id,kind,text\n1,answer,one\n2,prompt,two\n3,answer,red", "no column 'prompt' if line 1"),
+        ("in.txt", b"prompt\r\nhello", "Line 1 of in.txt looks like a header"),
+        ("in.txt", b'\n"Prompt"\nhello', "Line 2 of in.txt looks like a header"),
+        ("in.txt", b"News\nof May\n\nid\tprompt\n1\thello", "Line 4 of in.txt looks like a header"),
+        ("in.csv", b",text\n0,prompt\n1,red", "no column 'prompt' if line 1"),
+        ("in.csv", b"name,kind,text\na,answer,one\n\nb,prompt,two", "no column 'prompt' if line 1"),
+        ("in.csv", b"text\none\nprompt\nred", "no column 'prompt' if line 1"),
+        ("in.csv", b"Column,prompt\n\nid,prompt\n1,one", "--header-row 1, or 3"),
+        ("in.csv", b"News\nBy:,Anna\n\nid,text\n1,one", "Its columns: 'id', 'text'."),
+        ("in.csv", b"```csv\nprompt\none\n```", "code fence"),
     ],
 )
 def test_a_header_is_not_taken_for_data_nor_data_for_a_header(batch, name, content, words):
     Path(name).write_bytes(content)
     status, err = batch(name, "out.jsonl")
     assert (status, words in err) == (2, True)
+
+
+def save(name, rows):
+    if name.endswith(".csv"):
+        return Path(name).write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    return book.save(name)
+
+
+@pytest.mark.parametrize("name", ["in.csv", "in.xlsx"])
+def test_a_header_below_details_is_found_or_asked_for(batch, jsonl, answer, name):
+    body = [["id", "prompt"], [1, "one"], ["id", "prompt"], [2, "two"]]
+    save(name, [["Exported by:", "Anna"], [], *body])
+    status, err = batch(name, "found.jsonl")
+    assert (status, " 3; what stands above" in err, " 5 repeats the header" in err) == (0, True, True)
+    assert [row["generated_text"] for row in jsonl("found.jsonl")] == [answer("one"), answer("two")]
+    save(name, [["Exported by", "Anna"], *body])
+    assert "give --header-row 2" in batch(name, "told.jsonl")[1]
+    assert " 1 of in." in batch(name, "told.jsonl", "--header-row", 1)[1]
+    assert batch(name, "told.jsonl", "--header-row", 2)[0] == 0
+    assert jsonl("told.jsonl") == jsonl("found.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "words"),
+    [
+        ("prompt\nhello", ("--input-format", "txt", "--sheet", "a"), "--sheet has no effect"),
+        ("Text\nhello", (), "The line 'Text' is answered too"),
+        ("Go.\tGeh.\nHi.\tHallo!", (), "--input-format tsv"),
+        ('{"prompt": 1}\n{"prompt": 2}', (), "--input-format jsonl"),
+        ("one\ntwo\rred\nfish", (), "Line 2 holds a carriage return"),
+        ("one\ntwo\nprompt\nBe quick, prompt, and kind\nred", (), "5 of 5 rows"),
+    ],
+)
+def test_every_line_of_a_text_is_answered_and_a_doubt_is_said(batch, jsonl, content, flags, words):
+    Path("in.txt").write_bytes(content.encode())
+    status, err = batch("in.txt", "out.jsonl", *flags)
+    assert (status, words in err) == (0, True), err
+    assert [row["prompt"] for row in jsonl("out.jsonl")] == content.split("\n")
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "in.parquet"])
+def test_a_nested_field_goes_wherever_a_column_does(batch, jsonl, answer, name):
+    rows = [
+        {"translation": None, "tags": ["red"], "meta": None},
+        {"translation": {"en": "one", "pt.br": "um"}, "tags": ["a", "b"], "meta": {"settings": {"max_tokens": 2}}},
+    ]
+    jsonl("in.jsonl", rows)
+    pq.write_table(pa.Table.from_pylist(rows), "in.parquet")
+
+    def texts(*flags):
+        assert batch(name, "out.parquet", "--overwrite", *flags)[0] == 0
+        return pq.read_table("out.parquet")["generated_text"].to_pylist()
+
+    assert texts("--column", "translation.en") == ["", answer("one")]
+    flags = ("--template", "{tags.0} {Translation[EN]} {translation.pt.br}", "--settings-column", "meta.settings")
+    assert texts(*flags) == [answer("red  "), answer("a one um", max_tokens=2)]
+    status, err = batch(name, "no.txt", "--column", "translation.eng")
+    assert (status, "Did you mean translation.en?" in err) == (2, True)
+    assert "with --column: 'translation.en'" in batch(name, "no.txt", "--column", "translation")[1]
+
+
+def test_a_parquet_map_is_an_object(batch, jsonl, answer):
+    pq.write_table(pa.table({"text": pa.array([{"en": "one"}], pa.map_(pa.string(), pa.string()))}), "in.parquet")
+    batch("in.parquet", "out.jsonl", "--column", "text.en")
+    assert jsonl("out.jsonl")[0]["generated_text"] == answer("one")
 
 
 def test_one_column_comes_out_with_commas_and_quotes_can_be_letters(batch):

@@ -13,6 +13,7 @@ import psutil
 import pytest
 from filelock import FileLock
 
+from samewise.batch.state import digest
 from tests.support.models import edit_json
 
 SAMPLING = ("--temperature", 9, "--seed", 1)
@@ -132,7 +133,7 @@ def test_what_has_changed_is_refused_by_name(batch, jsonl, tiny, tmp_path):
     (model / "generation_config.json").write_bytes(original)
     assert "6 in this run" in batch("in.jsonl", "out.jsonl", "--threads", 1, model=model)[1]
     assert "9 of 9 rows; 0 in this run" in batch("in.jsonl", "out.jsonl", "--limit", 2, model=model)[1]
-    edit_json(Path("out.jsonl.samewise/manifest.json"), format_version=2)
+    edit_json(Path("out.jsonl.samewise/manifest.json"), format_version=3)
     assert "newer samewise" in batch("in.jsonl", "out.jsonl", model=model)[1]
 
 
@@ -221,3 +222,31 @@ def test_a_job_in_format_1_goes_on(batch, jsonl, tiny):
         ("a", None),
         (None, "Line 2: b"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "then", "now"),
+    [
+        ("in.txt", "prompt\none\n", ["prompt", "one"], None),
+        ("in.txt", "one\rtwo\nred\n", ["one\rtwo", "red"], ["one", "two", "red"]),
+        ("in.csv", "id,prompt\n1,one\nid,prompt\n2,two", ["one", "prompt", "two"], ["one", "two"]),
+        ("in.csv", "Column:,prompt\nid,prompt\n1,one", ["prompt", "one"], ["one"]),
+        ("in.csv", 'id,prompt\r1,"a\rb"\r2,c', ["a\rb", "c"], ["a\nb", "c"]),
+    ],
+)
+def test_a_job_in_format_1_keeps_the_rows_that_its_version_found(batch, jsonl, answer, name, content, then, now):
+    Path(name).write_text("prompt\n")
+    batch(name, "out.jsonl", "--input-format", name[-3:])
+    Path(name).write_bytes(content.encode())
+    manifest = Path("out.jsonl.samewise/manifest.json")
+    identity = json.loads(manifest.read_text())["identity"] | {"input": digest(Path(name))}
+    edit_json(manifest, format_version=1, identity=identity)
+    jsonl("out.jsonl.samewise/answers.jsonl", [{"text": "stored"}])
+    Path("out.jsonl").unlink()
+    for _ in range(2):
+        status, err = batch(name, "out.jsonl")
+        assert (status, "The job keeps those rows" in err) == (0, True), err
+        rows = [(row["prompt"], row["generated_text"]) for row in jsonl("out.jsonl")]
+        assert rows == [(then[0], "stored"), *((text, answer(text)) for text in then[1:])]
+    status, _ = batch(name, "out.jsonl", "--overwrite")
+    assert (None if status else [row["prompt"] for row in jsonl("out.jsonl")]) == now

@@ -7,17 +7,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from samewise.batch.table import (
-    HEADER_ROWS,
-    Record,
-    Table,
-    find_column,
-    find_header,
-    is_blank,
-    lacking,
-    library,
-    name_columns,
-)
+from samewise.batch.fields import column_of, missing_fields, no_field
+from samewise.batch.header import DataRows, TopRow, find_header, header_note, no_header, rows_to_search
+from samewise.batch.table import Reading, Record, Table, find_column, library, name_columns
 from samewise.errors import InputError, SamewiseError, brief, first_line
 
 PARQUET_ROWS = 1024
@@ -38,23 +30,31 @@ def parquet_batches(path: Path, columns: list[str] | None = None) -> Iterator[An
         yield from file.iter_batches(PARQUET_ROWS, columns=columns, use_threads=False)
 
 
-def open_parquet(path: Path, wanted: Sequence[str], others: Sequence[str] | None) -> Table:
-    """With `others`, the records hold only those and the wanted columns."""
+def _parquet_rows(path: Path, columns: list[str] | None = None) -> Iterator[dict[str, Any]]:
     with _reading(path, "Parquet"):
+        yield from (cells for batch in parquet_batches(path, columns) for cells in batch.to_pylist())
+
+
+def open_parquet(reading: Reading, others: Sequence[str] | None) -> Table:
+    """With `others`, the records hold only those and the wanted columns."""
+    path, wanted = reading.path, reading.wanted
+    with _reading(path, "Parquet"):
+        rows = library("pyarrow.parquet").read_metadata(path).num_rows
         header = library("pyarrow.parquet").read_schema(path).names
-    if not all(find_column(name, header) for name in wanted):
-        raise lacking(path, wanted, header)
     columns = name_columns(path, header, header)
-    read = (
-        None
-        if others is None
-        else [*{found: None for name in (*wanted, *others) if (found := find_column(name, columns))}]
-    )
+
+    def holding(names: Sequence[str]) -> list[str]:
+        return list(dict.fromkeys(column for name in names if (column := column_of(name, columns))))
+
+    missing = [name for name in wanted if not column_of(name, columns)]
+    if not missing and (inner := [name for name in wanted if not find_column(name, columns)]) and rows:
+        missing = missing_fields(inner, _parquet_rows(path, holding(inner)))
+    if missing:
+        raise no_field(reading, missing, _parquet_rows(path) if rows else [dict.fromkeys(header)])
+    read = None if others is None else holding([*wanted, *others])
 
     def records() -> Iterator[Record]:
-        with _reading(path, "Parquet"):
-            rows = (cells for batch in parquet_batches(path, read) for cells in batch.to_pylist())
-            yield from (Record(number, cells) for number, cells in enumerate(rows, 1))
+        return (Record(number, cells) for number, cells in enumerate(_parquet_rows(path, read), 1))
 
     return Table(path, "parquet", records, columns, header)
 
@@ -70,43 +70,46 @@ def _workbook(path: Path, *, values: bool) -> Iterator[Any]:
             yield book
 
 
-def _find_sheet(path: Path, wanted: Sequence[str], given: str | None) -> tuple[str, int, list[str], list[str]]:
+def _find_sheet(reading: Reading) -> tuple[str, int, list[str], list[str]]:
+    path, given = reading.path, reading.config.sheet
     with _workbook(path, values=True) as book:
         titles = [sheet.title for sheet in book.worksheets]
-        if given and given not in titles:
-            raise InputError(f"{path} has no sheet {brief(given)}. Its sheets: {', '.join(map(brief, titles))}.")
-        tops = {title: list(islice(book[title].values, HEADER_ROWS)) for title in ([given] if given else titles)}
-        found = {title: index for title, top in tops.items() if (index := find_header(top, wanted)) is not None}
+        if given and not (given := find_column(given, titles)):
+            shown = brief(reading.config.sheet)
+            raise InputError(f"{path} has no sheet {shown}. Its sheets: {', '.join(map(brief, titles))}.")
+        tops = {
+            title: [TopRow(*row) for row in enumerate(islice(book[title].values, rows_to_search(reading)), 1)]
+            for title in ([given] if given else titles)
+        }
+        headers = {title: each for title, top in tops.items() if (each := find_header(top, reading, "row"))}
+        found = {title: header.position for title, header in headers.items() if not header.doubt}
         if not found:
-            first: Sequence[Any] = next((row for top in tops.values() for row in top if any(row)), [])
-            raise lacking(path, wanted, [str(cell) for cell in first if cell is not None])
+            doubts = (header.doubt for header in headers.values() if header.doubt)
+            raise next(doubts, None) or no_header(tops.values(), reading, "row")
         if len(found) > 1:
             raise InputError(f"The sheets {', '.join(map(brief, found))} of {path} all fit. Choose one with --sheet.")
         [(title, index)] = found.items()
         rows = islice(book[title].values, index, None)
         width = max(column for row in rows for column, cell in enumerate(row, 1) if cell is not None)
-    header = ["" if cell is None else str(cell) for cell in [*tops[title][index], *[None] * width][:width]]
+    header = ["" if cell is None else str(cell) for cell in [*tops[title][index].cells, *[None] * width][:width]]
     notes = [f"The output holds the values of the sheet {brief(title)} alone."] * (len(titles) > 1)
-    return (
-        title,
-        index,
-        header,
-        notes + [f"The header is in row {index + 1}; what stands above it is left out."] * bool(index),
-    )
+    return title, index, header, notes + [header_note(index + 1, "row")] * bool(index)
 
 
-def open_xlsx(path: Path, wanted: Sequence[str], sheet: str | None) -> Table:
-    title, index, header, notes = _find_sheet(path, wanted, sheet)
+def open_xlsx(reading: Reading) -> Table:
+    path, wanted = reading.path, reading.wanted
+    title, index, header, notes = _find_sheet(reading)
     columns = name_columns(path, header, wanted)
     needed = [columns.index(find_column(name, columns) or "") for name in wanted]
     unescape = library("openpyxl.utils.escape").unescape
+    keeps_last_blanks = reading.is_format_1 and len(columns) == 1
+    data_rows = DataRows(header, reading, "row", notes)
 
     def records() -> Iterator[Record]:
         with _workbook(path, values=True) as results, _workbook(path, values=False) as formulas:
-            rows = enumerate(zip(results[title].rows, formulas[title].values, strict=True), 1)
-            for number, (row, written) in islice(rows, index + 1, None):
-                if all(map(is_blank, written)) and len(columns) > 1:
-                    continue
+            both = zip(formulas[title].values, results[title].rows, strict=True)
+            rows = islice(((number, *pair) for number, pair in enumerate(both, 1)), index + 1, None)
+            for number, written, row in rows if keeps_last_blanks else data_rows(rows):
                 error = None
                 for column in (column for column in needed if column < len(row)):
                     if row[column].data_type == "e":

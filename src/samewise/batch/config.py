@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from samewise.errors import InputError, brief
-from samewise.settings.kinds import FLAG, declare, fields_of, one_of, text
+from samewise.settings.kinds import FLAG, declare, fields_of, integer, one_of, text
 
 _FORMAT = one_of("txt", "jsonl", "csv", "tsv", "parquet", "xlsx")
 _BY_SUFFIX = {".ndjson": "jsonl", ".json": "jsonl", ".tab": "tsv", ".pq": "parquet", ".xlsm": "xlsx", ".text": "txt"}
@@ -19,7 +19,8 @@ _UNREAD |= dict.fromkeys((".doc", ".docx", ".pdf", ".rtf"), "Use plain text.")
 class BatchConfig:
     """A job's manifest stores these names, so they are part of its format."""
 
-    column: str | None = declare(text(), None, "The column that holds the prompt. Unset: prompt.")
+    column: str | None = declare(text(), None,
+        "The column that holds the prompt, or a field inside one, such as translation.en. Unset: prompt.")
     template: str | None = declare(text(1 << 16), None,
         'Makes the prompt from columns, such as "summarize: {article}".')
     split: str | None = declare(one_of("sentences"), None,
@@ -38,6 +39,8 @@ class BatchConfig:
         "Of a CSV input: one character, or tab. Unset: found from the header.")
     quotes: bool | None = declare(FLAG, None,
         "Whether quotes enclose the cells of a CSV or TSV input. Unset: found out.")
+    header_row: int | None = declare(integer(1, 10_000), None,
+        "The line of a CSV or TSV input, or the row of an xlsx input, that is its header. Unset: found out.")
     sheet: str | None = declare(text(), None, "Of an xlsx input. Unset: the only one that has the columns.")
     escape_formulas: bool = declare(FLAG, True, "In CSV and TSV, put ' before a text that a spreadsheet would run.")
     served_model_name: str | None = declare(text(), None, "What an OpenAI batch file calls the model. Unset: MODEL.")

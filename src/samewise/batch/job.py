@@ -3,18 +3,20 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from samewise.batch.binary_files import open_parquet, open_xlsx
 from samewise.batch.config import BatchConfig, format_of
 from samewise.batch.delimited import open_delimited
-from samewise.batch.state import digest
-from samewise.batch.table import Record, Table, find_column, library
+from samewise.batch.fields import missing_fields
+from samewise.batch.state import FORMAT_VERSION, JobFolder, digest
+from samewise.batch.table import Reading, Record, Table, find_column, library
 from samewise.batch.tasks import Task, TaskBuilder
-from samewise.batch.text_files import Lines, open_json_lines, open_text, refuse_hidden_table
+from samewise.batch.text_files import Lines, open_json_lines, open_text, refuse_fence
 from samewise.batch.worker import check_single
 from samewise.batch.writers import XLSX_ROWS, new_columns
 from samewise.checkpoint.files import read_text
@@ -32,12 +34,27 @@ _DECISIVE = [
 ]
 _DECISIVE += ["backend", "device", "dtype", "quantization"]
 # A retry may change all else, but not which rows there are and where their answers go.
-FIXED = "input model input_format output_format output_column encoding delimiter sheet quotes name_of_the_lines".split()
+FIXED = "input model input_format output_format output_column name_of_the_lines".split()
+FIXED += ["encoding", "delimiter", "sheet", "quotes", "header_row"]
+_FORMATS_OF_OPTION = {
+    "encoding": ("txt", "jsonl", "csv", "tsv"),
+    "delimiter": ("csv", "tsv"),
+    "quotes": ("csv", "tsv"),
+    "header_row": ("csv", "tsv", "xlsx"),
+    "sheet": ("xlsx",),
+}
 
 
 class BatchJob:
     def __init__(
-        self, model: str, source: Path, target: Path, options: Mapping[str, Any], settings: Mapping[str, Any]
+        self,
+        model: str,
+        source: Path,
+        target: Path,
+        options: Mapping[str, Any],
+        settings: Mapping[str, Any],
+        *,
+        overwrite: bool,
     ) -> None:
         self.model, self.source, self.target, self.options = model, source, target, dict(options)
         self.config = config = pop_options(BatchConfig, self.options)
@@ -48,9 +65,13 @@ class BatchJob:
         self._stamp = _stamp(source)
         kind = format_of(source, config.input_format, "txt")
         self.format = format_of(target, config.output_format, kind)
-        self.table = self._open(kind)
+        stored = None if overwrite else JobFolder(target).read()
+        self.format_version = stored.format_version if stored else FORMAT_VERSION
+        self.table = self._open(kind, is_format_1=self.format_version == 1)
         self.rows = sum(1 for _ in self.table.records())
         self._check_output()
+        self._check_columns()
+        self.table.notes += self._reading_notes(kind)
 
         spec = ModelSpec(model, engine)
         params = InputProcessor(spec).resolve(None, self.settings, "chat" if config.chat else "file")
@@ -89,18 +110,35 @@ class BatchJob:
         if _stamp(self.source) != self._stamp:
             raise InputError(f"{self.source} changed while the job ran. Start again with --overwrite.")
 
-    def _open(self, kind: str) -> Table:
-        config, path, wanted = self.config, self.source, self._tasks.columns
+    def _open(self, kind: str, *, is_format_1: bool) -> Table:
+        config = self.config
+        reading = Reading(self.source, self._tasks.columns, config, is_format_1)
         if kind == "parquet":
-            return open_parquet(path, wanted, [config.settings_column] if self.format in ("parquet", "txt") else None)
+            return open_parquet(reading, [config.settings_column] if self.format in ("parquet", "txt") else None)
         if kind == "xlsx":
-            return open_xlsx(path, wanted, config.sheet)
-        lines = Lines(path, config.encoding)
-        if kind in ("csv", "tsv"):
-            return open_delimited(path, lines, wanted, kind, config)
-        if kind == "txt" and not config.input_format:
-            refuse_hidden_table(path, lines, wanted)
-        return (open_text if kind == "txt" else open_json_lines)(path, lines, wanted)
+            return open_xlsx(reading)
+        lines = Lines(reading)
+        if kind == "txt":
+            return open_text(reading, lines)
+        refuse_fence(reading, lines)
+        return open_json_lines(reading, lines) if kind == "jsonl" else open_delimited(reading, lines, kind)
+
+    def _reading_notes(self, kind: str) -> Iterator[str]:
+        for name, formats in _FORMATS_OF_OPTION.items():
+            if getattr(self.config, name) is not None and kind not in formats:
+                yield f"--{name.replace('_', '-')} has no effect, as the input is read as {kind} (--input-format)."
+        if self.format_version == 1 and kind != "parquet" and not self._has_todays_rows(kind):
+            yield (
+                f"An earlier samewise began this job, and found other rows in {self.source} than this one would. "
+                "The job keeps those rows; --overwrite starts again."
+            )
+
+    def _has_todays_rows(self, kind: str) -> bool:
+        try:
+            pairs = zip_longest(self.table.records(), self._open(kind, is_format_1=False).records())
+            return all(old and new and repr(old.cells) == repr(new.cells) for old, new in pairs)
+        except InputError:
+            return False
 
     def _check_output(self) -> None:
         table, config = self.table, self.config
@@ -116,9 +154,12 @@ class BatchJob:
             raise InputError(f"There are {self.rows} rows, and xlsx holds {XLSX_ROWS}. Write CSV or Parquet.")
         if needed := {"xlsx": "openpyxl", "parquet": "pyarrow.parquet"}.get(self.format):
             library(needed)
-        if config.settings_column not in ("settings", "none") and not find_column(
-            config.settings_column, table.columns
-        ):
+
+    def _check_columns(self) -> None:
+        table, config = self.table, self.config
+        name = config.settings_column
+        is_named = name not in ("settings", "none") and not find_column(name, table.columns)
+        if is_named and missing_fields([name], (record.cells for record in table.records())):
             raise InputError(f"{self.source} has no column {brief(config.settings_column)}. Mend --settings-column.")
         if idle := [name for name in table.columns if name in BY_ANY_NAME and name not in self._tasks.columns]:
             table.notes.append(f"The column {idle[0]} is only copied. A row's settings go in the column settings.")

@@ -87,7 +87,8 @@ def run(job: BatchJob, start: Starting, *, limit: int | None, overwrite: bool, r
             if manifest is None:
                 job.target.unlink(missing_ok=True)
                 state.clear()
-                manifest = Manifest(job.identity, secrets.randbits(48) if job.seed is None else job.seed)
+                seed = secrets.randbits(48) if job.seed is None else job.seed
+                manifest = Manifest(job.identity, seed, format_version=job.format_version)
             elif retries and manifest.retry != job.identity:
                 state.retry_journal.unlink(missing_ok=True)
                 manifest.retry = job.identity

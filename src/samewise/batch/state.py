@@ -21,7 +21,8 @@ from pydantic import Field, TypeAdapter
 from samewise.batch.tasks import Answer
 from samewise.errors import InputError, brief
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 stores the same, but finds the rows of some files by other rules. A job stays in its format."""
 
 _SYNC_SECONDS = 5
 
@@ -81,7 +82,7 @@ class JobFolder:
             return None
         try:
             content = json.loads(self._manifest.read_bytes())
-            if (version := content["format_version"]) != FORMAT_VERSION:
+            if (version := content["format_version"]) not in (1, FORMAT_VERSION):
                 raise InputError(f"{self._manifest} has format {brief(version)}, which needs a newer samewise.")
             manifest = _MANIFEST.validate_python(content)
         except InputError:

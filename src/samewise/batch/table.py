@@ -7,13 +7,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from samewise.batch.config import BatchConfig
 from samewise.errors import InputError, brief, suggestion
 
 MAX_ROW_CHARACTERS = 1 << 24
 MAX_COLUMNS = 1 << 14
 DELIMITERS = ",;\t|"
-HEADER_ROWS = 20
-"""How far down a header may be."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a reader is asked for."""
+
+    path: Path
+    wanted: Sequence[str]
+    config: BatchConfig
+    is_format_1: bool = False
+    """A job's answers are stored by position, so one begun in format 1 must find its rows by that format's rules."""
 
 
 class Record(NamedTuple):
@@ -60,28 +70,16 @@ def find_column(name: str, columns: Iterable[str]) -> str | None:
     return name if name in found else next(iter(found), None)
 
 
-def lacking(path: Path, wanted: Sequence[str], columns: Sequence[str]) -> InputError:
-    name = next(name for name in wanted if not find_column(name, columns))
-    shown = ", ".join(map(brief, columns[:12])) or "none"
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(map(brief, names[:12])) + ", ..." * (len(names) > 12) or "none"
+
+
+def lacking(place: str, wanted: Sequence[str], columns: Sequence[str], advice: str = "") -> InputError:
+    name = next((name for name in wanted if not find_column(name, columns)), wanted[0])
     return InputError(
-        f"{path} has no column {brief(name)}.{suggestion(name, columns)} Its columns: {shown}. "
-        "Name one with --column or in --template; a table needs a header."
+        f"{place} has no column {brief(name)}.{suggestion(name, columns)} Its columns: {listed(columns)}. "
+        f"Name one with --column or in --template.{advice}"
     )
-
-
-def find_header(rows: Sequence[Sequence[Any]], wanted: Sequence[str]) -> int | None:
-    """The first row that names all the wanted columns. A title may happen to name the only one."""
-    filled = [index for index, row in enumerate(rows) if not all(map(is_blank, row))]
-    names = {index: {folded(cell) for cell in rows[index] if not is_blank(cell)} for index in filled}
-    fitting = [index for index in filled if names[index].issuperset(map(folded, wanted))]
-    if len(fitting) > 1 and len(names[fitting[0]]) == 1 < len(names[fitting[1]]) and filled.index(fitting[1]) == 1:
-        fitting.pop(0)
-    # What is as full as the header is no title, but the header, and this a row of data.
-    if not fitting or any(
-        len(names[index]) >= max(len(names[fitting[0]]), 2) for index in filled if index < fitting[0]
-    ):
-        return None
-    return fitting[0]
 
 
 def name_columns(path: Path, header: Sequence[str], wanted: Sequence[str]) -> list[str]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from samewise.batch.config import BatchConfig
-from samewise.batch.table import find_column, is_blank
+from samewise.batch.fields import Lack, column_of, field_names, find_field
+from samewise.batch.table import is_blank, listed
 from samewise.batch.text_files import parse_object
 from samewise.errors import InputError, brief
 
@@ -85,9 +86,10 @@ class TaskBuilder:
         return task
 
     def _cell(self, name: str, cells: Mapping[str, Any]) -> Any:
-        if (key := name if name in cells else find_column(name, cells)) is None:
+        if (value := find_field(name, cells)) is Lack.NO_FIELD:
             raise InputError(f"It has no {brief(name)}.")
-        value = cells[key]
+        if value is Lack.NULL_ABOVE:
+            return None
         if isinstance(value, bytes):
             try:
                 return value.decode()
@@ -100,6 +102,11 @@ class TaskBuilder:
         if all(map(is_blank, values.values())):
             return Task(position)
         if isinstance(main, list | dict) and not (config.template or config.split):
+            if isinstance(main, dict) and main and not any("prompt" in str(key) for key in main):
+                inner = listed(list(field_names(main, f"{self._main}.")))
+                raise InputError(
+                    f"Its {brief(self._main)} is an object. Name one of its fields with --column: {inner}."
+                )
             return Task(position, [main], is_chat=isinstance(main, list) and any(isinstance(m, dict) for m in main))
         texts = {name: as_text(value) for name, value in values.items()}
         pieces, gaps = (
@@ -116,9 +123,9 @@ class TaskBuilder:
 
     def _settings(self, cells: Mapping[str, Any]) -> dict[str, Any]:
         name = self._config.settings_column
-        value = (
-            None if name == "none" or find_column(name, self.columns) else cells.get(find_column(name, cells) or name)
-        )
+        is_data = name == "none" or any(column_of(each, [name]) for each in self.columns)
+        if is_data or isinstance(value := find_field(name, cells), Lack):
+            return {}
         if isinstance(value, str) and value.lstrip().startswith("{"):
             return parse_object(value)
         if not (isinstance(value, dict) or is_blank(value) or value != value):

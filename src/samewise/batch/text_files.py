@@ -2,15 +2,19 @@
 
 import codecs
 import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
-from samewise.batch.table import DELIMITERS, MAX_COLUMNS, MAX_ROW_CHARACTERS, Record, Table, find_column, lacking
+from samewise.batch.fields import missing_fields, no_field
+from samewise.batch.header import TopRow, rows_to_search
+from samewise.batch.table import DELIMITERS, MAX_COLUMNS, MAX_ROW_CHARACTERS, Reading, Record, Table, folded
 from samewise.errors import InputError, brief, first_line
 from samewise.settings.kinds import MAX_JSON_DEPTH, is_text, load_json
 
 _BINARY = {b"PK\x03\x04": "an xlsx or zip file", b"PAR1": "a Parquet file", b"\x1f\x8b": "compressed with gzip"}
+_LINE_END = re.compile(r"\r{0,2}\n|\r")  # Python's csv on Windows may write CR CR LF.
+_USUAL_HEADERS = {"prompt", "prompts", "text", "texts", "input", "source", "sentence", "sentences", "question"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # UTF-32's first mark starts with UTF-16's.
 _MARKS = [
@@ -31,10 +35,17 @@ def mended(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
+def _ends_lines_with_return(start: str) -> bool:
+    """In any other file a lone CR is a stray one, which must not shift the rows."""
+    ends = _LINE_END.findall(start)
+    return ends[:1] == ["\r"] or 2 * ends.count("\r") > len(ends)
+
+
 class Lines:
     """Iterates over a file's lines, with their ends. A byte that cannot be decoded stays as half a surrogate pair."""
 
-    def __init__(self, path: Path, encoding: str | None) -> None:
+    def __init__(self, reading: Reading) -> None:
+        path, encoding = reading.path, reading.config.encoding
         with path.open("rb") as file:
             head = file.read(1 << 16)
         marked = encoding_by_mark(head)
@@ -48,8 +59,10 @@ class Lines:
             raise InputError(f"Cannot read {path} as {brief(encoding)}. Try --encoding cp1252 or utf-16-le.") from error
         if start.count("\0") * 8 > len(start):
             raise InputError(f"{path} is binary, or UTF-16 without a mark. Save it as UTF-8, or give --encoding.")
-        # A lone CR ends a line only in a file that has no LF, so that a stray one does not shift the rows.
-        self._end = "\r" if "\r" in start and "\n" not in start[:-1] else "\n"
+        if reading.is_format_1:
+            self._end: str | None = "\r" if "\r" in start and "\n" not in start[:-1] else "\n"
+        else:
+            self._end = None if _ends_lines_with_return(start) else "\n"
         self._check_encoding()
 
     def __iter__(self) -> Iterator[str]:
@@ -86,15 +99,52 @@ def undecodable(text: str) -> str | None:
     return None if is_text(text) else "It has bytes that are not valid in the file's encoding. Save it as UTF-8."
 
 
-def refuse_hidden_table(path: Path, lines: Lines, wanted: Sequence[str]) -> None:
-    """Excel saves its tab-delimited text with the ending .txt."""
-    first = next(iter(lines), "").replace('"', "")
-    if any(mark in first and find_column(wanted[0], set(first.split(mark))) for mark in DELIMITERS):
-        raise InputError(f"The first line of {path} looks like a header. Say what it is: --input-format csv, or txt.")
+def refuse_fence(reading: Reading, lines: Lines) -> None:
+    if not reading.is_format_1 and re.fullmatch(r"```\w*\s*", next(iter(lines), "")):
+        raise InputError(f"{reading.path} starts with a Markdown code fence. Remove the two lines with ```.")
 
 
-def open_text(path: Path, lines: Lines, wanted: Sequence[str]) -> Table:
+def refuse_hidden_table(reading: Reading, lines: Lines) -> None:
+    """Excel saves its tab-delimited text with the ending .txt, and one column of it has no tab."""
+    top = [line.replace('"', "") for line in islice(lines, rows_to_search(reading))]
+    for delimiter in DELIMITERS:
+        rows = [TopRow(number, line.split(delimiter)) for number, line in enumerate(top, 1)]
+        for index, row in enumerate(rows):
+            if folded(reading.wanted[0]) in row.names and _heads_a_table(rows, index):
+                raise InputError(
+                    f"Line {row.number} of {reading.path} looks like a header. Say what the file is: "
+                    "--input-format csv, or --input-format txt to have that line answered too."
+                )
+
+
+def _heads_a_table(rows: list[TopRow], index: int) -> bool:
+    """Further down, the column's name may be a word of the text."""
+    above = [row for row in rows[:index] if not row.is_remark]
+    width = len(rows[index].cells)
+    below = [len(row.cells) for row in rows[index + 1 :] if row.texts]
+    return not above or (len(above) == 1 and width == 1) or (width > 1 and 2 * below.count(width) > len(below) > 0)
+
+
+def _text_notes(reading: Reading, lines: Lines) -> Iterator[str]:
+    """What suggests that the lines are not simply prompts."""
+    if stray := next((number for number, line in enumerate(lines, 1) if "\r" in line.rstrip("\r\n")), None):
+        yield f"Line {stray} holds a carriage return, which stays in its text, as the other lines end with a line feed."
+    top = [line.rstrip("\r\n") for line in islice(lines, rows_to_search(reading)) if line.strip()]
+    if reading.config.input_format or not top:
+        return
+    if folded(top[0]) in _USUAL_HEADERS:
+        yield f"The line {brief(top[0])} is answered too. If it is a header, give --input-format csv and --column."
+    elif all("\t" in line.strip() for line in top):
+        yield "Each line is one prompt, with its tabs. If they part columns, give --input-format tsv and --column."
+    elif all(line.startswith('{"') for line in top):
+        yield "Each line is one prompt, though it looks like JSON. To read its fields, give --input-format jsonl."
+
+
+def open_text(reading: Reading, lines: Lines) -> Table:
     """A line goes by whatever one name is asked for."""
+    wanted = reading.wanted
+    if not (reading.config.input_format or reading.is_format_1):
+        refuse_hidden_table(reading, lines)
     if len(wanted) > 1:
         raise InputError(f"Lines of text have no columns, but {len(wanted)} are named. Use one, or --input-format.")
 
@@ -102,10 +152,13 @@ def open_text(path: Path, lines: Lines, wanted: Sequence[str]) -> Table:
         for number, line in enumerate(lines, 1):
             yield Record(number, {wanted[0]: mended(line.rstrip("\r\n"))}, undecodable(line))
 
-    return Table(path, "txt", records, list(wanted), list(wanted), has_mark=lines.has_mark)
+    notes = list(_text_notes(reading, lines))
+    return Table(reading.path, "txt", records, list(wanted), list(wanted), has_mark=lines.has_mark, notes=notes)
 
 
-def open_json_lines(path: Path, lines: Lines, wanted: Sequence[str]) -> Table:
+def open_json_lines(reading: Reading, lines: Lines) -> Table:
+    path = reading.path
+
     def records() -> Iterator[Record]:
         return (_parse(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip())
 
@@ -123,8 +176,8 @@ def open_json_lines(path: Path, lines: Lines, wanted: Sequence[str]) -> Table:
             f"{path} is not JSON Lines, with one whole object on each line ({first_error}). For an array: jq -c '.[]'"
         )
     is_openai = 2 * requests > objects
-    if objects and not is_openai and not all(find_column(name, columns) for name in wanted):
-        raise lacking(path, wanted, list(columns))
+    if objects and not is_openai and (missing := missing_fields(reading.wanted, (row.cells for row in records()))):
+        raise no_field(reading, missing, (row.cells for row in records()))
     return Table(path, "jsonl", records, list(columns), list(columns), is_openai=is_openai)
 
 

@@ -61,7 +61,7 @@ def batch(
         starting = on_cluster(ray, ray_cpus)
     elif ray_cpus:
         raise InputError("--ray-cpus needs --ray. On one machine, use --threads.")
-    start, job = time.monotonic(), BatchJob(model, source, target, options, settings)
+    start, job = time.monotonic(), BatchJob(model, source, target, options, settings, overwrite=overwrite)
     try:
         summary = run(job, starting, limit=limit, overwrite=overwrite, retries=retry_failed)
     except KeyboardInterrupt:
