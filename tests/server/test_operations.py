@@ -67,7 +67,7 @@ def test_the_key_guards_every_route_but_health(serve):
         "/metrics",
         "/info",
         "/version",
-        "/playground",
+        "/playground/absent.js",
         "/invocations",
         "/generate",
         "/tokenize",

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from samewise.errors import brief
 from samewise.server.bodies import json_response
 from samewise.server.config import ServerConfig
+from samewise.server.playground import wants_playground
 
 _log = logging.getLogger("samewise.server")
 
@@ -60,12 +61,11 @@ class RequestMiddleware:
             )
 
     def _refusal(self, scope: Scope, headers: Headers) -> Response | None:
-        if scope["path"] in HEALTH_PATHS:
+        if scope["path"] in HEALTH_PATHS or wants_playground(scope):
             return None
         if self._keys and not any(hmac.compare_digest(_key_in(headers), key) for key in self._keys):
-            # A browser then asks for the key, as a password, and sends it with the page's own requests.
-            scheme = 'Basic realm="samewise"' if scope["path"] == "/playground" else "Bearer"
-            return json_response({"error": "Unauthorized"}, 401, {"WWW-Authenticate": scheme})
+            # Never a Basic challenge, at which a browser would open its own dialog over the playground.
+            return json_response({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
         # Without CORS another site's page cannot read a reply, but it could still set the engine to work.
         is_foreign = scope["method"] == "POST" and headers.get("sec-fetch-site") in ("cross-site", "same-site")
         if is_foreign and not {"*", headers.get("origin")}.intersection(self._origins):

@@ -1,118 +1,195 @@
-// Everything from the server reaches the page through textContent, never as markup.
-const byId = (id) => document.getElementById(id);
-const ALWAYS_SHOWN = ["max_tokens", "do_sample", "num_beams"];
-// Without the address's own user and password, which fetch refuses.
-const route = (path) => new URL(path, location.origin + location.pathname);
+// The page's state: the model, the conversation, and the request that runs.
+
+import { KeyError, fetchModel, generate, setKey } from "./api.js";
+import { add, byId } from "./dom.js";
+import { ReplyView } from "./reply.js";
+import { FieldError, fieldNamedIn, readRequest } from "./request.js";
+
+const prompt = byId("prompt"), chat = byId("chat");
+const turns = []; // Each has its element, the user's message and the answer.
+let model = null;
 let running = null;
 
-function add(parent, tag, text = "", className = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
+function showMode() {
+  prompt.placeholder = chat.checked ? "Enter sends, and Shift+Enter starts a line" : "Ctrl+Enter generates";
 }
 
-function readRequest() {
-  const body = {};
-  for (const field of byId("settings").querySelectorAll("[name]")) {
-    if (field.value !== "") body[field.name] = field.type === "number" ? Number(field.value) : field.value;
-  }
+function showControls() {
+  // A disabled button would drop the keyboard's focus.
+  const hadFocus = [byId("stop"), byId("take-back")].includes(document.activeElement);
+  byId("generate").ariaDisabled = Boolean(running);
+  byId("stop").disabled = !running;
+  byId("take-back").disabled = Boolean(running) || !turns.length;
+  chat.disabled = Boolean(running);
+  if (hadFocus) prompt.focus();
+}
+
+function clearError() {
+  byId("error").hidden = true;
+  for (const field of document.querySelectorAll("[aria-invalid]")) field.ariaInvalid = null;
+}
+
+function showError(error, field = error.field) {
+  if (error instanceof KeyError) return askForKey(error.message);
+  Object.assign(byId("error"), { textContent: error.message, hidden: false });
+  if (field) Object.assign(field, { ariaInvalid: true }).focus({ preventScroll: true });
+  byId("error").scrollIntoView({ block: "nearest" });
+}
+
+function askForKey(refusal) {
+  const wasAsking = !byId("login").hidden;
+  byId("login").hidden = false;
+  byId("request").hidden = true;
+  Object.assign(byId("key-error"), { textContent: refusal, hidden: !refusal });
+  if (!wasAsking) byId("key").focus();
+}
+
+/** The server may have been started again, with another model or key. */
+async function refreshModel(signal) {
+  let found;
   try {
-    Object.assign(body, JSON.parse(byId("others").value.trim() || "{}"));
+    found = await fetchModel(signal);
   } catch (error) {
-    throw new Error(`The other settings are not JSON: ${error.message}`);
+    if (!signal?.aborted) byId("model").textContent = error instanceof KeyError ? "" : "not connected";
+    throw error;
   }
-  // So that the beams stand side by side.
-  if (body.num_beams > 1) body.n ??= body.num_beams;
-  Object.assign(body, { stream: true, explain: true });
-  const prompt = byId("prompt").value;
-  if (!byId("chat").checked) return ["v1/completions", { ...body, prompt, logprobs: 0 }];
-  return ["v1/chat/completions", { ...body, messages: [{ role: "user", content: prompt }], logprobs: true }];
+  byId("model").textContent = found.name;
+  document.title = `${found.name} · samewise`;
+  const isAnotherKind = found.chats !== model?.chats;
+  if (isAnotherKind && !turns.length) chat.checked = found.chats;
+  model = found;
+  showMode();
+  if (byId("login").hidden) return;
+  byId("login").hidden = true;
+  byId("request").hidden = false;
+  byId("key").value = "";
+  prompt.focus();
 }
 
-async function* eventsOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", part; !(part = await reader.read()).done; ) {
-    const events = (rest + part.value).split("\n\n");
-    rest = events.pop();
-    for (const event of events) {
-      if (event === "data: [DONE]") return;
-      yield JSON.parse(event.slice("data: ".length));
+/** Keeps the composer in view while the conversation grows above it, unless the user has scrolled away. */
+function keepingComposer(change) {
+  const isFollowing = chat.checked && byId("composer").getBoundingClientRect().top < innerHeight;
+  change();
+  if (isFollowing) byId("composer").scrollIntoView({ block: "nearest" });
+}
+
+async function stream(request, reply, signal) {
+  let ending = "failed";
+  try {
+    for await (const [chunk, json] of generate(request, signal)) keepingComposer(() => reply.append(chunk, json));
+    ending = null;
+  } catch (error) {
+    if (error instanceof KeyError || reply.outputs.length) throw error;
+    throw new FieldError(fieldNamedIn(error.message), error.message);
+  } finally {
+    reply.end(ending && signal.aborted ? "stopped" : ending);
+    if (!reply.outputs.length) reply.element.remove();
+  }
+}
+
+async function complete(signal) {
+  const request = readRequest(null);
+  byId("result").replaceChildren();
+  const reply = new ReplyView(byId("result"), request, true);
+  await stream(request, reply, signal);
+  return reply;
+}
+
+async function converse(signal) {
+  const history = turns.flatMap(({ message, answer }) => [
+    { role: "user", content: message },
+    { role: "assistant", content: answer },
+  ]);
+  const request = readRequest(history);
+  const element = add(byId("transcript"), "div", "", "turn");
+  add(element, "p", request.prompt, "message").dir = "auto";
+  const reply = new ReplyView(element, request, false);
+  prompt.value = "";
+  byId("composer").scrollIntoView({ block: "nearest" });
+  try {
+    await stream(request, reply, signal);
+    return reply;
+  } finally {
+    // The transcript holds just what the next request will send. "New chat" may have emptied it meanwhile.
+    if (element.isConnected && reply.outputs.length) {
+      turns.push({ element, message: request.prompt, answer: reply.outputs[0].text });
+      if (reply.outputs.length > 1) reply.note("The chat goes on with the first of these answers.");
+    } else if (element.isConnected) {
+      returnToComposer({ element, message: request.prompt });
     }
   }
-  throw new Error("The server closed the stream before its end.");
 }
 
-function cardFor(index) {
-  const cards = byId("outputs");
-  while (cards.children.length <= index) {
-    const card = add(cards, "article");
-    add(card, "h2", `Sequence ${cards.children.length}`);
-    add(card, "p", "", "text");
-    add(card, "div", "", "tokens");
-    add(card, "p", "Darker tokens were less likely.", "key");
-  }
-  return cards.children[index];
+function returnToComposer({ element, message }) {
+  element.remove();
+  prompt.value = [message, prompt.value].filter(Boolean).join("\n");
 }
 
-function showChoice(choice) {
-  const [title, text, tokens] = cardFor(choice.index).children;
-  text.append(choice.text ?? choice.delta.content);
-  const { content, tokens: spelt, token_logprobs: logprobs } = choice.logprobs;
-  const scored = content ?? spelt.map((token, i) => ({ token, logprob: logprobs[i] }));
-  for (const { token, logprob } of scored) {
-    const span = add(tokens, "span", token.replaceAll("\n", "↵\n"));
-    span.style.setProperty("--doubt", 1 - Math.exp(logprob));
-    span.title = `${(100 * Math.exp(logprob)).toFixed(1)}%`;
-  }
-  if (choice.score !== undefined) title.textContent = `Beam ${choice.index + 1} · score ${choice.score.toFixed(4)}`;
-  if (choice.finish_reason) title.append(choice.finish_reason === "length" ? " · cut by max_tokens" : " · ended");
-  return scored.length;
-}
-
-function showRemarks({ notices, settings }) {
-  for (const notice of notices) add(byId("notices"), "li", notice);
-  for (const [name, { value, source }] of Object.entries(settings)) {
-    const matters = source !== "default" || ALWAYS_SHOWN.includes(name) || (name === "seed" && value !== null);
-    const row = add(byId("sources"), "tr", "", `${source} ${matters ? "" : "minor"}`);
-    for (const cell of [name, JSON.stringify(value), source]) add(row, "td", cell);
-  }
-  byId("explanation").hidden = false;
-}
-
-async function generate() {
-  const [path, body] = readRequest();
-  const start = performance.now();
-  const headers = { "Content-Type": "application/json" };
-  const response = await fetch(route(path), { method: "POST", headers, body: JSON.stringify(body), signal: running.signal });
-  let count = 0;
-  for await (const chunk of response.ok ? eventsOf(response) : [await response.json()]) {
-    if (chunk.error) throw new Error(chunk.error.message ?? chunk.error);
-    for (const choice of chunk.choices) count += showChoice(choice);
-    if (chunk.settings) showRemarks(chunk);
-  }
-  return `${count} tokens in ${((performance.now() - start) / 1000).toFixed(2)} s`;
-}
-
-byId("request").addEventListener("submit", async (event) => {
-  event.preventDefault();
-  if (running) return;
-  running = new AbortController();
-  for (const id of ["outputs", "notices", "sources"]) byId(id).replaceChildren();
-  byId("error").hidden = byId("explanation").hidden = byId("generate").disabled = true;
-  byId("stop").disabled = false;
-  byId("status").textContent = "Generating…";
+async function send() {
+  const { signal } = (running = new AbortController());
+  const start = performance.now(), status = byId("status");
+  clearError();
+  showControls();
+  status.textContent = "Generating…";
   try {
-    byId("status").textContent = await generate();
+    await refreshModel(signal);
+    const reply = await (chat.checked ? converse : complete)(signal);
+    const count = reply.outputs.reduce((sum, output) => sum + output.tokens.count, 0);
+    const seconds = ((performance.now() - start) / 1000).toFixed(2);
+    status.textContent = `${count ? `${count} token${count > 1 ? "s" : ""}` : "Done"} in ${seconds} s`;
   } catch (error) {
-    byId("status").textContent = running.signal.aborted ? "Stopped" : "";
-    Object.assign(byId("error"), { textContent: error.message, hidden: running.signal.aborted });
+    status.textContent = signal.aborted ? (signal.reason === "new chat" ? "" : "Stopped") : "";
+    if (!signal.aborted) showError(error);
   }
   running = null;
-  byId("generate").disabled = false;
-  byId("stop").disabled = true;
+  showControls();
+}
+
+byId("request").addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (running) byId("status").textContent = "Still generating. Wait, or press Stop.";
+  else send();
 });
+
+byId("request").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.isComposing) return; // An input method confirms its word with Enter.
+  if (event.ctrlKey || event.metaKey || (event.target === prompt && chat.checked && !event.shiftKey)) {
+    event.preventDefault();
+    byId("request").requestSubmit();
+  }
+});
+
+byId("login").addEventListener("submit", (event) => {
+  event.preventDefault();
+  setKey(byId("key").value.trim());
+  refreshModel().then(clearError, (error) => {
+    askForKey(error.message || "The API key is empty. Type it.");
+    byId("key").select();
+  });
+});
+
+byId("new-chat").addEventListener("click", () => {
+  running?.abort("new chat");
+  turns.length = 0;
+  byId("transcript").replaceChildren();
+  byId("status").textContent = "";
+  clearError();
+  showControls();
+  prompt.focus();
+});
+
+byId("take-back").addEventListener("click", () => {
+  returnToComposer(turns.pop());
+  byId("status").textContent = "";
+  showControls();
+  prompt.focus();
+});
+
 byId("stop").addEventListener("click", () => running?.abort());
-byId("prompt").addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("request").requestSubmit();
-});
-fetch(route("v1/models"))
-  .then((response) => response.json())
-  .then(({ data }) => (byId("model").textContent = data[0].id));
+addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && running?.abort());
+chat.addEventListener("change", showMode);
+// Whoever starts the server again does so in another window.
+addEventListener("focus", () => running || refreshModel().catch(() => {}));
+
+showMode();
+refreshModel().catch(showError);

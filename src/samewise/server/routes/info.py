@@ -13,6 +13,7 @@ from samewise.protocols.dialect import HttpError, RequestBody
 from samewise.protocols.openai import read_chat_style
 from samewise.server.bodies import json_response, read_body
 from samewise.server.middleware import HEALTH_PATHS
+from samewise.server.playground import page_file, wants_playground
 from samewise.server.state import ServerState
 from samewise.settings.kinds import integer, is_text, list_of
 
@@ -20,10 +21,10 @@ from samewise.settings.kinds import integer, is_text, list_of
 def operations(state: ServerState) -> APIRouter:
     router, info, started, version = APIRouter(), state.llm.model_info, int(time.time()), samewise.__version__
 
-    async def health() -> Response:
+    async def health(request: Request) -> Response:
         if reason := state.fault():
             raise HttpError(503, reason)
-        return Response()
+        return page_file() if wants_playground(request.scope) else Response()
 
     for path in (*HEALTH_PATHS, "/"):
         router.add_api_route(path, health, methods=["GET", "HEAD", *(["POST"] if path == "/ping" else [])])
@@ -59,6 +60,7 @@ def operations(state: ServerState) -> APIRouter:
             "max_concurrent_requests": config.max_queue, "max_best_of": config.max_n, "max_stop_sequences": 1024,
             "max_input_tokens": info.max_model_len - (not info.is_encoder_decoder), "validation_workers": 1,
             "max_total_tokens": info.max_model_len, "max_client_batch_size": config.max_prompts, "version": version,
+            "has_chat_template": info.has_chat_template,
         })  # fmt: skip
 
     return router

@@ -1,26 +1,24 @@
-"""The playground's files."""
-
-from importlib.resources import files
+"""The playground's routes."""
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import RedirectResponse
 
-_PAGE_FILES = {
-    "/playground": ("index.html", "text/html"),
-    "/playground.js": ("page.js", "text/javascript"),
-    "/playground.css": ("page.css", "text/css"),
-}
-_PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
+from samewise.errors import brief
+from samewise.protocols.dialect import HttpError
+from samewise.server.playground import MODULE_FILES, PAGE_FILES, page_file
 
 
 def routes() -> APIRouter:
     router = APIRouter()
 
-    async def page(request: Request) -> Response:
-        name, media_type = _PAGE_FILES[request.scope["route"].path]
-        return Response(
-            files("samewise.server").joinpath("playground", name).read_bytes(), 200, _PAGE_HEADERS, media_type
-        )
+    async def show_file(request: Request) -> Response:
+        path = request.scope["path"]
+        if path == "/playground/":
+            return RedirectResponse("../playground")  # Relative, so that a proxy's prefix stays.
+        if not (name := (PAGE_FILES | MODULE_FILES).get(path)):
+            raise HttpError(404, f"There is no route GET {brief(path)}.")
+        return page_file(name)
 
-    for path in _PAGE_FILES:
-        router.add_api_route(path, page)
+    for path in (*PAGE_FILES, "/playground/{file:path}"):
+        router.add_api_route(path, show_file)
     return router
