@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from samewise.errors import brief
 from samewise.server.bodies import json_response
 from samewise.server.config import ServerConfig
-from samewise.server.playground import wants_playground
+from samewise.server.playground_files import wants_playground
 
 _log = logging.getLogger("samewise.server")
 

@@ -13,7 +13,7 @@ from samewise.protocols.dialect import HttpError, RequestBody
 from samewise.protocols.openai import read_chat_style
 from samewise.server.bodies import json_response, read_body
 from samewise.server.middleware import HEALTH_PATHS
-from samewise.server.playground import page_file, wants_playground
+from samewise.server.playground_files import page_file, wants_playground
 from samewise.server.state import ServerState
 from samewise.settings.kinds import integer, is_text, list_of
 

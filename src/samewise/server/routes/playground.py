@@ -5,7 +5,7 @@ from fastapi.responses import RedirectResponse
 
 from samewise.errors import brief
 from samewise.protocols.dialect import HttpError
-from samewise.server.playground import MODULE_FILES, PAGE_FILES, page_file
+from samewise.server.playground_files import MODULE_FILES, PAGE_FILES, page_file
 
 
 def routes() -> APIRouter:

@@ -29,5 +29,5 @@ def wants_playground(scope: Scope) -> bool:
 
 
 def page_file(name: str = "index.html") -> Response:
-    content = files(__name__).joinpath(name).read_bytes()
+    content = files("samewise.server").joinpath("playground", name).read_bytes()
     return Response(content, 200, _HEADERS, _MEDIA_TYPES[PurePath(name).suffix])
