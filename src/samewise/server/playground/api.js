@@ -50,8 +50,8 @@ function read(text) {
   }
 }
 
-export async function fetchModel(signal) {
-  const info = read(await textOf(await call("info", { signal })));
+export async function fetchModel() {
+  const info = read(await textOf(await call("info")));
   return { name: info.model_id, chats: info.has_chat_template };
 }
 

@@ -5,10 +5,13 @@ import { add, byId } from "./dom.js";
 import { ReplyView } from "./reply.js";
 import { FieldError, fieldNamedIn, readRequest } from "./request.js";
 
+const BUSY_MILLISECONDS = 20;
+const NEW_CHAT = Symbol("Why a request was stopped");
 const prompt = byId("prompt"), chat = byId("chat");
 const turns = []; // Each has its element, the user's message and the answer.
 let model = null;
 let running = null;
+let isAboutToScroll = false;
 
 function showMode() {
   prompt.placeholder = chat.checked ? "Enter sends, and Shift+Enter starts a line" : "Ctrl+Enter generates";
@@ -45,18 +48,18 @@ function askForKey(refusal) {
 }
 
 /** The server may have been started again, with another model or key. */
-async function refreshModel(signal) {
+async function refreshModel() {
   let found;
   try {
-    found = await fetchModel(signal);
+    found = await fetchModel();
   } catch (error) {
-    if (!signal?.aborted) byId("model").textContent = error instanceof KeyError ? "" : "not connected";
+    byId("model").textContent = error instanceof KeyError ? "" : "not connected";
     throw error;
   }
   byId("model").textContent = found.name;
   document.title = `${found.name} · samewise`;
   const isAnotherKind = found.chats !== model?.chats;
-  if (isAnotherKind && !turns.length) chat.checked = found.chats;
+  if (isAnotherKind && !running && !turns.length) chat.checked = found.chats;
   model = found;
   showMode();
   if (byId("login").hidden) return;
@@ -67,16 +70,28 @@ async function refreshModel(signal) {
 }
 
 /** Keeps the composer in view while the conversation grows above it, unless the user has scrolled away. */
-function keepingComposer(change) {
-  const isFollowing = chat.checked && byId("composer").getBoundingClientRect().top < innerHeight;
-  change();
-  if (isFollowing) byId("composer").scrollIntoView({ block: "nearest" });
+function followComposer() {
+  if (!chat.checked || isAboutToScroll || byId("composer").getBoundingClientRect().top > innerHeight) return;
+  isAboutToScroll = true;
+  requestAnimationFrame(() => {
+    isAboutToScroll = false;
+    byId("composer").scrollIntoView({ block: "nearest" });
+  });
 }
 
 async function stream(request, reply, signal) {
-  let ending = "failed";
+  let ending = "failed", lastPause = performance.now();
   try {
-    for await (const [chunk, json] of generate(request, signal)) keepingComposer(() => reply.append(chunk, json));
+    for await (const [chunk, json] of generate(request, signal)) {
+      signal.throwIfAborted();
+      followComposer();
+      reply.append(chunk, json);
+      // Chunks that have piled up would otherwise keep the browser from hearing Stop.
+      if (performance.now() - lastPause > BUSY_MILLISECONDS && !document.hidden) {
+        await new Promise((resume) => setTimeout(resume));
+        lastPause = performance.now();
+      }
+    }
     ending = null;
   } catch (error) {
     if (error instanceof KeyError || reply.outputs.length) throw error;
@@ -92,6 +107,7 @@ async function complete(signal) {
   byId("result").replaceChildren();
   const reply = new ReplyView(byId("result"), request, true);
   await stream(request, reply, signal);
+  if (model?.chats) reply.note("Chat is off, so the prompt went to this chat model without its template.");
   return reply;
 }
 
@@ -128,17 +144,17 @@ function returnToComposer({ element, message }) {
 async function send() {
   const { signal } = (running = new AbortController());
   const start = performance.now(), status = byId("status");
+  refreshModel().catch(() => {}); // The request itself will fail in the same way, and say so.
   clearError();
   showControls();
   status.textContent = "Generating…";
   try {
-    await refreshModel(signal);
     const reply = await (chat.checked ? converse : complete)(signal);
     const count = reply.outputs.reduce((sum, output) => sum + output.tokens.count, 0);
     const seconds = ((performance.now() - start) / 1000).toFixed(2);
     status.textContent = `${count ? `${count} token${count > 1 ? "s" : ""}` : "Done"} in ${seconds} s`;
   } catch (error) {
-    status.textContent = signal.aborted ? (signal.reason === "new chat" ? "" : "Stopped") : "";
+    status.textContent = signal.aborted && signal.reason !== NEW_CHAT ? "Stopped" : "";
     if (!signal.aborted) showError(error);
   }
   running = null;
@@ -169,7 +185,7 @@ byId("login").addEventListener("submit", (event) => {
 });
 
 byId("new-chat").addEventListener("click", () => {
-  running?.abort("new chat");
+  running?.abort(NEW_CHAT);
   turns.length = 0;
   byId("transcript").replaceChildren();
   byId("status").textContent = "";
@@ -189,7 +205,7 @@ byId("stop").addEventListener("click", () => running?.abort());
 addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && running?.abort());
 chat.addEventListener("change", showMode);
 // Whoever starts the server again does so in another window.
-addEventListener("focus", () => running || refreshModel().catch(() => {}));
+addEventListener("focus", () => refreshModel().catch(() => {}));
 
 showMode();
 refreshModel().catch(showError);

@@ -12,6 +12,7 @@ class OutputView {
 
   constructor(parent, isOpen) {
     this.#card = addCopy(parent, "output-template");
+    this.#card.querySelector(".text").append("");
     this.#card.querySelector("details").open = isOpen;
     this.tokens = new TokenView(this.#card.querySelector(".tokens"));
   }
@@ -19,9 +20,10 @@ class OutputView {
   append(choice, model) {
     const text = choice.text ?? (choice.delta ?? choice.message).content ?? "";
     this.text += text;
-    this.#card.querySelector(".text").append(text);
+    this.#card.querySelector(".text").firstChild.appendData(text);
     this.tokens.append(text, choice.logprobs);
     this.#card.querySelector("details").hidden = !this.tokens.count;
+    this.#card.classList.toggle("sample", choice.score === undefined);
     this.name = choice.score === undefined ? model : `Beam ${choice.index + 1} · score ${choice.score.toFixed(4)}`;
     this.label(choice.finish_reason && (choice.finish_reason === "length" ? "cut by max_tokens" : "ended"));
     this.isFinished = Boolean(choice.finish_reason);
