@@ -25,11 +25,12 @@ PROMPT = "the red fish"
 @pytest.mark.parametrize("family", ["t5", "gpt2"])
 def test_lmi_equals_the_library_streamed_or_not(serve, family, parameters):
     served = serve(family)
-    [expected] = served.model.llm.generate(PROMPT, logprobs=0, **parameters)[0].outputs
+    [result] = served.model.llm.generate(PROMPT, logprobs=0, **parameters)
+    [expected] = result.outputs
     assert served.call("/invocations", {"inputs": PROMPT, "parameters": {**parameters, "details": False}}).json == {
         "generated_text": expected.text,
         **({"seed": parameters["seed"]} if "seed" in parameters else {}),
-        "notices": [],
+        "notices": result.notices,
         "weights_version": 0,
     }
     details = served.call("/predictions/m", {"inputs": PROMPT, "parameters": {**parameters, "details": True}}).json[

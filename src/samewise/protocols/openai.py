@@ -168,11 +168,12 @@ class Completions(OpenAI):
     def chunks(self, index: int, delta: RequestOutput, so_far: RequestOutput) -> Iterator[Json]:
         """With logprobs, tokens wait for their text, since until then their offsets may change."""
         ready = []
-        for output in delta.outputs:
-            if held := self._held.pop((index, output.index), None):
-                output = _appended(held, output)
+        for new in delta.outputs:
+            held = self._held.pop((index, new.index), None)
+            output = _appended(held, new) if held else new
             may_wait = output.logprobs and not output.finish_reason
-            if may_wait and lags_behind(output.text, self._spellings(delta, output)):
+            # Without new text nothing has caught up, and a long run of bytes need not be spelt again.
+            if may_wait and ((held and not new.text) or lags_behind(output.text, self._spellings(delta, output))):
                 self._held[index, output.index] = output
             else:
                 ready.append(output)
