@@ -94,9 +94,11 @@ async function stream(request, reply, signal) {
     }
     ending = null;
   } catch (error) {
+    if (reply.outputs.length && !signal.aborted) refreshModel().catch(() => {}); // The server may be gone.
     if (error instanceof KeyError || reply.outputs.length) throw error;
     throw new FieldError(fieldNamedIn(error.message), error.message);
   } finally {
+    followComposer();
     reply.end(ending && signal.aborted ? "stopped" : ending);
     if (!reply.outputs.length) reply.element.remove();
   }
