@@ -343,6 +343,7 @@ void bind_sampler(nb::module_& m) {
       .value("all_masked", SampleFailure::all_masked);
   nb::class_<SampleResult>(m, "SampleResult")
       .def_ro("failure", &SampleResult::failure)
+      .def_ro("lifts_bans", &SampleResult::lifts_bans)
       .def_ro("candidates", &SampleResult::candidates, nb::rv_policy::copy)
       .def_ro("top_logprobs", &SampleResult::top_logprobs, nb::rv_policy::copy);
   m.def("top_candidates", top_candidates, "results"_a, "count"_a);

@@ -87,7 +87,6 @@ def test_a_bad_call_is_refused_before_any_of_it_is_queued(tiny, monkeypatch, fam
     [
         ({"tensor_parallel_size": 2}, "no tensor parallelism"),
         ({"quantization": "awq"}, "quantization.*'awq'.*int8|quantization.*int8.*'awq'"),
-        ({"trust_remote_code": True}, "never runs a model's own code"),
         ({"max_model_length": 5}, "Did you mean max_model_len"),
         ({"temperature": 1}, "pass it to generate"),
         ({"max_model_len": 257}, "only 256 positions"),
@@ -299,7 +298,7 @@ def test_a_refused_id_leaves_a_running_stream_unchanged(tiny):
 
 
 def test_a_notice_is_a_text_with_a_code_that_survives_a_copy(tiny):
-    [result] = tiny("t5").llm.generate("one € " * 9, top_k=5, do_sample=False, truncate_prompt_tokens=9)
+    [result] = tiny("t5").llm.generate("one € " * 9, top_k=5, do_sample=False, truncate_prompt_tokens=9, max_tokens=2)
     assert [notice.code for notice in result.notices] == ["no_effect", "unknown_tokens", "prompt_truncated"]
     assert result.notices[0] == "top_k=5 (request) has no effect: it needs sampling, which is off."
     for other in (copy.deepcopy(result), pickle.loads(pickle.dumps(result))):

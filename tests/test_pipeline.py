@@ -44,6 +44,14 @@ def test_the_configs_prefix_applies(tiny, tmp_path):
     assert prefixed("fish") == plain("the red fish") != plain("fish")
 
 
+def test_the_defaults_that_a_trainer_saved_count_as_unset(tiny, tmp_path):
+    saved = tiny("t5").copy(tmp_path, max_length=20, num_beams=1, suppress_tokens=[1])
+    found = pipeline("text2text-generation", saved.name, return_tensors=True)("one fish")
+    [expected] = saved.llm.generate("one fish", num_beams=4, max_tokens=256)[0].outputs
+    assert found == [{"generated_token_ids": [0, *expected.token_ids]}]
+    assert len(expected.token_ids) == 256
+
+
 def test_text_generation(tiny):
     model, template = tiny("llama"), "{% for m in messages %}{{ m.content }} {% endfor %}"
     generate = pipeline(model=model.name, chat_template=template, max_new_tokens=6, allowed_token_ids=range(330, 345))

@@ -1,6 +1,6 @@
 """What programs may rely on. A release may add to surface.txt, and must keep all that it lists working.
 
-After an addition: python -m tests.test_surface > tests/surface.txt
+After an addition: python -m tests.test_surface
 """
 
 import ast
@@ -27,6 +27,7 @@ from samewise.settings.fields import BY_ANY_NAME
 from samewise.settings.options import OPTIONS
 
 MODULES = ("samewise", "samewise.integrations.trl", "samewise.integrations.ray")
+PINNED = Path(__file__).with_name("surface.txt")
 RETURNED = (Call, ModelInfo, Pipeline, RequestMetrics, Stats, Notice)
 
 
@@ -75,8 +76,18 @@ def surface():
     yield from sorted(routes())
 
 
+def pinned_after_changes():
+    """A pinned signature also stays when some of its parameters have gained a default, since its calls still work."""
+    current = list(dict.fromkeys(surface()))
+    for old in PINNED.read_text().splitlines():
+        with_defaults = re.compile(re.escape(old).replace(",", "(=None)?,"))
+        if old not in current and (new := next(filter(with_defaults.fullmatch, current), None)):
+            current.insert(current.index(new), old)
+    return current
+
+
 def test_the_public_surface_is_the_pinned_one():
-    assert list(dict.fromkeys(surface())) == Path(__file__).with_name("surface.txt").read_text().splitlines()
+    assert sorted(pinned_after_changes()) == sorted(PINNED.read_text().splitlines())
 
 
 def test_no_class_name_is_used_twice():
@@ -91,4 +102,4 @@ def test_no_class_name_is_used_twice():
 
 
 if __name__ == "__main__":
-    print(*dict.fromkeys(surface()), sep="\n")
+    PINNED.write_text("\n".join(pinned_after_changes()) + "\n")

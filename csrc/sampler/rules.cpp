@@ -63,11 +63,15 @@ void apply_history_rules(const SamplerParams& params, IdView output, Scores scor
 
 void apply_rules(const SampleRequest& request, Scores scores) {
   const SamplerParams& params = request.params;
-  const int generated = static_cast<int>(request.output.size());
   for (const auto& [token, bias] : params.logit_bias) scores[token] += bias;
   apply_history_rules(params, request.output, scores);
-  if (generated < params.min_tokens) ban_each(scores, params.all_stop_token_ids);
+  if (static_cast<int>(request.output.size()) < params.min_tokens) ban_each(scores, params.all_stop_token_ids);
+  apply_constraints(request, scores);
+}
 
+void apply_constraints(const SampleRequest& request, Scores scores) {
+  const SamplerParams& params = request.params;
+  const int generated = static_cast<int>(request.output.size());
   const bool forces_first = !params.forced_bos.empty() && params.prompt.size() == 1;
   const Ids* forced = forces_first && generated == 0 ? &params.forced_bos : nullptr;
   if (!params.forced_eos.empty() && generated + 1 == params.max_tokens) forced = &params.forced_eos;

@@ -36,9 +36,15 @@ SampleResult score_target(const SampleRequest& request, Scores scores) {
   return result;
 }
 
-SampleFailure process_scores(const SampleRequest& request, Scores scores, Scores scratch) {
-  const SamplerParams& params = request.params;
-  apply_rules(request, scores);
+// As with transformers' prefix_allowed_tokens_fn: if the bans leave none of the mask's tokens, those all score 0.
+bool lift_bans_if_stuck(const SampleRequest& request, Scores scores) {
+  if (request.mask.empty() || scores.maximum() != -INFINITY) return false;
+  scores.transform([](float, int) { return 0.0f; });
+  apply_constraints(request, scores);
+  return true;
+}
+
+SampleFailure temper_and_filter(const SamplerParams& params, Scores scores, Scores scratch) {
   if (!params.do_sample && !params.renormalize_logits) return SampleFailure::none;
   scores.divide(params.temperature);
   const float highest = scores.maximum();
@@ -64,12 +70,14 @@ SampleResult sample(const SampleRequest& request, const float* logits, Scores sc
   const bool needs_raw_logprobs = params.computes_logprobs && params.logprobs_mode == LogprobsMode::raw_logprobs;
   const Normalizer raw = params.is_beam_search || needs_raw_logprobs ? scores.normalizer(highest) : Normalizer{};
   if (params.is_beam_search) scores.normalize(raw);
-  if (const SampleFailure failure = process_scores(request, scores, scratch); failure != SampleFailure::none)
+  apply_rules(request, scores);
+  SampleResult result;
+  result.lifts_bans = lift_bans_if_stuck(request, scores);
+  if (const SampleFailure failure = temper_and_filter(params, scores, scratch); failure != SampleFailure::none)
     return {failure, {}, {}};
 
   if (params.do_sample) scratch.assign_with_noise(scores, noise_key(request));
   const Scores& keys = params.do_sample ? scratch : scores;
-  SampleResult result;
   for (int token : keys.top_k(params.num_candidates)) {
     if (!std::isfinite(scores[token])) return {SampleFailure::not_finite, {}, {}};
     const float logprob = needs_raw_logprobs ? raw.logprob(logits[token]) : 0;

@@ -74,6 +74,7 @@ enum class SampleFailure { none, not_finite, all_masked };
 struct SampleResult {
   SampleFailure failure = SampleFailure::none;
   std::vector<Candidate> candidates, top_logprobs;
+  bool lifts_bans = false;  // The mask allowed only banned tokens, and won.
 };
 
 }  // namespace samewise

@@ -103,6 +103,7 @@ class SampleFailure(enum.Enum):
 
 class SampleResult:
     failure: SampleFailure
+    lifts_bans: bool
     candidates: list[Candidate]
     top_logprobs: list[Candidate]
 

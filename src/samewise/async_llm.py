@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -13,7 +13,7 @@ from samewise.frontend.async_call import Call, Mailbox
 from samewise.frontend.base_llm import BaseLLM
 from samewise.frontend.input_processor import GivenParams
 from samewise.frontend.results import Converter, gather, to_beam_search_output, to_score_output
-from samewise.inputs import Conversation, Prompt, SingletonPrompt
+from samewise.inputs import Conversation, Prompt, Prompts
 from samewise.outputs import BeamSearchOutput, RequestOutput
 from samewise.settings import BeamSearchParams, SamplingParams
 
@@ -32,7 +32,7 @@ class AsyncLLM(BaseLLM):
         self._mailboxes: WeakKeyDictionary[asyncio.AbstractEventLoop, Mailbox] = WeakKeyDictionary()
 
     async def generate(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: GivenParams = None, **settings: Any
+        self, prompts: Prompts | None = None, sampling_params: GivenParams = None, **settings: Any
     ) -> list[RequestOutput]:
         return await self._run(lambda: self._generate_requests(prompts, sampling_params, settings))
 
@@ -41,12 +41,10 @@ class AsyncLLM(BaseLLM):
     ) -> list[RequestOutput]:
         return await self._run(lambda: self._chat_requests(messages, sampling_params, settings))
 
-    async def beam_search(self, prompts: Prompt | Iterable[Prompt], params: BeamSearchParams) -> list[BeamSearchOutput]:
+    async def beam_search(self, prompts: Prompts, params: BeamSearchParams) -> list[BeamSearchOutput]:
         return await self._run(lambda: self._beam_requests(prompts, params), to_beam_search_output)
 
-    async def score(
-        self, prompts: Prompt | Iterable[Prompt], targets: SingletonPrompt | Iterable[SingletonPrompt], **settings: Any
-    ) -> list[RequestOutput]:
+    async def score(self, prompts: Prompts, targets: Prompts, **settings: Any) -> list[RequestOutput]:
         return await self._run(lambda: self._score_requests(prompts, targets, settings), to_score_output)
 
     async def stream(

@@ -1,6 +1,6 @@
 """The forms that a prompt can take. The names are vLLM's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
 
@@ -11,6 +11,7 @@ class TextPrompt(TypedDict):
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
+    attention_mask: NotRequired[list[int]]
 
 
 SingletonPrompt = str | list[int] | TextPrompt | TokensPrompt
@@ -23,5 +24,8 @@ class ExplicitEncoderDecoderPrompt(TypedDict):
 
 Prompt = SingletonPrompt | ExplicitEncoderDecoderPrompt
 PromptType = Prompt
+
+Prompts = Prompt | Iterable[Prompt] | Mapping[str, Any]
+"""One or many. A mapping with `input_ids` is a batch, as transformers' tokenizers return it."""
 
 Conversation = Sequence[Mapping[str, Any]]

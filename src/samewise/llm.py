@@ -1,7 +1,7 @@
 """The public API."""
 
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from queue import SimpleQueue
 from typing import Any
@@ -15,7 +15,7 @@ from samewise.frontend.base_llm import BaseLLM
 from samewise.frontend.input_processor import GivenParams
 from samewise.frontend.results import Converter, Outcome, gather, to_beam_search_output, to_score_output
 from samewise.frontend.submission import Submission
-from samewise.inputs import Conversation, Prompt, SingletonPrompt
+from samewise.inputs import Conversation, Prompt, Prompts
 from samewise.outputs import BeamSearchOutput, RequestOutput
 from samewise.settings import BeamSearchParams, SamplingParams
 
@@ -33,13 +33,16 @@ class LLM(BaseLLM):
 
     def generate(
         self,
-        prompts: Prompt | Iterable[Prompt],
+        prompts: Prompts | None = None,
         sampling_params: GivenParams = None,
         *,
         use_tqdm: ProgressBar = None,
         **settings: Any,
     ) -> list[RequestOutput]:
-        """One output for each prompt, in order. Keywords go on top of `sampling_params`, or of the model's file."""
+        """One output for each prompt, in order. Keywords go on top of `sampling_params`, or of the model's file.
+
+        As in transformers, the prompts may also come as `input_ids`, with `attention_mask` and `decoder_input_ids`.
+        """
         return self._run(self._generate_requests(prompts, sampling_params, settings), use_tqdm)
 
     def chat(
@@ -64,15 +67,15 @@ class LLM(BaseLLM):
         return self._stream(self._stream_requests(prompt, sampling_params, settings))
 
     def beam_search(
-        self, prompts: Prompt | Iterable[Prompt], params: BeamSearchParams, *, use_tqdm: ProgressBar = None
+        self, prompts: Prompts, params: BeamSearchParams, *, use_tqdm: ProgressBar = None
     ) -> list[BeamSearchOutput]:
         """vLLM's form of `generate(num_beams=..., n=...)`, with every beam. The search is transformers'."""
         return self._run(self._beam_requests(prompts, params), use_tqdm, to_beam_search_output)
 
     def score(
         self,
-        prompts: Prompt | Iterable[Prompt],
-        targets: SingletonPrompt | Iterable[SingletonPrompt],
+        prompts: Prompts,
+        targets: Prompts,
         *,
         use_tqdm: ProgressBar = None,
         **settings: Any,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from samewise import LLM, InputError, LoadError, SamplingParams, Setting
+from samewise import LLM, InputError, SamplingParams, Setting
 from tests.support.models import edit_json
 
 TUNED = {"do_sample": True, "temperature": 0.6, "top_p": 0.8, "repetition_penalty": 1.5}
@@ -97,7 +97,7 @@ def test_keys_that_are_not_implemented_warn_unless_neutral(tiny, tmp_path, caplo
     model = tiny("gpt2").copy(
         tmp_path, penalty_alpha=0.6, num_beam_groups=1, temprature=2, pad_token_id=-1, use_cache=True
     )
-    [result] = model.llm.generate(PROMPT)
+    [result] = model.llm.generate(PROMPT, max_tokens=3)
     assert result.notices == caplog.messages
     assert [
         "penalty_alpha=0.6" in result.notices[0],
@@ -106,11 +106,34 @@ def test_keys_that_are_not_implemented_warn_unless_neutral(tiny, tmp_path, caplo
     ] == [True, True, 2]
 
 
-def test_a_bad_file_is_refused_unless_it_is_set_aside(tiny, tmp_path):
-    model = tiny("gpt2").copy(tmp_path, top_p=7)
-    with pytest.raises(LoadError, match=r"generation_config.json, top_p is 7.*none"):
-        LLM(model.name)
-    assert ids(LLM(model.name, generation_config="none").generate(PROMPT)) == ids(tiny("gpt2").llm.generate(PROMPT))
+@pytest.mark.parametrize(
+    ("file", "failing", "working"),
+    [
+        ({"top_p": 0.0}, {"temperature": 0.7}, {}),
+        ({"top_p": 7, "do_sample": True}, {}, {"temperature": 0}),
+        ({"temperature": -1, "do_sample": True}, {}, {"do_sample": False}),
+        ({"do_sample": "yes"}, {}, {"temperature": 0}),
+        ({"length_penalty": "long"}, {"num_beams": 2}, {}),
+        ({"repetition_penalty": 0}, {}, {"repetition_penalty": 1}),
+        ({"suppress_tokens": [99999]}, {}, {"suppress_tokens": []}),
+        ({"max_length": -1}, {}, {"max_tokens": 30}),
+    ],
+    ids=str,
+)
+def test_a_bad_value_fails_only_the_requests_that_use_it(tiny, tmp_path, caplog, file, failing, working):
+    llm, name = tiny("gpt2").copy(tmp_path, **file).llm, next(iter(file))
+    assert any(f"generation_config.json, {name} " in message for message in caplog.messages)
+    with pytest.raises(InputError, match=rf"generation_config.json, {name} .*Give {name} yourself"):
+        llm.generate(PROMPT, **failing)
+    expected = ids(tiny("gpt2").llm.generate(PROMPT))
+    assert ids(llm.generate(PROMPT, **working)) == ids(llm.generate(PROMPT, generation_config="none")) == expected
+
+
+def test_values_that_contradict_each_other_do_not_stop_the_load(tiny, tmp_path):
+    llm = tiny("gpt2").copy(tmp_path, num_beams=2, num_return_sequences=3).llm
+    with pytest.raises(InputError, match=r"n=3 \(model\) is above num_beams=2"):
+        llm.generate(PROMPT)
+    assert len(llm.generate(PROMPT, num_beams=3, max_tokens=2)[0].outputs) == 3
 
 
 def test_a_change_to_one_output_reaches_no_other(tiny):
@@ -135,5 +158,5 @@ def test_an_overrides_eos_is_not_silent(tiny):
 
 
 def test_two_names_with_two_values_in_a_file_are_refused(tiny, tmp_path):
-    with pytest.raises(LoadError, match="max_tokens has two values"):
-        LLM(tiny("gpt2").copy(tmp_path, max_tokens=3, max_new_tokens=6).name)
+    with pytest.raises(InputError, match="max_tokens has two values"):
+        tiny("gpt2").copy(tmp_path, max_tokens=3, max_new_tokens=6).llm.generate(PROMPT)

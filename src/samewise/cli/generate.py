@@ -132,7 +132,8 @@ def _report(results: Sequence[RequestOutput], *, as_json: bool) -> None:
     for result in results:
         for notice in result.notices:
             say("note", notice)
-        if limit := values_of(result.settings).max_tokens:
+        # A limit that was not asked for has a notice.
+        if (limit := values_of(result.settings).max_tokens) and result.settings["max_tokens"].source == "request":
             limits += [limit for output in result.outputs if output.finish_reason == "length"]
     if results and not as_json:
         first = values_of(results[0].settings)

@@ -74,7 +74,11 @@ class BeamSearch(Search):
 
     def _rank(self, results: list[SampleResult]) -> list[tuple[int, Candidate]]:
         """The best continuations over all beams. A beam whose every token is masked just has none."""
-        best = top_candidates(results, self._num_candidates)
+        # As in transformers, the bans give way to the constraint only when they stop every beam.
+        free = [index for index, result in enumerate(results) if not result.lifts_bans]
+        parents = free or range(len(results))
+        found = top_candidates([results[index] for index in parents], self._num_candidates)
+        best = [(parents[index], candidate) for index, candidate in found]
         for result, beam in zip(results, self.sequences, strict=True):
             if result.failure is SampleFailure.not_finite:
                 raise self._error_for(result, beam)
@@ -98,7 +102,7 @@ class BeamSearch(Search):
     def _finish(self) -> None:
         self.sequences, found, n = [], len(self._finished), len(self._cursors)
         for _, beam in self._finished[:n]:
-            self._note_early_end(beam)
+            self._note_ending(beam)
         if found < n:
             self.notices.append(Notice("incomplete", f"The constraints leave only {found} of the n={n} sequences."))
 

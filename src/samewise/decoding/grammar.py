@@ -1,23 +1,27 @@
-"""Structured output: llguidance says which tokens keep the text within a grammar."""
+"""llguidance says which tokens keep the text within a grammar."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 from typing import Any, Self
 
 import llguidance
 
-from samewise.errors import InputError, brief, first_line
+from samewise.decoding import json_schema
+from samewise.decoding.constraint import NO_SUCH_TOKEN, Constraint, lack_of
+from samewise.errors import InputError, Notice, brief, first_line
 from samewise.tokenization import Tokenizer
 
 # Forcing would allow only one of the ways to spell a fixed text, and T5 spells a word differently at its start.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
-# Without a bound on blanks, a small model fills its whole length with them.
-_JSON_STYLE: Any = {"whitespace_pattern": r"[ \n]{1,2}", "whitespace_flexible": True}
+# llguidance's own allow about 500 optional keys or 2,000 alternatives. These hold any that fit the limit on a grammar's
+# length, and still bound the work of one step.
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=1 << 17, step_max_items=1 << 19, step_lexer_fuel=1 << 20, verbose_errors=False
+)
+_NAMES = {"json": "JSON schema", "json_object": "JSON schema", "regex": "regex", "grammar": "grammar"}
 
 
-class Grammar:
-    """Where one sequence stands in a grammar."""
-
+class Grammar(Constraint):
     def __init__(self, matcher: llguidance.LLMatcher, compiler: "GrammarCompiler") -> None:
         self._matcher, self._compiler = matcher, compiler
 
@@ -35,7 +39,7 @@ class Grammar:
     def dead_end(self) -> str | None:
         allowed = int.from_bytes(self.mask(), "little")
         if self._matcher.is_error():
-            return f"the grammar failed ({first_line(self._matcher.get_error())}). Simplify it."
+            return "structured_outputs has too many ways to go on. Give it fewer alternatives, or make it unambiguous."
         size, missing = self._compiler.size, self._compiler.missing_bytes
         if allowed & ((1 << size) - 1):
             return None
@@ -43,9 +47,6 @@ class Grammar:
             byte for i, byte in enumerate(missing) if allowed >> (size + i) & 1
         )
         return self._compiler.lack_of(needed.decode(errors="ignore")[:1] or needed)
-
-
-_NO_SUCH_TOKEN = "which this model's vocabulary cannot spell. Use another grammar or model."
 
 
 class _Spellings:
@@ -78,31 +79,33 @@ class GrammarCompiler:
         wrapper = llguidance.TokenizerWrapper(_Spellings(tokens, special, eos[0]))
         self._tokenizer = llguidance.LLTokenizer(wrapper, eos_token=list(eos))
 
-    def compile(self, structure: Mapping[str, Any], *, leading_space: bool) -> Grammar:
+    def compile(self, form: str, body: Any, *, leading_space: bool) -> Grammar:
         """`leading_space` allows one more space at the start, for a decoder that strips it."""
-        [(form, body)] = structure.items()
+        invalid = f"structured_outputs is not a valid {_NAMES[form]}"
         try:
-            inner = _translate(form, body)
+            inner, notices = _translate(form, body)
+        except InputError:
+            raise
         except ValueError as error:
-            raise InputError(f"structured_outputs is not a valid {form} ({first_line(error)}). Mend it.") from error
+            raise InputError(f"{invalid} ({first_line(error)}). Mend it.") from error
         bare = self._matcher([inner])
         if bare.is_error():
-            reason = " ".join(bare.get_error().split())[:200]
-            raise InputError(f"structured_outputs is not a valid {form} ({reason}). Mend it.")
+            raise InputError(f"{invalid} ({' '.join(bare.get_error().split())[:200]}). Mend it.")
         self._check_spelling(form, body, inner, bare.compute_ff_bytes().decode(errors="ignore"))
         start = 'start: " "? @body' if leading_space else "start: @body"
-        return Grammar(self._matcher([{"lark_grammar": _OPTIONS + start}, inner]), self)
+        grammar = Grammar(self._matcher([{"lark_grammar": _OPTIONS + start}, inner]), self)
+        grammar.notices = notices
+        return grammar
 
     def lack_of(self, letter: str | bytes) -> str:
-        as_eos = "whose token is an EOS here. Take it out of eos_token_id."
-        return f"structured_outputs needs {brief(letter)}, {as_eos if letter in self._endings else _NO_SUCH_TOKEN}"
+        return lack_of(letter, is_eos=letter in self._endings)
 
     def _matcher(self, grammars: list[dict[str, Any]]) -> llguidance.LLMatcher:
-        return llguidance.LLMatcher(self._tokenizer, json.dumps({"grammars": grammars}), log_level=0)
+        return llguidance.LLMatcher(self._tokenizer, json.dumps({"grammars": grammars}), log_level=0, limits=_LIMITS)
 
     def _check_spelling(self, form: str, body: Any, inner: dict[str, Any], forced: str) -> None:
         """Finds what can be found before generating. A later dead end fails the request with the same words."""
-        needed = forced + ("".join(body) if form == "choice" else "{}" if form == "json" and _has_object(body) else "")
+        needed = forced + ("{}" if form == "json" and _has_object(body) else "")
         for letter in needed:
             if letter not in self._letters and any(byte in self.missing_bytes for byte in letter.encode()):
                 raise InputError(self.lack_of(letter))
@@ -112,30 +115,18 @@ class GrammarCompiler:
             spellable = self._matcher([{"lark_grammar": f"{_OPTIONS}start: BOTH\nBOTH: {pattern} & /[{alphabet}]*/"}])
             spellable.compute_bitmask()
             if spellable.get_error().startswith("NoExtension"):
-                raise InputError(f"Every match of the regex {brief(body)} has a character {_NO_SUCH_TOKEN}")
+                raise InputError(f"Every match of the regex {brief(body)} has a character {NO_SUCH_TOKEN}")
 
 
-def _translate(form: str, body: Any) -> dict[str, Any]:
-    if form in ("json", "json_object"):
-        text = llguidance.LLMatcher.grammar_from_json_schema(
-            body if form == "json" else {"type": "object"}, _JSON_STYLE
-        )
-    elif form == "choice":
-        text = "start: " + " | ".join(
-            json.dumps(choice, ensure_ascii=False).replace("\x7f", "\\u007f") for choice in body
-        )
+def _translate(form: str, body: Any) -> tuple[dict[str, Any], list[Notice]]:
+    if form == "grammar":
+        return {"lark_grammar": llguidance.grammar_from("grammar", body), "name": "body"}, []
+    if form == "regex":
+        text, notices = llguidance.grammar_from("regex", body), list[Notice]()
     else:
-        text = llguidance.grammar_from("regex" if form == "regex" else "grammar", body)
-    grammar = json.loads(text)["grammars"][0] if form in ("json", "json_object", "regex") else {"lark_grammar": text}
-    return {**grammar, "name": "body"}
+        text, notices = json_schema.to_grammar(body if form == "json" else {"type": "object"})
+    return {**json.loads(text)["grammars"][0], "name": "body"}, notices
 
 
 def _has_object(schema: Any) -> bool:
-    return any(part.get("type") == "object" or "properties" in part for part in _dicts_in(schema))
-
-
-def _dicts_in(value: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(value, dict):
-        yield value
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _dicts_in(item)
+    return any(part.get("type") == "object" or "properties" in part for part in json_schema.subschemas(schema))

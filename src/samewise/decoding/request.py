@@ -2,15 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from samewise._native import LogprobsMode, SamplerParams
+from samewise.decoding.constraint import Constraint
 from samewise.settings.fields import FILTERS
 from samewise.settings.resolve import ResolvedParams
 from samewise.tokenization import Detokenizer, StopChecker, Tokenizer
-
-if TYPE_CHECKING:
-    from samewise.decoding.grammar import Grammar
 
 # Below this, dividing could overflow, and the draw is the arg-max already.
 _LOWEST_TEMPERATURE = 1e-10
@@ -37,7 +34,7 @@ class Request:
     vocab_size: int
     continues_text: bool
     """Whether the output goes on from a plain text, and so keeps its first space."""
-    grammar: "Grammar | None"
+    constraint: Constraint | None
     prompt_logprobs_start: int
     """The first position that gets prompt logprobs."""
 
@@ -56,7 +53,7 @@ class Request:
             self.tokenizer,
             skip_special_tokens=params.skip_special_tokens,
             continues_text=self.continues_text,
-            cleans_up=self.grammar is None,  # It could rewrite the text into one that the grammar forbids.
+            cleans_up=self.constraint is None,  # It could rewrite the text into one that the constraint forbids.
         )
         return StopChecker(
             detokenizer, params.stop or (), self.prompt_ids, keeps_stop=params.include_stop_str_in_output

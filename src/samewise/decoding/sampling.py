@@ -16,8 +16,8 @@ class ParallelSampling(Search):
         self._samples = [*self.sequences, *(self.sequences[0].fork() for _ in range(count - 1))]
         # For each unfinished sequence, the samples that draw from its logits. With max_tokens=0, none does.
         self._drawing = [range(count if request.max_tokens else 0)]
-        # A grammar's mask is not known ahead, and the last token needs no draft after it.
-        self._draft_limit = 0 if count > 1 or request.grammar else request.max_tokens - 1
+        # A constraint's mask is not known ahead, and the last token needs no draft after it.
+        self._draft_limit = 0 if count > 1 or request.constraint else request.max_tokens - 1
 
     def request_next_token(self, samples: SampleRequests, index: int, row: int) -> None:
         sequence = self.sequences[index]
@@ -38,7 +38,7 @@ class ParallelSampling(Search):
                     raise self._error_for(result, sample)
                 sample.append(candidates[0], result)
                 if sample.finish_reason:
-                    self._note_early_end(sample)
+                    self._note_ending(sample)
                 else:
                     unfinished.append((parent, sample_index))
         if len(unfinished) == len(results) == len(self.sequences):

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 from samewise._native import SampleFailure, SampleResult, SamplerParams
 from samewise.backends.runner import SampleRequests
+from samewise.decoding.endings import notices_of_ending
 from samewise.decoding.request import Request
 from samewise.decoding.sequence import Logprobs, OutputCursor, Sequence, logprobs_of
 from samewise.errors import GenerationError, Notice
@@ -85,20 +86,8 @@ class Search(ABC):
             reason = "the model's logits are not finite. Try dtype float32; `samewise compare --trace` finds the layer."
         else:
             all_masked = "the settings mask every token. Loosen the bans, the minimum or the constraint."
-            reason = (sequence.grammar and sequence.grammar.dead_end()) or all_masked
+            reason = (sequence.constraint and sequence.constraint.dead_end()) or all_masked
         return GenerationError(f"After {len(sequence.token_ids)} new tokens {reason}")
 
-    def _note_early_end(self, sequence: Sequence) -> None:
-        if isinstance(sequence.stop_reason, str) and len(sequence.token_ids) <= self.request.params.min_tokens:
-            text = (
-                "A stop string ended the text before min_tokens: "
-                "as in transformers, a minimum masks only EOS and stop_token_ids."
-            )
-        elif sequence.grammar and sequence.finish_reason == "length":
-            text = "The length limit ended the text, so it may not match structured_outputs. Raise max_tokens."
-        elif sequence.grammar and sequence.stop_reason is not None:
-            text = "A stop string or token ended the text, so it may not match structured_outputs."
-        else:
-            return
-        if text not in self.notices:
-            self.notices.append(Notice("incomplete", text))
+    def _note_ending(self, sequence: Sequence) -> None:
+        self.notices += [each for each in notices_of_ending(self.request.params, sequence) if each not in self.notices]

@@ -20,7 +20,9 @@ class Sequence:
     def __init__(self, request: Request) -> None:
         self._request, self._max_tokens = request, request.max_tokens
         self._stop_checker = request.new_stop_checker() if request.params.stop else None
-        self.grammar = request.grammar.fork() if request.grammar else None
+        self.constraint = request.constraint.fork() if request.constraint else None
+        self.lifted_bans = False
+        """Whether the constraint has had to allow a token that another rule bans."""
         self.token_ids: list[int] = []
         self.logprobs: list[Logprobs] | None = None if request.params.logprobs is None else []
         self.cumulative_logprob = 0.0
@@ -34,11 +36,11 @@ class Sequence:
         if self.logprobs is not None:
             child.logprobs = self.logprobs.copy()
         child._stop_checker = self._stop_checker and self._stop_checker.fork()
-        child.grammar = self.grammar and self.grammar.fork()
+        child.constraint = self.constraint and self.constraint.fork()
         return child
 
     def token_mask(self) -> bytes:
-        return self.grammar.mask() if self.grammar else b""
+        return self.constraint.mask() if self.constraint else b""
 
     def append(self, chosen: Candidate, result: SampleResult) -> None:
         request, params, token = self._request, self._request.params, chosen.token
@@ -47,20 +49,26 @@ class Sequence:
         if self.logprobs is not None:
             self.logprobs.append(logprobs_of(request, chosen, result))
         is_last = len(self.token_ids) == self._max_tokens
+        self.lifted_bans |= result.lifts_bans
         if is_last and params.forced_eos_token_id:
             self.finish_reason = "length"
-        elif token in request.all_stop_token_ids:
+            return
+        if self.constraint and token not in params.eos_tokens and not self._ends_with_forced_bos():
+            self.constraint.consume(token)
+        if token in request.all_stop_token_ids:
             self.finish_reason, self.stop_reason = "stop", None if token in params.eos_tokens else token
         elif self._stop_checker and (stop := self._stop_checker.push([token])):
             self.finish_reason, self.stop_reason = "stop", stop
         elif is_last:
             self.finish_reason = "length"
-        elif self.grammar:
-            is_forced_bos = (
-                params.forced_bos_token_id is not None and len(request.prompt_ids) + len(self.token_ids) == 2
-            )
-            if not is_forced_bos:
-                self.grammar.consume(token)
+
+    def label(self) -> str | None:
+        """The choice that it spells whole."""
+        return self.constraint.label() if self.constraint and self.stop_reason is None else None
+
+    def _ends_with_forced_bos(self) -> bool:
+        request = self._request
+        return request.params.forced_bos_token_id is not None and len(request.prompt_ids) + len(self.token_ids) == 2
 
 
 class OutputCursor:
@@ -70,6 +78,8 @@ class OutputCursor:
         params = request.params
         self._index, self._gives_logprob = index, params.computes_logprobs
         self._stop_checker = request.new_stop_checker() if params.detokenize else None
+        # Tokens may decode to another text than they were made from, so a label is given whole, as it was written.
+        self._gives_label = bool(request.constraint and request.constraint.has_labels and params.skip_special_tokens)
         self._hidden_tokens = () if params.include_stop_str_in_output else params.stop_token_ids or ()
         self._num_sent, self._is_closed = 0, False
 
@@ -82,7 +92,10 @@ class OutputCursor:
         delta = CompletionOutput(self._index, "", tokens)
         if self._stop_checker:
             self._stop_checker.push(tokens[:-1] if is_last and tokens and tokens[-1] in self._hidden_tokens else tokens)
-            delta.text = self._stop_checker.take(last=is_last)
+            if is_last or not self._gives_label:
+                delta.text = self._stop_checker.take(last=is_last)
+            if is_last and self._gives_label and (label := sequence.label()) is not None:
+                delta.text = label
         if sequence.logprobs is not None:
             delta.logprobs = sequence.logprobs[self._num_sent : length]
         if self._gives_logprob and length is None:

@@ -11,11 +11,11 @@ from samewise.decoding.request import Request
 from samewise.engine.core import EngineCore
 from samewise.engine.engine import Engine, Stats
 from samewise.errors import InputError, brief
+from samewise.frontend.batch_encoding import as_prompts, take_prompts
 from samewise.frontend.chat import ChatStyle, tokenize_chat
 from samewise.frontend.defaults import log_defaults
 from samewise.frontend.input_processor import GivenParams, InputProcessor
 from samewise.frontend.model_spec import ModelSpec
-from samewise.frontend.prompts import as_prompts
 from samewise.inputs import Conversation, Prompt
 from samewise.settings import BeamSearchParams, SamplingParams
 from samewise.settings.explanation import Explanation
@@ -115,8 +115,9 @@ class BaseLLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _generate_requests(self, prompts: Any, params: GivenParams, settings: Mapping[str, Any]) -> list[Request]:
-        return self._processor.process(as_prompts(prompts), params, settings)
+    def _generate_requests(self, prompts: Any, params: GivenParams, keywords: Mapping[str, Any]) -> list[Request]:
+        settings = dict(keywords)
+        return self._processor.process(take_prompts(prompts, settings), params, settings)
 
     def _chat_requests(self, messages: Any, params: GivenParams, keywords: Mapping[str, Any]) -> list[Request]:
         settings = dict(keywords)
@@ -138,8 +139,14 @@ class BaseLLM:
         given = SamplingParams(**vars(params), n=params.beam_width, do_sample=False, logprobs=0)
         return self._generate_requests(prompts, given, {})
 
-    def _score_requests(self, prompts: Any, targets: Any, settings: Mapping[str, Any]) -> list[Request]:
-        each_prompt, each_target = as_prompts(prompts), as_prompts(targets)
+    def _score_requests(self, prompts: Any, targets: Any, keywords: Mapping[str, Any]) -> list[Request]:
+        settings = dict(keywords)
+        # To transformers' forward pass, this is the labels' mask.
+        target_mask = None if "decoder_input_ids" in settings else settings.pop("decoder_attention_mask", None)
+        each_prompt = take_prompts(prompts, settings)
+        each_target = (
+            as_prompts(targets) if target_mask is None else take_prompts(targets, {"attention_mask": target_mask})
+        )
         if len(each_prompt) == 1:
             each_prompt *= len(each_target)
         if len(each_prompt) != len(each_target):

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -78,8 +79,19 @@ def load_defaults(
             notices.append(Notice("not_applied", f"Not applied in rollout mode: the defaults of {options.defaults}."))
     system, mode = options.defaults, options.logprobs_mode
     defaults = Defaults(dims.vocab_size, dims.has_encoder, inherited, switched_off, system, mode, notices, rollout)
-    resolve(defaults, None, {})  # Refuses at load what would refuse every bare request.
+    # The override is the user's own, so its mistakes show at load. The model's fail only the requests that meet them.
+    if (refusal := _refusal(defaults)) and not _refusal(replace(defaults, inherited=inherited[1:])):
+        raise refusal
     return defaults
+
+
+def _refusal(defaults: Defaults) -> InputError | None:
+    """Of a request that gives no settings."""
+    try:
+        resolve(defaults, None, {})
+    except InputError as error:
+        return error
+    return None
 
 
 def _for_rollouts(layer: Layer, notices: list[Notice]) -> Layer:

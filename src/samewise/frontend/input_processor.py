@@ -3,16 +3,15 @@
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from itertools import count
-from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from typing import Any
 
 from samewise._native import PAGE_TOKENS
 from samewise.backends.runner import pages_for
 from samewise.decoding.request import Request
 from samewise.errors import ContextLengthError, InputError, Notice, brief
 from samewise.frontend.chat import ChatStyle, tokenize_chat
+from samewise.frontend.constraints import ConstraintCache
 from samewise.frontend.model_spec import ModelSpec
 from samewise.frontend.prompts import TokenizedPrompt, tokenize_prompt, tokenize_single
 from samewise.frontend.translation import resolve_languages, source_prefix
@@ -22,9 +21,7 @@ from samewise.settings.layers import Use
 from samewise.settings.lengths import LengthBudget, fit_lengths, longest_prompt
 from samewise.settings.notices import describe
 from samewise.settings.resolve import ResolvedParams, resolve
-
-if TYPE_CHECKING:
-    from samewise.decoding.grammar import Grammar, GrammarCompiler
+from samewise.settings.transformers_keywords import is_generation_config, spelt_out, truncation_length
 
 GivenParams = SamplingParams | Sequence[SamplingParams | None] | None
 
@@ -40,8 +37,7 @@ class InputProcessor:
         self._spec, self._num_pages, seed = spec, num_pages, spec.options.seed
         self._seeds = random.SystemRandom() if seed in (None, -1) else random.Random(str(seed))
         self._ids = count()
-        self._grammars: WeakKeyDictionary[ResolvedParams, Grammar] = WeakKeyDictionary()
-        self._compiler_for = lru_cache(maxsize=4)(self._new_compiler)
+        self._constraints = ConstraintCache(spec)
 
     def process(
         self,
@@ -57,7 +53,9 @@ class InputProcessor:
         if not isinstance(given, list | tuple):
             each_params = [self.resolve(given, keywords, use)] * len(prompts)
         elif len(given) == len(prompts):
-            each_params = [self.resolve(each, keywords, use) for each in given]
+            distinct = {id(each): each for each in given}
+            resolved = {key: self.resolve(each, keywords, use) for key, each in distinct.items()}
+            each_params = [resolved[id(each)] for each in given]
         else:
             raise InputError(
                 f"There are {len(given)} SamplingParams for {len(prompts)} prompts. Give one for all, or one for each."
@@ -79,11 +77,18 @@ class InputProcessor:
 
     def resolve(self, given: Any, keywords: Mapping[str, Any], use: Use) -> ResolvedParams:
         """The resolver's result, checked against the tokenizer and with its notices."""
+        if is_generation_config(given):
+            given, keywords = None, {**keywords, "generation_config": given}
         if not isinstance(given, SamplingParams | None):
             raise InputError(
                 f"sampling_params must be a samewise.SamplingParams, not {brief(given)}. Keywords work too."
             )
         spec = self._spec
+        keywords = spelt_out(keywords)
+        if keywords.pop("truncation", None) not in (None, False, "do_not_truncate"):
+            keywords.setdefault(
+                "truncate_prompt_tokens", truncation_length(spec.tokenizer.model_max_length, spec.max_model_len)
+            )
         params = resolve(spec.defaults, given, keywords, use)
         if spec.dims.has_encoder or params.src_lang or params.tgt_lang:
             params = resolve_languages(params, spec.tokenizer)
@@ -92,9 +97,9 @@ class InputProcessor:
             if not spec.tokenizer.can_write(stop):
                 text = f"The stop string {brief(stop)} has no effect: this model cannot write it."
                 notices.append(Notice("no_effect", text))
-        params = params.updated(*notices)
-        self._grammar(params)  # A bad one is the call's fault, and not its first prompt's.
-        return params
+        if constraint := self._constraints.get(params):  # A bad one is the call's fault, and not its first prompt's.
+            notices += constraint.notices
+        return params.updated(*notices)
 
     def request(self, prompt: Any, params: ResolvedParams, chat: ChatStyle | None = None) -> Request:
         """A sampled one still needs `with_seed`."""
@@ -116,7 +121,7 @@ class InputProcessor:
         """The target goes on the end of the prompt, and only its tokens get prompt logprobs."""
         spec = self._spec
         tokenized = tokenize_prompt(spec, prompt)
-        scored = tokenize_single(spec, target, special_tokens=spec.dims.has_encoder, is_target=True)
+        scored = tokenize_single(spec, target, special_tokens=spec.dims.has_encoder, role="target")
         tokenized.notices += scored.notices
         ids = (
             spec.tokenizer.languages.marked(scored.token_ids, params.tgt_lang) if params.tgt_lang else scored.token_ids
@@ -154,8 +159,8 @@ class InputProcessor:
             params=fitted,
             tokenizer=spec.tokenizer,
             vocab_size=spec.dims.vocab_size,
-            continues_text=prompt.continues_text,
-            grammar=self._grammar(params),
+            continues_text=prompt.continues_text and not self._constraints.starts_text(params),
+            constraint=self._constraints.get(params),
             prompt_logprobs_start=1 if target is None else len(context),
         )
 
@@ -194,24 +199,6 @@ class InputProcessor:
                 context, "the decoder's context", "Ask for fewer tokens, or shorten the decoder's prompt."
             )
         return LengthBudget(context, "the context", f"{_TRUNCATE}, or ask for fewer tokens.")
-
-    def _grammar(self, params: ResolvedParams) -> "Grammar | None":
-        """Compiled once for all the prompts that share these params."""
-        if params.structured_outputs and params not in self._grammars:
-            if not params.eos_tokens:
-                raise InputError(
-                    "structured_outputs needs an EOS to end on. Leave out ignore_eos, or give eos_token_id."
-                )
-            starts_text = self._spec.dims.has_encoder or params.use == "chat"
-            self._grammars[params] = self._compiler_for(tuple(params.eos_tokens)).compile(
-                params.structured_outputs, leading_space=starts_text and self._spec.tokenizer.strips_first_space
-            )
-        return self._grammars.get(params)
-
-    def _new_compiler(self, eos: tuple[int, ...]) -> "GrammarCompiler":
-        from samewise.decoding.grammar import GrammarCompiler
-
-        return GrammarCompiler(self._spec.tokenizer, self._spec.dims.vocab_size, eos)
 
 
 def with_seed(request: Request, draw: Callable[[], int]) -> Request:

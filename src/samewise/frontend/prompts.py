@@ -1,16 +1,20 @@
 """Reads the forms of a prompt into token ids."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 from samewise.errors import InputError, Notice, brief
 from samewise.frontend.model_spec import ModelSpec
+from samewise.frontend.padding import IGNORED_LABEL, masked, unpadded
 from samewise.settings.kinds import is_text, to_python
+
+Role = Literal["prompt", "decoder_prompt", "target"]
 
 _MIN_CHARACTER_LIMIT, _CHARACTERS_PER_TOKEN = 1 << 20, 64
 _FORMS = 'a text, a list of token ids, {"prompt": text} or {"prompt_token_ids": ids}'
+_KEYS = {"prompt", "prompt_token_ids", "attention_mask", "add_special_tokens"}
 
 
 @dataclass
@@ -24,51 +28,41 @@ class TokenizedPrompt:
     notices: list[Notice] = field(default_factory=list)
 
 
-def as_prompts(prompts: Any) -> list[Any]:
-    """One prompt or many."""
-    prompts = to_python(prompts)
-    if isinstance(prompts, str | bytes | Mapping | set | frozenset) or not isinstance(prompts, Iterable):
-        return [prompts]
-    prompts = list(prompts)
-    return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
-
-
 def tokenize_prompt(spec: ModelSpec, prompt: Any) -> TokenizedPrompt:
     if not (isinstance(prompt, Mapping) and "encoder_prompt" in prompt):
         return tokenize_single(spec, prompt, prefix=spec.prefix)
     if not spec.dims.has_encoder:
-        raise InputError(f"{spec.name} has no encoder, so it takes no encoder_prompt. Give a plain prompt.")
+        raise InputError(
+            f"{spec.name} has no encoder, so it takes no encoder_prompt or decoder_input_ids. Give a plain one."
+        )
     if extra := prompt.keys() - {"encoder_prompt", "decoder_prompt"}:
         raise InputError(f"A prompt with an encoder_prompt may have a decoder_prompt, but not {brief(extra.pop())}.")
     result = tokenize_single(spec, prompt["encoder_prompt"], prefix=spec.prefix)
     if prompt.get("decoder_prompt") is not None:
-        decoder = tokenize_single(spec, prompt["decoder_prompt"], special_tokens=False, is_target=True)
+        decoder = tokenize_single(spec, prompt["decoder_prompt"], special_tokens=False, role="decoder_prompt")
         result.decoder_ids = decoder.token_ids
+        result.continues_text = not spec.tokenizer.special_ids.issuperset(decoder.token_ids)
         result.notices += decoder.notices
     return result
 
 
 def tokenize_single(
-    spec: ModelSpec, prompt: Any, *, prefix: str = "", special_tokens: bool = True, is_target: bool = False
+    spec: ModelSpec, prompt: Any, *, prefix: str = "", special_tokens: bool = True, role: Role = "prompt"
 ) -> TokenizedPrompt:
-    if isinstance(prompt, Mapping):
-        text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
-        special_tokens = bool(prompt.get("add_special_tokens", special_tokens))
-        if (
-            prompt.keys() - {"prompt", "prompt_token_ids", "add_special_tokens"}
-            or not isinstance(text, str | None)
-            or text is ids is None
-        ):
-            chat = " For messages, use chat." if "role" in prompt else ""
-            raise InputError(f"A prompt is {_FORMS}, not {brief(prompt)}.{chat}")
-    else:
-        text, ids = (prompt, None) if isinstance(prompt, str) else (None, prompt)
+    key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
+    parts = prompt if isinstance(prompt, Mapping) else {key: prompt}
+    text, ids, mask = parts.get("prompt"), parts.get("prompt_token_ids"), parts.get("attention_mask")
+    has_content = ids is not None or (text is not None and mask is None)
+    if parts.keys() - _KEYS or not isinstance(text, str | None) or not has_content:
+        chat = " For messages, use chat." if "role" in parts else ""
+        raise InputError(f"A prompt is {_FORMS}, not {brief(prompt)}.{chat}")
     if ids is None and text is not None:
-        return tokenize_text(spec, prefix + text, special_tokens=special_tokens, is_target=is_target)
-    notices = (
-        [Notice("not_applied", f"The task's prefix {brief(prefix)} is not put before token ids.")] if prefix else []
-    )
-    return TokenizedPrompt(text, _checked_ids(spec, ids), continues_text=not spec.dims.has_encoder, notices=notices)
+        special_tokens = bool(parts.get("add_special_tokens", special_tokens))
+        return tokenize_text(spec, prefix + text, special_tokens=special_tokens, is_target=role != "prompt")
+    ids, notices = _read_ids(spec, ids, mask, role)
+    if prefix:
+        notices.append(Notice("not_applied", f"The task's prefix {brief(prefix)} is not put before token ids."))
+    return TokenizedPrompt(text, ids, continues_text=not spec.dims.has_encoder, notices=notices)
 
 
 def tokenize_text(spec: ModelSpec, text: str, *, special_tokens: bool, is_target: bool = False) -> TokenizedPrompt:
@@ -98,18 +92,28 @@ def _size_limit(spec: ModelSpec) -> int:
     return max(_MIN_CHARACTER_LIMIT, _CHARACTERS_PER_TOKEN * spec.max_model_len)
 
 
-def _checked_ids(spec: ModelSpec, given: Any) -> list[int]:
+def _read_ids(spec: ModelSpec, given: Any, mask: Any, role: Role) -> tuple[list[int], list[Notice]]:
     ids = to_python(given)
     if not isinstance(ids, list | tuple | range):
         raise InputError(f"A prompt is {_FORMS}, not {brief(given)}.")
     if len(ids) > (limit := _size_limit(spec)):
         raise InputError(f"The prompt has {len(ids)} ids, and the limit is {limit}. Shorten or split it.")
+    ids = list(ids) if mask is None else masked(spec, list(ids), mask)
+    while role == "target" and ids and to_python(ids[-1]) == IGNORED_LABEL:
+        ids.pop()
+    ids = _checked_ids(spec, ids)
+    return unpadded(spec, ids, has_start_token=role == "decoder_prompt") if mask is None else (ids, [])
+
+
+def _checked_ids(spec: ModelSpec, ids: list[Any]) -> list[int]:
     vocab_size = spec.dims.vocab_size
     for token in ids:
         is_integer = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))
         if not is_integer or not 0 <= token < vocab_size:
-            chat = " For messages, use chat." if isinstance(token, Mapping) else ""
+            advice = " For messages, use chat." if isinstance(token, Mapping) else ""
+            if is_integer and token == IGNORED_LABEL:
+                advice = " It may only pad the end of a target. Put what is not to be scored in the prompt."
             raise InputError(
-                f"The prompt has the id {brief(token)}, but this model's ids run from 0 to {vocab_size - 1}.{chat}"
+                f"The prompt has the id {brief(token)}, but this model's ids run from 0 to {vocab_size - 1}.{advice}"
             )
     return list(map(int, ids))

@@ -25,6 +25,8 @@ _TASKS = {
 }
 _PAIR = re.compile(r"translation_(.+)_to_(.+)")
 _IDLE = ("framework", "use_fast", "num_workers", "low_cpu_mem_usage", "attn_implementation")
+# transformers 4 cannot tell its own defaults from unset values, and its trainers write them into a model's files.
+_AS_IF_UNSET = (("max_length", 20), ("num_beams", 1), ("do_sample", False), ("temperature", 1.0))
 _LACKING = {
     "config": "Edit a copy of the model's config.json.",
     "token": "Set HF_TOKEN, or run `hf auth login`.",
@@ -116,7 +118,8 @@ def _own_task(spec: ModelSpec, task: str) -> str | None:
 
 def _defaults_of(spec: ModelSpec, task: dict[str, Any]) -> dict[str, Any]:
     """transformers 4.57's, where the model is silent. As there, a task's max_length does not count."""
-    own = {name for layer in spec.defaults.inherited if layer.source == "model" for name in layer.values}
+    layers = (layer.values for layer in spec.defaults.inherited if layer.source == "model")
+    own = {name for values in layers for name, value in values.items() if (name, value) not in _AS_IF_UNSET}
     own |= {"max_tokens"} if "max_length" in own else set()
     usual = {"num_beams": 4} if spec.dims.has_encoder else {"do_sample": True, "temperature": 0.7}
     return {name: value for name, value in {**usual, "max_tokens": 256}.items() if name not in own and name not in task}

@@ -11,10 +11,10 @@ from samewise.inputs import TextPrompt
 from samewise.llm import LLM
 from samewise.outputs import CompletionOutput, RequestOutput
 from samewise.settings.fields import read_values
-from samewise.settings.generation_file import generation_keys
 from samewise.settings.kinds import integer, one_of
 from samewise.settings.layers import values_of
 from samewise.settings.resolve import beneath
+from samewise.settings.transformers_keywords import spelt_out, truncation_length
 from samewise.tokenization.tokenizer import clean_up
 
 Records = list[dict[str, Any]]
@@ -47,10 +47,7 @@ def read_keywords(keywords: Mapping[str, Any]) -> tuple[_Style, dict[str, Any]]:
     style = _Style(**{field.name: settings.pop(field.name, None) for field in fields(_Style)})
     if style.batch_size is not None:
         integer(1).parse("batch_size", style.batch_size)
-    if hasattr(settings.get("generation_config"), "to_diff_dict"):
-        config = settings.pop("generation_config")
-        settings = generation_keys(config.to_diff_dict()) | settings
-    return style, read_values(settings)
+    return style, read_values(spelt_out(settings))
 
 
 class Pipeline(ABC):
@@ -79,8 +76,8 @@ class Pipeline(ABC):
     def _translated(self, style: _Style, given: dict[str, Any]) -> dict[str, Any]:
         settings: dict[str, Any] = {"stop": [style.stop_sequence]} if style.stop_sequence else {}
         if style.truncation not in (None, False, "do_not_truncate"):
-            info, longest = self.llm.model_info, self.tokenizer.model_max_length
-            settings["truncate_prompt_tokens"] = longest if longest and longest < info.max_model_len else -1
+            info = self.llm.model_info
+            settings["truncate_prompt_tokens"] = truncation_length(self.tokenizer.model_max_length, info.max_model_len)
             # For a decoder alone, transformers gives max_length to the tokenizer too.
             if not info.is_encoder_decoder and given.keys() >= {"max_length", "max_tokens"}:
                 settings["truncate_prompt_tokens"] = given["max_length"]

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from samewise.errors import ContextLengthError, InputError, SamewiseError, brief, suggestion
 from samewise.outputs import RequestOutput, to_jsonable
-from samewise.settings.fields import BY_ANY_NAME, FOREIGN, GenerationSettings, read_values
+from samewise.settings.fields import BY_ANY_NAME, GenerationSettings, read_values
+from samewise.settings.foreign import FOREIGN
 from samewise.settings.layers import values_of
 from samewise.tokenization import Tokenizer
 

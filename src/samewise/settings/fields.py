@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from samewise.errors import InputError, brief, suggestion
+from samewise.errors import InputError, brief
 from samewise.settings import kinds
+from samewise.settings.foreign import SHORTHANDS, check_foreign
 from samewise.settings.kinds import FLAG, TOKEN_ID, declare, fields_of, integer, list_of, number, one_of, text
 
 _IDS = list_of(TOKEN_ID, "a token id or a list of them")
@@ -149,43 +150,17 @@ BY_ANY_NAME = {name: field for field in FIELDS.values() for name in (field.name,
 TOKEN_FIELDS = frozenset(field.name for field in GROUPS["Token ids"])
 FILTERS = tuple(field.name for field in GROUPS["Sampling"] if field.name not in ("temperature", "seed"))
 
-# Keys that change transformers' tokens and not ours, with the values at which they do nothing.
-UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
-    "penalty_alpha": (0,),
-    "num_beam_groups": (1,),
-    "diversity_penalty": (0,),
-    "guidance_scale": (1,),
-    "remove_invalid_values": (False,),
-    "token_healing": (False,),
-    **dict.fromkeys(("top_h", "max_time", "dola_layers", "exponential_decay_length_penalty"), ()),
-    **dict.fromkeys(("sequence_bias", "constraints", "force_words_ids", "watermarking_config"), ([], {})),
-}
-# Names that other engines take: the values that change nothing, and what to do instead of any other.
-FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
-    "logits_processor": (([],), "Use logit_bias, bad_words, allowed_token_ids or structured_outputs."),
-    "logits_processors": (([],), "Use logit_bias, bad_words, allowed_token_ids or structured_outputs."),
-    "prefix_allowed_tokens_fn": ((), "Use allowed_token_ids or structured_outputs."),
-    "stopping_criteria": (([],), "Use stop or stop_token_ids."),
-    "streamer": ((), "Use LLM.stream."),
-    "output_kind": ((), "Use LLM.stream for pieces."),
-    "guided_decoding": ((), "Use structured_outputs."),
-    "extra_args": (({},), "Leave it out."),
-    "lora_request": ((), "Give the adapter as the option `adapter`."),
-    "tokenization_kwargs": (({},), "Use truncate_prompt_tokens, or pass token ids."),
-    "spaces_between_special_tokens": ((True,), "Leave it out."),
-    "truncation": ((False,), "Use truncate_prompt_tokens=-1."),
-    **{name: (neutral, "Leave it out.") for name, neutral in UNIMPLEMENTED.items()},
-    "use_cache": ((True, False), "Leave it out."),
-}
-
 
 def read_values(given: Mapping[Any, Any]) -> dict[str, Any]:
     """Checks the values, and files them under their standard names. None is unset."""
     values: dict[str, Any] = {}
+    implied: dict[str, Any] = {}
     spelt: dict[str, str] = {}
     for name, raw in given.items():
-        if name not in BY_ANY_NAME:
-            _check_foreign(name, raw)
+        if name in SHORTHANDS:
+            implied |= SHORTHANDS[name] if raw is not None and FLAG.parse(name, raw) else {}
+        elif name not in BY_ANY_NAME:
+            check_foreign(name, raw, BY_ANY_NAME)
         elif raw is not None:
             field = BY_ANY_NAME[name]
             value = field.kind.parse(name, raw)
@@ -197,15 +172,7 @@ def read_values(given: Mapping[Any, Any]) -> dict[str, Any]:
             spelt[field.name] = name
     if values.get("truncate_prompt_tokens") == 0:
         raise InputError("truncate_prompt_tokens is 0, but must be at least 1, or -1 to fit the model.")
-    return values
-
-
-def _check_foreign(name: Any, value: Any) -> None:
-    if name not in FOREIGN:
-        raise InputError(f"There is no setting {brief(name)}.{suggestion(str(name), BY_ANY_NAME)}")
-    harmless, advice = FOREIGN[name]
-    if value is not None and value not in harmless:
-        raise InputError(f"samewise does not support {name}. {advice}")
+    return implied | values
 
 
 def token_ids_in(name: str, value: Any) -> Iterator[int]:

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from samewise.errors import InputError, LoadError, Notice, brief, suggestion
-from samewise.settings.fields import BY_ANY_NAME, TOKEN_FIELDS, UNIMPLEMENTED, read_values, token_ids_in
+from samewise.errors import InputError, Notice, brief, suggestion
+from samewise.settings.fields import BY_ANY_NAME, TOKEN_FIELDS, read_values, token_ids_in
+from samewise.settings.foreign import UNIMPLEMENTED
 from samewise.settings.layers import Layer
 
 # In config.json these mean something else.
@@ -19,9 +20,9 @@ def generation_keys(config: Mapping[str, Any]) -> dict[str, Any]:
 def read_layer(
     origin: str, content: Mapping[str, Any], vocab_size: int, *, in_use: bool = True
 ) -> tuple[Layer, list[Notice]]:
-    """The layer, and warnings about what it leaves out. A layer that is not in use may hold bad values."""
+    """The layer, and warnings about what it leaves out. A layer that is not in use gets few."""
     values: dict[str, Any] = {}
-    warnings = []
+    warnings, faults = [], []
     for key, raw in content.items():
         if raw is None or key == "generation_config":
             continue
@@ -36,12 +37,14 @@ def read_layer(
                 if is_token and key != "pad_token_id":
                     warnings.append(f"In {origin}, {error} It is ignored.")
                 elif in_use and not is_token:
-                    raise LoadError(f"In {origin}, {error} Mend it, or set generation_config to none.") from error
+                    faults.append((BY_ANY_NAME[key].name, str(error)))
+                    warnings.append(f"In {origin}, {error} A request that would use it is refused.")
         elif in_use and key in UNIMPLEMENTED and raw not in UNIMPLEMENTED[key]:
             warnings.append(f"{key}={brief(raw)} in {origin} is ignored: samewise does not implement it.")
         elif in_use and key not in UNIMPLEMENTED and (close := suggestion(key, BY_ANY_NAME, cutoff=0.85)):
             warnings.append(f"{brief(key)} in {origin} is not a setting, and is ignored.{close}")
-    layer = Layer("model", origin, values, unimplemented=tuple(key for key in content if key in UNIMPLEMENTED))
+    unimplemented = tuple(key for key in content if key in UNIMPLEMENTED)
+    layer = Layer("model", origin, values, unimplemented=unimplemented, faults=tuple(faults))
     return layer, [Notice("ignored", warning) for warning in warnings]
 
 

@@ -21,6 +21,7 @@ T_co = TypeVar("T_co", covariant=True)
 MAX_ITEMS = 1 << 20
 MAX_JSON_CHARACTERS = 1 << 18
 MAX_JSON_DEPTH = 64
+MAX_LABELS, MAX_LABEL_CHARACTERS = 1 << 23, 1 << 28
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -196,18 +197,31 @@ def _as_dict(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else None
 
 
-_STRUCTURES: dict[str, Any] = {"json": dict, "json_object": bool, "regex": str, "choice": list | tuple, "grammar": str}
+_STRUCTURES: dict[str, Any] = {"json": dict, "json_object": bool, "regex": str, "grammar": str}
+
+
+def _as_labels(value: Any) -> list[str]:
+    # A set's order changes from run to run, and decides between labels that have the same tokens.
+    labels = sorted(value) if isinstance(value, set | frozenset) else value
+    if not isinstance(labels, list | tuple) or not 0 < len(labels) <= MAX_LABELS:
+        raise ValueError
+    if sum(map(len, labels)) > MAX_LABEL_CHARACTERS or not is_text("".join(labels)):
+        raise ValueError
+    # A subclass, such as an enum's, becomes its plain text.
+    return list(labels) if set(map(type, labels)) == {str} else list(map(str.__str__, labels))
 
 
 def _as_structure(value: Any) -> dict[str, Any]:
     """A dict with one entry, whose body has been through JSON."""
     given = value if isinstance(value, Mapping) else vars(value)
     [(form, body)] = [(form, body) for form, body in given.items() if body is not None and body is not False]
+    if form == "choice":
+        return {form: _as_labels(to_python(body))}
     if form == "json":
         body = body.model_json_schema() if hasattr(body, "model_json_schema") else body
         body = json.loads(body) if isinstance(body, str) else body
     fits = isinstance(body, _STRUCTURES.get(form, ())) and (body or form == "json")
-    if not fits or nests_deeper(body, MAX_JSON_DEPTH) or (form == "choice" and not all(map(is_text, body))):
+    if not fits or nests_deeper(body, MAX_JSON_DEPTH):
         raise ValueError
     written = json.dumps(body, ensure_ascii=False, allow_nan=False)
     if len(written) > MAX_JSON_CHARACTERS or not is_text(written):
@@ -227,8 +241,9 @@ DEVICE = Kind[str | None](
 )
 STRUCTURE = Kind[dict[str, Any]](
     "other",
-    "exactly one of json (a schema), json_object (true), regex, choice (a list of texts) and grammar, "
-    f"of at most {MAX_JSON_CHARACTERS} characters and {MAX_JSON_DEPTH} levels",
+    "exactly one of json (a schema), json_object (true), regex and grammar, "
+    f"of at most {MAX_JSON_CHARACTERS} characters and {MAX_JSON_DEPTH} levels, "
+    f"or else choice, a list of 1 to {MAX_LABELS} texts with at most {MAX_LABEL_CHARACTERS} characters in all",
     dict,
     prepare=_as_structure,
 )

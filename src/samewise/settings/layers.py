@@ -40,9 +40,12 @@ class Layer(NamedTuple):
     """Whether it is the model's own file, whose token ids every system takes."""
     unimplemented: tuple[str, ...] = ()
     """Its keys that only transformers would act on."""
+    faults: tuple[tuple[str, str], ...] = ()
+    """Each setting whose value is bad, with what is wrong. Only a request that would use it fails."""
 
     def only_token_ids(self) -> "Layer":
-        return self._replace(values={name: value for name, value in self.values.items() if name in TOKEN_FIELDS})
+        ids = {name: value for name, value in self.values.items() if name in TOKEN_FIELDS}
+        return self._replace(values=ids, faults=())
 
 
 class RolloutDefaults(NamedTuple):

@@ -94,7 +94,7 @@ def resolve(
     below = defaults.below(inherits=request.get("generation_config") != "none", use=use)
     layers = [_expand(layer) for layer in (Layer("request", "the request", request), *below)]
     settings = {
-        name: Setting(copy.deepcopy(value) if isinstance(value, list | dict) else value, layer.source)
+        name: Setting(_copied(value), layer.source)
         for layer in reversed(layers)
         for name, value in layer.values.items()
     }
@@ -104,8 +104,18 @@ def resolve(
         notice = Notice("not_applied", f"{params.cite('temperature')} does not apply, since sampling is on.")
         lower = next(layer for layer in layers if layer.values.get("temperature"))
         params = params.updated(notice, temperature=Setting(lower.values["temperature"], lower.source))
+    _check_inherited(params)
     _check(params, defaults.vocab_size)
     return params
+
+
+def _copied(value: Any) -> Any:
+    """So that no output's settings can change a layer. `deepcopy` would visit each of a million labels."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_copied, value)) if {list, dict} & set(map(type, value)) else value.copy()
+    return value
 
 
 def _expand(layer: Layer) -> Layer:
@@ -163,6 +173,18 @@ def _inherited_sampling(params: ResolvedParams) -> Setting:
         return Setting(False, params.settings["temperature"].source)
     # No system samples beams unless told to.
     return inherited if one_beam or inherited.source != "default" else Setting(False, "default")
+
+
+def _check_inherited(params: ResolvedParams) -> None:
+    """Refuses a bad value of a model's file, unless this request replaces it or has no use for it."""
+    for depth, layer in enumerate(params.layers):
+        for name, problem in layer.faults:
+            rivals = next((pair for pair in LENGTH_PAIRS if name in pair), (name,))
+            is_replaced = any(rival in above.values for above in params.layers[:depth] for rival in rivals)
+            is_replaced |= params.settings[name].source in ("request", "override")
+            is_replaced |= name != rivals[0] and rivals[0] in layer.values
+            if not is_replaced and not (FIELDS[name].needs and params.why_unused(name)):
+                raise InputError(f'In {layer.origin}, {problem} Give {name} yourself, or generation_config="none".')
 
 
 def _check(params: ResolvedParams, vocab_size: int) -> None:

@@ -1,0 +1,41 @@
+"""Structured output, as a sequence sees it. A `choice` is a token trie, and the other forms are grammars."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Self
+
+from samewise.errors import Notice, brief
+
+NO_SUCH_TOKEN = "which this model's vocabulary cannot spell. Use another grammar or model."
+
+
+class Constraint(ABC):
+    """Where one sequence stands in it. A request's own stays at the start, and each sequence forks that."""
+
+    notices: Sequence[Notice] = ()
+    """What it does not hold the text to, though it was asked to."""
+    has_labels = False
+    """Whether a whole output's text is its `label`, and not what its tokens decode to."""
+
+    @abstractmethod
+    def fork(self) -> Self: ...
+
+    @abstractmethod
+    def mask(self) -> bytes:
+        """A bit for each token that may come next."""
+
+    @abstractmethod
+    def consume(self, token: int) -> None: ...
+
+    def label(self) -> str | None:
+        """The one that the tokens so far spell."""
+        return None
+
+    def dead_end(self) -> str | None:
+        """Why no token may come next, if none may."""
+        return None
+
+
+def lack_of(text: str | bytes, *, is_eos: bool) -> str:
+    reason = "whose token is an EOS here. Take it out of eos_token_id." if is_eos else NO_SUCH_TOKEN
+    return f"structured_outputs needs {brief(text)}, {reason}"

@@ -1,0 +1,57 @@
+"""Compiles structured_outputs for one model, and keeps the last few, since callers send the same again and again."""
+
+import json
+from functools import lru_cache
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+from samewise.decoding.choice import compile_choice
+from samewise.decoding.constraint import Constraint
+from samewise.errors import InputError
+from samewise.frontend.model_spec import ModelSpec
+from samewise.settings.resolve import ResolvedParams
+
+if TYPE_CHECKING:
+    from samewise.decoding.grammar import GrammarCompiler
+
+_KEPT = 4
+
+
+class ConstraintCache:
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        # Finding a million labels by their content is too slow to do for each prompt of a call.
+        self._by_params: WeakKeyDictionary[ResolvedParams, Constraint] = WeakKeyDictionary()
+        self._choice = lru_cache(_KEPT)(self._new_choice)
+        self._grammar = lru_cache(_KEPT)(self._new_grammar)
+        self._compiler = lru_cache(_KEPT)(self._new_compiler)
+
+    def get(self, params: ResolvedParams) -> Constraint | None:
+        if params.structured_outputs and params not in self._by_params:
+            if not (eos := tuple(params.eos_tokens)):
+                raise InputError(
+                    "structured_outputs needs an EOS to end on. Leave out ignore_eos, or give eos_token_id."
+                )
+            [(form, body)] = params.structured_outputs.items()
+            if form == "choice":
+                self._by_params[params] = self._choice(tuple(body), eos)
+            else:
+                leading_space = self.starts_text(params) and self._spec.tokenizer.strips_first_space
+                self._by_params[params] = self._grammar(form, json.dumps(body), eos, leading_space)
+        return self._by_params.get(params)
+
+    def starts_text(self, params: ResolvedParams) -> bool:
+        """Whether a constrained output is read as a text of its own, which drops a first space that a word brings."""
+        return bool(params.structured_outputs) and (self._spec.dims.has_encoder or params.use == "chat")
+
+    def _new_choice(self, labels: tuple[str, ...], eos: tuple[int, ...]) -> Constraint:
+        spec = self._spec
+        return compile_choice(labels, spec.tokenizer, spec.dims.vocab_size, eos, spec.max_model_len)
+
+    def _new_grammar(self, form: str, body: str, eos: tuple[int, ...], leading_space: bool) -> Constraint:
+        return self._compiler(eos).compile(form, json.loads(body), leading_space=leading_space)
+
+    def _new_compiler(self, eos: tuple[int, ...]) -> "GrammarCompiler":
+        from samewise.decoding.grammar import GrammarCompiler
+
+        return GrammarCompiler(self._spec.tokenizer, self._spec.dims.vocab_size, eos)
