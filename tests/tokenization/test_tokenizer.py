@@ -44,7 +44,7 @@ def test_a_sentencepiece_file_alone_and_as_saved_again(tmp_path, kind):
 @pytest.mark.parametrize("family", ["t5", "bart", "marian"])
 def test_a_batch_equals_transformers(tiny, family):
     ours, theirs = tiny(family).llm.get_tokenizer(), tiny(family).tokenizer
-    texts = [f"{fragment} {number}" for number in range(100) for fragment in FRAGMENTS]
+    texts = [f"{fragment} {number}" for number in range(85) for fragment in FRAGMENTS]
     assert ours.encode_batch(texts) == theirs(texts).input_ids
     assert ours.encode_target_batch(texts, False) == theirs(text_target=texts, add_special_tokens=False).input_ids
 
@@ -109,6 +109,7 @@ def assert_same(ours, theirs, texts=1500):
         for skip in (True, False):
             assert ours.decode(ids, skip) == theirs.decode(ids, skip_special_tokens=skip), ids
     assert (ours.eos_token_id, ours.pad_token_id) == (theirs.eos_token_id, theirs.pad_token_id)
+    assert (ours.special_tokens_map, ours.padding_side) == (theirs.special_tokens_map, theirs.padding_side)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

@@ -5,6 +5,7 @@ transformers' tokenizer classes keep that file's vocabulary and put steps of the
 
 import base64
 import json
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,12 +14,16 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from samewise.checkpoint import ModelFiles
 from samewise.errors import LoadError, brief
 from samewise.tokenization import from_sentencepiece
-from samewise.tokenization.config import ROLES, TokenizerConfig, added_tokens, token_text
+from samewise.tokenization.config import ROLES, NeedsTransformersError, TokenizerConfig, added_tokens, token_text
 from samewise.tokenization.languages import MBART, MBART50
 
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+
+
+class MismatchedTokenizerError(NeedsTransformersError):
+    """The class was made for another kind of vocabulary. transformers builds it anyway, and it splits texts badly."""
 
 
 def _state(step: Any) -> dict[str, Any]:
@@ -130,21 +135,29 @@ class _TokenizerClass(NamedTuple):
     """The settings whose tokens it puts around the text, which is $A. Without any, the file decides."""
     arrange: from_sentencepiece.Arrange = from_sentencepiece.as_they_are
 
+    @property
+    def model(self) -> type:
+        """The kind of vocabulary that its steps are made for."""
+        return models.Unigram if self.build in (_t5, _pegasus, _mbart, _mbart50) else models.BPE
+
 
 _FAIRSEQ = dict(zip(ROLES, ("<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"), strict=True))
 _HUNGRY_MASK = {"content": "<mask>", "lstrip": True, "normalized": True}  # It takes the space before it.
 _ROBERTA = _TokenizerClass(_roberta, _FAIRSEQ)
 _ENDS = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 _T5 = _TokenizerClass(_t5, {**_ENDS, "extra_ids": 100}, ("$A", "eos_token"), from_sentencepiece.for_t5)
+_PADS_LEFT = {"padding_side": "left"}
 _CODE_FIRST, _CODE_LAST = ("src_lang", "$A", "eos_token"), ("$A", "eos_token", "src_lang")
 _CLASSES = {
     "BartTokenizer": _ROBERTA,
     "RobertaTokenizer": _ROBERTA,
     "GPT2Tokenizer": _TokenizerClass(_gpt2, dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")),
     "Qwen2Tokenizer": _TokenizerClass(_qwen, dict.fromkeys(("pad_token", "eos_token", "unk_token"), "<|endoftext|>")),
-    "LlamaTokenizer": _TokenizerClass(_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
+    "LlamaTokenizer": _TokenizerClass(
+        _llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", **_PADS_LEFT}
+    ),
     "GemmaTokenizer": _TokenizerClass(
-        _gemma, {f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")}
+        _gemma, {f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")} | _PADS_LEFT
     ),
     "T5Tokenizer": _T5,
     "MT5Tokenizer": _T5,
@@ -158,7 +171,10 @@ _CLASSES = {
         _mbart, {**_FAIRSEQ, "src_lang": "en_XX", "class_tokens": MBART}, _CODE_LAST, from_sentencepiece.for_mbart
     ),
     "MBart50Tokenizer": _TokenizerClass(
-        _mbart50, {**_FAIRSEQ, "src_lang": "en_XX", "class_tokens": MBART50}, _CODE_FIRST, from_sentencepiece.for_mbart
+        _mbart50,
+        {**_FAIRSEQ, "bos_token": None, "src_lang": "en_XX", "class_tokens": MBART50},
+        _CODE_FIRST,
+        from_sentencepiece.for_mbart,
     ),
     "NllbTokenizer": _TokenizerClass(
         _nllb,
@@ -168,30 +184,38 @@ _CLASSES = {
     ),
 }
 _AS_STORED = _TokenizerClass(lambda stored, config: stored, {})
+_OTHER_VOCABULARY = re.compile(r"vocab\.txt|tekken\.json|tiktoken\.model|tokenizer\.model\..+")
 _GENERIC_NAMES = (None, "PreTrainedTokenizer", "TokenizersBackend")
+
+
+def knows(name: str | None) -> bool:
+    return name in _CLASSES or name in _GENERIC_NAMES
 
 
 def build(files: ModelFiles, given: TokenizerConfig, name: str | None) -> tuple[Tokenizer, TokenizerConfig]:
     """The pipeline, and the tokenizer's settings with its class's defaults filled in."""
     kind = _CLASSES.get(name or "", _AS_STORED)
-    with files.reading("tokenizer_config.json"):
-        stored = _read(files, kind, _filled(kind, given))
-        if name == "LlamaTokenizer" and "ByteLevel" in json.dumps(
-            [_state(stored.pre_tokenizer), _state(stored.decoder)]
-        ):
-            kind = _AS_STORED  # transformers too takes this for a mislabelled file.
-        config = _filled(kind, given)
-        if name not in _CLASSES and name not in _GENERIC_NAMES:
-            config["unknown_class"] = name
-        if stored.truncation:
-            config.setdefault("truncation_side", stored.truncation["direction"])
-        # The Trainer saves whatever its last call had switched on.
-        stored.no_truncation()
-        stored.no_padding()
-        added = list(added_tokens(stored.get_added_tokens_decoder(), config))
-        tokenizer = kind.build(stored, config)
-        tokenizer.add_tokens(added)
-        _put_frame(tokenizer, config, kind.frame, has_own="tokenizer.json" in files.names)
+    stored = _read(files, kind, _filled(kind, given))
+    if name == "LlamaTokenizer" and "ByteLevel" in json.dumps([_state(stored.pre_tokenizer), _state(stored.decoder)]):
+        kind = _AS_STORED  # transformers too takes this for a mislabelled file.
+    if kind is not _AS_STORED and not isinstance(stored.model, kind.model):
+        raise MismatchedTokenizerError(
+            f"{files.name} calls for a {name}, which needs a {kind.model.__name__} vocabulary, "
+            f"but its tokenizer's is {type(stored.model).__name__}"
+        )
+    config = _filled(kind, given)
+    # The Trainer saves whatever its last call had switched on.
+    if stored.truncation:
+        config.setdefault("truncation_side", stored.truncation["direction"])
+    if stored.padding:
+        config.setdefault("pad_token", stored.padding["pad_token"])
+        config["padding_side"] = given.get("padding_side", stored.padding["direction"])
+    stored.no_truncation()
+    stored.no_padding()
+    added = list(added_tokens(stored.get_added_tokens_decoder(), config))
+    tokenizer = kind.build(stored, config)
+    tokenizer.add_tokens(added)
+    _put_frame(tokenizer, config, kind.frame, has_own="tokenizer.json" in files.names)
     tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
     return tokenizer, config
 
@@ -229,11 +253,16 @@ def _read(files: ModelFiles, kind: _TokenizerClass, config: TokenizerConfig) -> 
         names = ["vocab.json", "merges.txt"]
     elif (file := from_sentencepiece.find_file(files)) and kind is not _AS_STORED:
         return from_sentencepiece.convert(files, file, kind.arrange, config)
+    elif other := file or next(filter(_OTHER_VOCABULARY.fullmatch, sorted(files.names)), None):
+        raise NeedsTransformersError(
+            f"{files.name} has its vocabulary in {other}, and no class that samewise reads it with"
+        )
     else:
         raise LoadError(
-            f"{files.name} has {'no tokenizer_class for its SentencePiece file' if file else 'no tokenizer'}. "
+            f"{files.name} has no tokenizer. "
             "Call the tokenizer's save_pretrained() on that folder, or name the base model with the option `tokenizer`."
         )
     paths = [str(files.path(name)) for name in names]
-    with files.reading(names[0]):
-        return Tokenizer.from_file(*paths) if len(paths) == 1 else _gpt2(Tokenizer(models.BPE.from_file(*paths)), {})
+    with files.reading(" or ".join(names)):
+        stored = Tokenizer.from_file(*paths) if len(paths) == 1 else Tokenizer(models.BPE.from_file(*paths))
+    return stored if len(paths) == 1 else _gpt2(stored, {})

@@ -8,7 +8,14 @@ from typing import Any
 
 from samewise.checkpoint import ModelFiles
 from samewise.errors import LoadError
-from samewise.tokenization.config import TokenizerConfig, added_tokens, common_arguments, listed_tokens
+from samewise.tokenization.config import (
+    NeedsTransformersError,
+    TokenizerConfig,
+    added_tokens,
+    listed_tokens,
+    read_settings,
+    read_templates,
+)
 from samewise.tokenization.languages import M2M100
 from samewise.tokenization.tokenizer import Tokenizer
 
@@ -28,27 +35,29 @@ class _PieceTokenizer(Tokenizer):
         self._source, self._target = (_load(files, name) for name in models)
         self._ids = files.read_json("vocab.json") or {}
         size = len(self._ids)
-        with files.reading("vocab.json or tokenizer_config.json"):
-            self._ids |= config.get("added_tokens", {})
-            self._ids |= {code: number for number, code in enumerate(codes, size)}
-            self._ids |= {token.content: number for number, token in listed_tokens(config).items()}
-            self._added = {token.content: token for token in added_tokens({}, config)}
-            for text in self._added:
-                self._ids.setdefault(text, len(self._ids))
-            self._pieces = {operator.index(number): piece for piece, number in self._ids.items()}
+        if not all(type(number) is int for number in self._ids.values()):
+            raise files.damaged("vocab.json", ValueError("an id is not an integer"))
+        self._ids |= config.get("added_tokens", {})
+        self._ids |= {code: number for number, code in enumerate(codes, size)}
+        self._ids |= {token.content: number for number, token in listed_tokens(config).items()}
+        self._added = {token.content: token for token in added_tokens({}, config)}
+        for text in self._added:
+            self._ids.setdefault(text, len(self._ids))
+        self._pieces = {operator.index(number): piece for piece, number in self._ids.items()}
         self._whole = re.compile(f"({'|'.join(map(re.escape, sorted(self._added, key=len, reverse=True)))})")
         self._before: list[int] = []
         super().__init__(
+            read_settings(config, read_templates(files), is_bpe=False),
+            vocab_size=size,
             special_ids={self._ids[text] for text, token in self._added.items() if token.special},
             cleans_up=bool(config.get("clean_up_tokenization_spaces")),
-            **common_arguments(files, config),
         )
 
     def __len__(self) -> int:
         return len(self._ids)
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self._framed(self._cut(text, self._source), add_special_tokens)
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self._ids)
 
     def encode_target(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._framed(self._cut(text, self._target), add_special_tokens)
@@ -68,12 +77,19 @@ class _PieceTokenizer(Tokenizer):
     def piece(self, token_id: int) -> str | None:
         return self._pieces.get(token_id)
 
-    def _id_of(self, piece: str) -> int | None:
+    def id_of(self, piece: str) -> int | None:
         number: int | None = self._ids.get(piece)
         return number
 
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self._framed(self._tokenize(text), add_special_tokens)
+
+    def _tokenize(self, text: str) -> list[str]:
+        return self._cut(text, self._source)
+
     def _framed(self, pieces: list[str], add_special_tokens: bool) -> list[int]:
-        ids: list[Any] = [self._ids.get(piece, self.unk_token_id) for piece in pieces]
+        unknown = self.unk_token_id
+        ids: list[Any] = [self._ids.get(piece, unknown) for piece in pieces]
         return [*self._before, *ids, self._ids[self.eos_token or ""]] if add_special_tokens else ids
 
     def _cut(self, text: str, model: Any) -> list[str]:
@@ -100,8 +116,8 @@ class MarianTokenizer(_PieceTokenizer):
 
     def __init__(self, files: ModelFiles, config: TokenizerConfig) -> None:
         if config.get("separate_vocabs"):
-            raise LoadError(
-                f"{files.name} has a vocabulary for each language, which only the transformers backend reads."
+            raise NeedsTransformersError(
+                f"{files.name} has a vocabulary for each language, which samewise does not read"
             )
         super().__init__(files, {**_ENDS, **config}, ["source.spm", "target.spm"])
 
@@ -117,9 +133,13 @@ class MarianTokenizer(_PieceTokenizer):
 class M2m100Tokenizer(_PieceTokenizer):
     def __init__(self, files: ModelFiles, config: TokenizerConfig) -> None:
         codes = [f"__{code}__" for code in M2M100.get(str(config.get("language_codes")), M2M100["m2m100"])]
-        super().__init__(files, {**_ENDS, "bos_token": "<s>", **config}, ["sentencepiece.bpe.model"] * 2, codes)
+        super().__init__(
+            files, {**_ENDS, "bos_token": "<s>", "sep_token": "</s>", **config}, ["sentencepiece.bpe.model"] * 2, codes
+        )
         if (code := f"__{config.get('src_lang') or 'en'}__") not in codes:
-            raise files.damaged("tokenizer_config.json", ValueError("its src_lang is not one of the model's"))
+            raise LoadError(
+                f"The src_lang in tokenizer_config.json of {files.name} is not one of the model's. Mend it."
+            )
         self._before = [self._ids[code]]
 
 

@@ -1,17 +1,19 @@
 """A SentencePiece file as the vocabulary that transformers makes of it, for a checkpoint without tokenizer.json."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, models, normalizers
 
 from samewise.checkpoint import ModelFiles
-from samewise.tokenization.config import TokenizerConfig, token_text
+from samewise.tokenization.config import NeedsTransformersError, TokenizerConfig, token_text
 
 Pieces = list[tuple[str, float]]
 Arrange = Callable[[Pieces, TokenizerConfig], Pieces]
 
 _FILES = ("spiece.model", "sentencepiece.bpe.model", "tokenizer.model")
+_TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/=]+ \d+\r?\n")
 
 
 def find_file(files: ModelFiles) -> str | None:
@@ -31,6 +33,7 @@ def for_t5(pieces: Pieces, config: TokenizerConfig) -> Pieces:
 
 
 def for_fairseq(pieces: Pieces, config: TokenizerConfig) -> Pieces:
+    config = {**config, "bos_token": config["bos_token"] or "<s>"}  # mBART-50 has it, under no name.
     return _tokens(config, "bos_token", "pad_token", "eos_token", "unk_token") + pieces[3:]
 
 
@@ -57,18 +60,24 @@ def convert(files: ModelFiles, name: str, arrange: Arrange, config: TokenizerCon
     from sentencepiece import sentencepiece_model_pb2
 
     proto, data = sentencepiece_model_pb2.ModelProto(), files.path(name).read_bytes()
+    if _TIKTOKEN_LINE.match(data):
+        raise NeedsTransformersError(f"{name} in {files.name} is in tiktoken's format, which samewise does not read")
     with files.reading(name):
         proto.ParseFromString(data)
-        pieces = arrange([(piece.piece, piece.score) for piece in proto.pieces], config)
-        ids = {piece: number for number, (piece, _) in enumerate(pieces)}
-        # mBART's file is named for BPE, and is not.
-        is_bpe = proto.trainer_spec.model_type == proto.trainer_spec.BPE and arrange is not for_mbart
-        model: Any = (
-            models.BPE(ids, _merges(ids)) if is_bpe else models.Unigram(pieces, ids[token_text(config["unk_token"])])
-        )
-        tokenizer = Tokenizer(model)
-        if charsmap := proto.normalizer_spec.precompiled_charsmap:
-            tokenizer.normalizer = normalizers.Precompiled(charsmap)
+        if not proto.pieces:
+            raise ValueError("it has no pieces")
+        charsmap = proto.normalizer_spec.precompiled_charsmap
+        normalizer = normalizers.Precompiled(charsmap) if charsmap else None
+    pieces = arrange([(piece.piece, piece.score) for piece in proto.pieces], config)
+    ids = {piece: number for number, (piece, _) in enumerate(pieces)}
+    # mBART's file is named for BPE, and is not.
+    is_bpe = proto.trainer_spec.model_type == proto.trainer_spec.BPE and arrange is not for_mbart
+    model: Any = (
+        models.BPE(ids, _merges(ids)) if is_bpe else models.Unigram(pieces, ids[token_text(config["unk_token"])])
+    )
+    tokenizer = Tokenizer(model)
+    if normalizer:
+        tokenizer.normalizer = normalizer
     whole = (p for p in proto.pieces if p.type == p.CONTROL or (is_bpe and p.type == p.USER_DEFINED))
     tokenizer.add_tokens([AddedToken(p.piece, normalized=False, special=p.type == p.CONTROL) for p in whole])
     return tokenizer

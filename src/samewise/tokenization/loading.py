@@ -7,32 +7,59 @@ from functools import partial
 from tokenizers import Encoding, models
 
 from samewise.checkpoint import ModelFiles
-from samewise.errors import brief
+from samewise.errors import SamewiseError, brief, first_line
 from samewise.tokenization import builders
-from samewise.tokenization.config import TokenizerConfig, common_arguments, read_config
+from samewise.tokenization.ambiguity import replace_ids, settle
+from samewise.tokenization.config import (
+    NeedsTransformersError,
+    TokenizerConfig,
+    read_config,
+    read_settings,
+    read_templates,
+)
 from samewise.tokenization.fairseq import M2m100Tokenizer, MarianTokenizer
 from samewise.tokenization.tokenizer import Tokenizer
 
 _log = logging.getLogger("samewise")
 
+_FAIRSEQ_CLASSES = {"MarianTokenizer": MarianTokenizer, "M2M100Tokenizer": M2m100Tokenizer}
 _LONG_TEXT = 10_000
 _BATCH = 4096  # The library's encodings are far larger than their ids, so only this many live at once.
 
 
 def load_tokenizer_files(
-    files: ModelFiles, default: str | None, named: object = None, *, insists: bool = False
+    files: ModelFiles, default: str | None, named: object = None, *, insists: bool = False, as_stored: bool = False
 ) -> Tokenizer:
-    """`default` is the family's class, and `named` the one in config.json."""
+    """`default` is the family's class, and `named` the one in config.json.
+
+    With `as_stored`, a class that samewise lacks runs as its tokenizer.json says.
+    """
     config = read_config(files)
     name = config.get("tokenizer_class") or named or default
-    if insists and "tokenizer.json" in files.names:
+    readable = (
+        {"tokenizer.json"} if default == "TokenizersBackend" else {"tokenizer.json", "merges.txt", "tokenizer.model"}
+    )
+    if insists and readable & files.names:
         name = default
     elif insists:
-        config["as_sentencepiece"] = True  # transformers then converts that file without the class's own steps.
+        # transformers then converts a SentencePiece file without the class's own steps and defaults.
+        config = {"padding_side": "right", **config, "as_sentencepiece": True}
     name = str(name).removesuffix("Fast") if name else None
-    if own := {"MarianTokenizer": MarianTokenizer, "M2M100Tokenizer": M2m100Tokenizer}.get(name or ""):
-        return own(files, config)
-    return NativeTokenizer(files, config, name)
+    if not (name in _FAIRSEQ_CLASSES or builders.knows(name)):
+        lacking = f"{files.name} has a tokenizer of the class {brief(name)}, which samewise lacks"
+        if not (as_stored and "tokenizer.json" in files.names):
+            raise NeedsTransformersError(lacking)
+        _log.warning("%s. Its tokenizer.json runs as stored, so the ids may differ from the class's.", lacking)
+    try:
+        own = _FAIRSEQ_CLASSES.get(name or "")
+        return own(files, config) if own else NativeTokenizer(files, config, name)
+    except SamewiseError:
+        raise
+    except Exception as error:  # Each file was read by now, so none is to blame.
+        raise NeedsTransformersError(
+            f"samewise cannot make a {name or 'tokenizer'} of the files and settings of {files.name} "
+            f"({type(error).__name__}: {first_line(error)})"
+        ) from error
 
 
 class NativeTokenizer(Tokenizer):
@@ -40,44 +67,36 @@ class NativeTokenizer(Tokenizer):
 
     def __init__(self, files: ModelFiles, config: TokenizerConfig, class_name: str | None) -> None:
         self._pipeline, config = builders.build(files, config, class_name)
-        if unknown := config.get("unknown_class"):
-            _log.warning(
-                "%s names the class %s, which samewise lacks: its tokenizer.json runs as stored.",
-                files.name,
-                brief(unknown),
-            )
-        may_clean_up = not isinstance(self._pipeline.model, models.BPE) or config.get(
-            "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
-        )
+        self._replaced = settle(self._pipeline, files.name)
+        settings = read_settings(config, read_templates(files), is_bpe=isinstance(self._pipeline.model, models.BPE))
+        added = self._pipeline.get_added_tokens_decoder()
         super().__init__(
-            special_ids={
-                number for number, token in self._pipeline.get_added_tokens_decoder().items() if token.special
-            },
-            cleans_up=bool(config.get("clean_up_tokenization_spaces") and may_clean_up),
-            **common_arguments(files, config),
+            settings,
+            special_ids={number for number, token in added.items() if token.special},
+            vocab_size=self._pipeline.get_vocab_size(with_added_tokens=False),
+            cleans_up=bool(config.get("clean_up_tokenization_spaces") and settings.may_clean_up),
         )
 
     def __len__(self) -> int:
         return int(self._pipeline.get_vocab_size())
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        ids: list[int] = self._encoding(text, add_special_tokens).ids
-        return ids
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self._pipeline.get_vocab())
 
     def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
         encode = partial(self._pipeline.encode_batch_fast, add_special_tokens=add_special_tokens)
         chunks = (list(texts[start : start + _BATCH]) for start in range(0, len(texts), _BATCH))
-        return [encoding.ids for chunk in chunks for encoding in encode(chunk)]
+        return [replace_ids(encoding.ids, self._replaced) for chunk in chunks for encoding in encode(chunk)]
 
     def encode_target_batch(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
         return self.encode_batch(texts, add_special_tokens)
 
     def unknown_in(self, text: str) -> list[str]:
-        encoding = self._encoding(text, False)
+        encoding, unknown = self._encoding(text, False), self.unk_token_id
         parts = (
             text[start:end]
             for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True)
-            if token == self.unk_token_id
+            if token == unknown
         )
         return [part for part in dict.fromkeys(parts) if part.strip() != self.special_tokens_map["unk_token"]]
 
@@ -88,12 +107,18 @@ class NativeTokenizer(Tokenizer):
         piece: str | None = self._pipeline.id_to_token(token_id)
         return piece
 
+    def id_of(self, piece: str) -> int | None:
+        number: int | None = self._pipeline.token_to_id(piece)
+        return number
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return replace_ids(self._encoding(text, add_special_tokens).ids, self._replaced)
+
+    def _tokenize(self, text: str) -> list[str]:
+        return list(self._encoding(text, False).tokens)
+
     def _encoding(self, text: str, add_special_tokens: bool) -> Encoding:
         # Only the batch call releases the GIL, which a long text would keep from the engine. It also starts threads.
         if len(text) < _LONG_TEXT:
             return self._pipeline.encode(text, add_special_tokens=add_special_tokens)
         return self._pipeline.encode_batch([text], add_special_tokens=add_special_tokens)[0]
-
-    def _id_of(self, piece: str) -> int | None:
-        number: int | None = self._pipeline.token_to_id(piece)
-        return number

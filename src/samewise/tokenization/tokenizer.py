@@ -1,10 +1,13 @@
 """What samewise needs of a tokenizer, whichever library runs it."""
 
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence, Set
 from functools import cached_property, lru_cache
 
+from samewise.tokenization.config import TokenizerSettings
+from samewise.tokenization.interface import TokenizerInterface
+from samewise.tokenization.interface import clean_up as clean_up
 from samewise.tokenization.languages import Languages
 
 BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -14,64 +17,20 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + i): byte for i, byte in enumerate(_OTHERS)}
 
-_CLEAN_UPS = [(" " + ending, ending) for ending in ".?!,"] + [(" ' ", "'")]
-_CLEAN_UPS += [(" " + ending, ending) for ending in ("n't", "'m", "'s", "'ve", "'re")]
 
-
-def clean_up(text: str) -> str:
-    """transformers' `clean_up_tokenization_spaces`."""
-    for spaced, tight in _CLEAN_UPS:
-        text = text.replace(spaced, tight)
-    return text
-
-
-class Tokenizer(ABC):
+class Tokenizer(TokenizerInterface):
     """Gives the ids and the text that transformers' tokenizer gives."""
 
     strips_text = False
     """Whether its decoding may drop a space that the next token would bring back, as Marian's does."""
 
-    def __init__(
-        self,
-        *,
-        special_ids: Set[int],
-        special_tokens: dict[str, str],
-        truncation_side: str,
-        cleans_up: bool,
-        chat_template: str | None,
-        model_max_length: int | None,
-    ) -> None:
-        self.model_max_length = model_max_length
-        self.special_ids, self.special_tokens_map = frozenset(special_ids), special_tokens
-        self.truncation_side, self.cleans_up, self.chat_template = truncation_side, cleans_up, chat_template
-        self.bos_token, self.eos_token, self.pad_token, self.unk_token = roles = [
-            special_tokens.get(f"{role}_token") for role in ("bos", "eos", "pad", "unk")
-        ]
-        self.bos_token_id, self.eos_token_id, self.pad_token_id, self.unk_token_id = (
-            self._id_of(token) if token else None for token in roles
-        )
+    def __init__(self, settings: TokenizerSettings, *, special_ids: Set[int], vocab_size: int, cleans_up: bool) -> None:
+        super().__init__(settings, special_ids=special_ids, vocab_size=vocab_size, cleans_up=cleans_up)
         self.token_text = lru_cache(maxsize=1 << 16)(self._token_text)
-
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
 
     @abstractmethod
     def unknown_in(self, text: str) -> list[str]:
         """The distinct parts of the text that only the unknown token can spell."""
-
-    @abstractmethod
-    def join(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        """The text before its clean-up."""
-
-    @abstractmethod
-    def piece(self, token_id: int) -> str | None:
-        """A token's entry in the vocabulary. A model's table may have rows that have none."""
-
-    @abstractmethod
-    def _id_of(self, piece: str) -> int | None: ...
 
     def hides_an_ending(self, token_ids: Sequence[int]) -> bool:
         """Whether these tokens would read differently with more after them."""
@@ -95,10 +54,6 @@ class Tokenizer(ABC):
         """Marian's codes are ordinary tokens."""
         ids = range(len(self)) if self.strips_text else sorted(self.special_ids)
         return Languages({self.piece(token) or "": token for token in ids}, self.frame)
-
-    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        text = self.join(token_ids, skip_special_tokens)
-        return clean_up(text) if self.cleans_up else text
 
     def join_after_text(self, token_ids: Sequence[int]) -> str:
         """Like `join` in the middle of a text, where a first space is not stripped."""
