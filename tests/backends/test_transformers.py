@@ -33,6 +33,15 @@ def test_a_foreign_family_equals_the_reference(tiny, caplog, family):
         assert result.prompt_token_ids == model.tokenizer(PROMPT).input_ids
 
 
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_each_token_is_read_once(tiny, family):
+    llm, widths = LLM(tiny(family).name, backend="transformers"), []
+    embedding = llm._engine.core.runner.model.get_decoder().embed_tokens
+    embedding.register_forward_hook(lambda _, inputs, __: widths.append(inputs[0].shape[1]))
+    llm.generate(PROMPT, max_tokens=4, ignore_eos=True)
+    assert widths[1:] == [1, 1, 1]
+
+
 def test_a_dtype_rounds_the_weights_as_on_cpu(tiny):
     ours, theirs = (LLM(tiny("llama").name, dtype="bfloat16", backend=backend) for backend in ("cpu", "transformers"))
     scores = [

@@ -7,8 +7,18 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
+import huggingface_hub.hf_api
 import pytest
+import transformers
+from huggingface_hub import constants
+from huggingface_hub.utils import _http
+
+from samewise import LLM, LoadError
+from tests.models.test_families import assert_logprobs_match
+from tests.support.adapters import save_adapter
+from tests.support.models import edit_json
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40, "pickled": "c" * 40, "refs%2Fpr%2F1": "d" * 40}
 
@@ -30,13 +40,20 @@ def hub(tiny, tmp_path):
             self.end_headers()
             self.wfile.write(body * (self.command == "GET"))
 
+        def fail(self, how):
+            if how == "silent":
+                self.rfile.read(1)  # Until the client gives up.
+            elif how != "hangs up":
+                self.reply(how, RateLimit='"api";r=0;t=10')
+
         def do_GET(self):
             is_api = self.path.startswith("/api/")
             _, name, *rest = self.path.split("?")[0].removeprefix("/api/models").strip("/").split("/")
             revision = rest[1] if rest[1:] else "main"
             commit = COMMITS.get(revision, revision)
+            folder = self.server.others.get(name) or folders.get(commit)
             if is_api and self.server.busy:
-                self.reply(self.server.busy.pop())
+                self.fail(self.server.busy.pop())
             elif rest[:1] == ["discussions"]:
                 entry = {"title": "", "num": 1, "author": {"name": "SFconvertbot"}, "createdAt": today}
                 entry |= {"status": "open", "isPullRequest": True, "repo": {"name": "org/model", "type": "model"}}
@@ -44,19 +61,21 @@ def hub(tiny, tmp_path):
             elif rest[:1] == ["commits"]:
                 commits = [{"id": x * 40, "authors": [], "date": today, "title": "", "message": ""} for x in "dc"]
                 self.reply(200, json.dumps(commits).encode())
+            elif rest[:1] == ["tree"]:
+                self.reply(200, b"[]")
             elif name == "absent":
                 self.reply(401, X_Error_Code="RepoNotFound")
             elif name == "gated" and not is_api:
                 self.reply(401, X_Error_Code="GatedRepo")
-            elif commit not in folders:
+            elif not folder:
                 self.reply(404, X_Error_Code="RevisionNotFound")
             elif is_api:
-                siblings = [{"rfilename": path.name} for path in folders[commit].iterdir()]
+                siblings = [{"rfilename": path.name} for path in folder.iterdir()]
                 self.reply(200, json.dumps({"id": f"org/{name}", "sha": commit, "siblings": siblings}).encode())
-            elif not (folders[commit] / rest[2]).exists():
+            elif not (folder / rest[2]).exists():
                 self.reply(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
             else:
-                body = (folders[commit] / rest[2]).read_bytes()
+                body = (folder / rest[2]).read_bytes()
                 self.server.fetched.append(rest[2])
                 self.reply(200, body, X_Repo_Commit=commit, ETag=hashlib.sha1(body).hexdigest())
 
@@ -78,10 +97,75 @@ def hub(tiny, tmp_path):
                 [sys.executable, "-m", "samewise", *arguments], env=variables, capture_output=True, text=True
             )
 
-        server.run, server.fetched, server.busy = run, [], []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        server.run, server.fetched, server.busy, server.others = run, [], [], {}
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def waits(hub, tmp_path, monkeypatch):
+    """Points this process at the stand-in, and notes the client's waits in place of sleeping."""
+    endpoint, seconds = f"http://127.0.0.1:{hub.server_port}", []
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    for client in (huggingface_hub.hf_api.api, transformers.utils.hub.hf_api()):
+        monkeypatch.setattr(client, "endpoint", endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(_http.time) | {"sleep": seconds.append}))
+    return seconds
+
+
+@pytest.mark.parametrize(
+    ("faults", "expected"),
+    [([429], [11]), (["silent"], [1]), (["hangs up"], [1]), ([503, 502, 500, 504, 503], [1, 2, 4, 8, 8])],
+    ids=str,
+)
+def test_the_library_retries_as_it_does_for_a_download(hub, waits, tiny, monkeypatch, faults, expected):
+    if faults == ["silent"]:
+        monkeypatch.setattr("samewise.checkpoint.hub._PATIENT_SECONDS", 0)
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1)
+    hub.busy += faults
+    tiny("gpt2").check("one", LLM("org/model"), max_new_tokens=3)
+    assert waits == expected
+
+
+def test_only_a_whole_copy_spares_the_wait(hub, waits, tmp_path):
+    LLM("org/model")
+    hub.busy += ["hangs up"]
+    LLM("org/model")
+    assert (waits, hub.busy) == ([], [])
+    next(tmp_path.glob("hub/*/snapshots/*/model.safetensors")).unlink()
+    hub.busy += ["hangs up"]
+    LLM("org/model")
+    assert waits == [1]
+
+
+def test_a_hub_that_stays_out_of_reach(hub, waits):
+    for fault, message in (("hangs up", "the hub is out of reach"), (429, "limits the rate")):
+        hub.busy += [fault] * 6
+        with pytest.raises(LoadError, match=message):
+            LLM("org/model")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "transformers"])
+def test_all_downloads_go_to_download_dir(hub, waits, tiny, tmp_path, run, backend):
+    adapted = save_adapter(tiny("gpt2"), tmp_path / "adapter")
+    edit_json(adapted.name / "adapter_config.json", base_model_name_or_path="org/model")
+    hub.others |= {"adapter": adapted.name, "tokenizer": tiny("gpt2").name}
+    options = {"download_dir": str(tmp_path / "own"), "tokenizer": "org/tokenizer", "backend": backend}
+    assert_logprobs_match(adapted, LLM("org/adapter", **options))
+    flags = [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", value)]
+    assert run("compare", "org/adapter", "--prompt", "one", "--max-tokens", "3", *flags)[0] == 0
+    kept = sorted(path.name for path in tmp_path.glob("own/models--*"))
+    assert kept == [f"models--org--{name}" for name in ("adapter", "model", "tokenizer")]
+    assert not (tmp_path / "hub").exists()
+
+    hub.busy += ["hangs up"] * 3
+    assert_logprobs_match(adapted, LLM("org/adapter", **options))
+    assert (waits, hub.busy) == ([], [])
 
 
 def test_each_revision_loads_and_then_loads_without_the_hub(hub, tiny):
@@ -97,7 +181,6 @@ def test_each_revision_loads_and_then_loads_without_the_hub(hub, tiny):
         assert (
             hub.run(*call, "--json", **({"HF_HUB_OFFLINE": "1"} if family == "gpt2" else {})).stdout == online[family]
         )
-    assert "the hub is out of reach" in hub.run("generate", "org/other", "one").stderr
 
 
 def test_a_pickled_model_takes_the_hubs_conversion_also_offline(hub):
@@ -108,8 +191,7 @@ def test_a_pickled_model_takes_the_hubs_conversion_also_offline(hub):
     assert "pytorch_model.bin" not in hub.fetched
 
 
-def test_a_busy_hub_is_asked_again_and_a_partial_cache_is_not_silent(hub, tmp_path):
-    hub.busy += [429]
+def test_a_partial_cache_is_not_silent(hub, tmp_path):
     assert hub.run("explain", "org/model").returncode == 0
     next(tmp_path.glob("hub/*/snapshots/*/generation_config.json")).unlink()
     assert "The cache has no generation_config.json" in hub.run("explain", "org/model", HF_HUB_OFFLINE="1").stderr

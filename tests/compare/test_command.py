@@ -108,6 +108,8 @@ def test_a_file_that_samples_is_compared_without_sampling(run, tiny, tmp_path):
         (["--presence-penalty", "1"], "presence_penalty"),
         (["--dtype", "float16,int4"], "dtype is 'int4'"),
         (["--prompts-file", "/no/such/file"], "Cannot read"),
+        (["--chat-template", "{{ messages }}"], "plain text"),
+        (["--download-dir", __file__], "must be a folder"),
         (["--against", ""], "is empty"),
         (["--against", "localhost:8000"], "takes a URL"),
         (["--against", "http://127.0.0.1:9", "--trace"], "Leave out"),

@@ -7,12 +7,11 @@ from typing import NamedTuple
 from samewise.backends.runner import Runner
 from samewise.backends.weight_schema import check_complete
 from samewise.checkpoint import Checkpoint
-from samewise.checkpoint.adapter import Adapter
-from samewise.checkpoint.tensors import TensorReader
+from samewise.checkpoint.tensors import open_tensors
 from samewise.errors import InputError, LoadError
 from samewise.models.ops import Model, ModelDims
 from samewise.models.registry import obstacle
-from samewise.settings.options import RunOptions
+from samewise.settings.options import EngineConfig, RunOptions
 
 
 class Backend(NamedTuple):
@@ -27,14 +26,14 @@ def require_torch(feature: str) -> None:
         )
 
 
-def choose_backend(options: RunOptions, checkpoint: Checkpoint) -> Backend:
+def choose_backend(options: EngineConfig, checkpoint: Checkpoint) -> Backend:
     """`auto` takes a GPU only when `device` names one, since that path has not been checked on any."""
     asked, device, off_cpu = options.backend, options.device, options.device not in (None, "cpu")
     if asked == "cpu" and off_cpu:
         raise InputError(f"The cpu backend cannot run on {device}. Use the torch backend, or leave out `device`.")
     if asked != "auto":
         backend, feature = Backend(asked, "as asked"), f"The {asked} backend"
-    elif lacking := obstacle(checkpoint.config):
+    elif lacking := obstacle(checkpoint.config, options.max_model_len):
         backend = Backend("transformers", f"since samewise has no kernels for {lacking}")
         feature = f"T{lacking[1:]} runs only on the transformers backend, which"
     elif off_cpu:
@@ -43,8 +42,6 @@ def choose_backend(options: RunOptions, checkpoint: Checkpoint) -> Backend:
         return Backend("cpu", "the default")
     if backend.name != "cpu":
         require_torch(feature)
-    if checkpoint.adapter_files and backend.name == "transformers":
-        raise InputError("The transformers backend takes no adapter. Call merge_and_unload(), and save the model.")
     if options.quantization and backend.name != "cpu":
         raise InputError(
             f"Only the cpu backend has int8, and this model runs on {backend.name}, {backend.reason}. "
@@ -60,9 +57,9 @@ def load_runner(
     if model is None:
         from samewise.backends.transformers.runner import TransformersRunner
 
-        return TransformersRunner(checkpoint.files, dims, options)
-    adapter = Adapter(checkpoint.adapter_files, model.tensor_prefix) if checkpoint.adapter_files else None
-    with closing(TensorReader(checkpoint.files, model.tensor_prefix, adapter)) as tensors:
+        return TransformersRunner(checkpoint, dims, options)
+    adapter = checkpoint.open_adapter(model.tensor_prefix, model.embedding_ties)
+    with closing(open_tensors(checkpoint.files, model.tensor_prefix, adapter)) as tensors:
         check_complete(checkpoint.files.name, model, tensors)
         if backend.name == "torch":
             from samewise.backends.torch.runner import TorchRunner

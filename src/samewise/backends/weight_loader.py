@@ -61,7 +61,8 @@ class WeightLoader:
     def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
         if name not in self._vectors:
             self.schema.shapes[name] = shape
-            self._vectors[name] = self._read(name).astype(np.float32)
+            array = self._tensors.read(self._tensors.find([name]), shape)
+            self._vectors[name] = self._rounded(name, array).astype(np.float32)
         return self._vectors[name]
 
     def by_distance(self, bias: RelativeBias) -> NDArray[np.float32]:
@@ -90,13 +91,19 @@ class WeightLoader:
         return name
 
     def _bias(self, layer: LinearSpec) -> NDArray[np.float32]:
+        bias, own = np.zeros(layer.outputs, np.float32), f"{layer.name}.bias"
+        if layer.bias:
+            bias = self.floats(own, layer.outputs)
+        elif self._tensors.is_patched(own):
+            self.schema.buffers.add(own)
+            bias = self.floats(own, layer.outputs)
         if name := layer.optional_bias:
             self.schema.buffers.add(name)
             if name not in self._tensors:
                 self.schema.shapes[name] = (1, layer.outputs)
                 self._vectors.setdefault(name, np.zeros((1, layer.outputs), np.float32))
-            return self.floats(name, 1, layer.outputs).ravel()
-        return self.floats(f"{layer.name}.bias", layer.outputs) if layer.bias else np.zeros(layer.outputs, np.float32)
+            bias = bias + self.floats(name, 1, layer.outputs).ravel()
+        return bias
 
     def _read(self, name: str, *, transposed: bool = False) -> NDArray[Any]:
         if self._read_back:

@@ -1,6 +1,7 @@
 """The names and shapes of a model's tensors, and the checks of a checkpoint or an update against them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from samewise.checkpoint.tensors import TensorReader
 from samewise.errors import InputError, LoadError, brief, suggestion
 from samewise.models.ops import LinearSpec, Model, Ops, RelativeBias
+
+_log = logging.getLogger("samewise")
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -112,8 +115,23 @@ def check_complete(name: str, model: Model, tensors: TensorReader) -> None:
             f"{name} lacks the tensor{'s' * (len(missing) > 1)} {some(missing, _MOST_NAMED)}, which its config.json "
             "calls for. Save the whole generating model, with its own config."
         )
-    if tensors.adapter and (strays := sorted(tensors.adapter.patches.keys() - {names[0] for names in lister.wanted})):
+    check_adapter_fits(name, {names[0] for names in lister.wanted}, tensors)
+
+
+def check_adapter_fits(name: str, used: Collection[str], tensors: TensorReader) -> None:
+    """`used` are the tensors that the model's layers read."""
+    if not (adapter := tensors.adapter):
+        return
+    # An added bias goes with a change of its layer's weight.
+    unused = {key: patch for key, patch in adapter.patches.items() if key not in used and not patch.bias}
+    if strays := sorted(key for key in unused if key not in tensors and key not in adapter.ties):
         raise LoadError(
-            f"The adapter {tensors.adapter.name} changes {some(strays)}, which {name} does not have. "
+            f"The adapter {adapter.name} changes {some(strays)}, which {name} does not have. "
             "Use the model that it was trained on."
+        )
+    idle = [key for key, patch in unused.items() if key in adapter.ties and (patch.whole or patch.low_rank)]
+    if idle and not adapter.ensures_tying:
+        _log.warning(
+            "The adapter %s changes %s, which has no effect here or in PEFT, since the model never calls that module.",
+            *(adapter.name, some(idle)),
         )

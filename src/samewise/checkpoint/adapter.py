@@ -1,133 +1,198 @@
-"""A PEFT LoRA adapter, merged into each weight as it is read."""
+"""A PEFT adapter's tensors, sorted by what they do to the model. The result is that of PEFT's model, unmerged."""
 
+import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from samewise.checkpoint.adapter_config import CONFIG, MERGE_IT, read_adapter_config, unusable
 from samewise.checkpoint.files import ModelFiles
+from samewise.checkpoint.patch import AddedBias, LowRank, Patch, TokenRows
 from samewise.checkpoint.stores import StoredTensor, open_store
 from samewise.errors import LoadError, brief, first_line
 
-CONFIG = "adapter_config.json"
+_log = logging.getLogger("samewise")
 
-_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-_PART = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|embedding_A|embedding_B|magnitude_vector(?:\.weight)?)")
-_EMBEDDING = re.compile(r"\.(embed_tokens|wte|shared)(\.base_layer)?\.weight$")
-_UNSUPPORTED = (
-    *("layer_replication", "target_parameters", "trainable_token_indices", "alora_invocation_tokens"),
-    *("use_qalora", "lora_bias", "arrow_config", "use_bdlora", "megatron_config", "ensure_weight_tying"),
-)
-_MERGE = "samewise merges only plain LoRA, rsLoRA and DoRA. Call merge_and_unload(), and save the whole model."
-_BLOCK_VALUES = 1 << 15
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
-
-@dataclass
-class LoraPatch:
-    """What an adapter does to one layer's weight."""
-
-    parts: dict[str, StoredTensor] = field(default_factory=dict)
-    alpha: float = 1.0
-    is_rank_stabilized: bool = False
-    is_embedding: bool = False
-
-    def apply(self, base: StoredTensor, shape: tuple[int, ...], *, transposed: bool) -> NDArray[Any]:
-        weight = self.parts.get("whole", base).read(shape)
-        if "A" not in self.parts:
-            return weight
-        merged = weight.astype(np.float32)
-        by_output = merged.T if transposed or self.is_embedding else merged
-        down, up = self.parts["A"], self.parts["B"]
-        rank, (outputs, inputs) = min(down.shape[:1], default=0), by_output.shape
-        if not rank or (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
-            raise LoadError(
-                f"{down.key} of {down.owner} does not fit {base.owner}. Use the model that it was trained on."
-            )
-        a, b = (entry.read(entry.shape).astype(np.float32) for entry in (down, up))
-        scale = np.float32(self.alpha / (math.sqrt(rank) if self.is_rank_stabilized else rank))
-        # Rank by rank, since the order of a library's sums varies with the processor.
-        for start in range(0, outputs, step := max(_BLOCK_VALUES // inputs, 1)):
-            rows = slice(start, start + step)
-            by_output[rows] += sum(b[rows, r, None] * a[r] for r in range(rank)) * scale
-        if magnitude := self.parts.get("magnitude"):
-            norms = np.sqrt(np.square(by_output, dtype=np.float64).sum(axis=1))
-            by_output *= (magnitude.read((outputs,)).astype(np.float32) / norms.astype(np.float32))[:, None]
-        return merged
+# PEFT's wrappers hold the model's own layer under these names.
+_WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
+_LORA_PART = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|B\.bias|magnitude_vector)(?:\.weight)?")
+_TOKEN_ROWS = ".trainable_tokens_delta"
+# What only the training needs, and a second name for what is stored already.
+_IDLE = re.compile(r"\.(lora_velora_|lora_monteclora_|modules_to_save\.|trainable_tokens_original)")
+_VOCABULARY = r"(^|\.)(embed_tokens|embed_in|embed_out|word_embeddings|wte|shared|lm_head)"
+_BY_TOKEN = re.compile(rf"{_VOCABULARY}\.weight$")
+_HEAD_LORA = re.compile(rf"{_VOCABULARY}\.lora_B\.weight$")
+_EMBEDDING_LORA = re.compile(rf"{_VOCABULARY}\.lora_embedding_A$")
+_LOGITS_BIAS = "final_logits_bias"
 
 
-def base_of(files: ModelFiles) -> tuple[str, str | None]:
-    config = _read_config(files)
-    if not isinstance(base := config.get("base_model_name_or_path"), str) or not base:
-        raise LoadError(f"The adapter {files.name} names no base model. Give that as the model, and this as `adapter`.")
-    return base, config["revision"] if isinstance(config.get("revision"), str) else None
-
-
-def vocabulary_of(files: ModelFiles) -> int | None:
-    """An adapter that added tokens holds the whole embedding, with more rows than its base has."""
-    _read_config(files)
+def vocabulary_of(files: ModelFiles, base_size: object) -> int | None:
+    """The number of tokens that the adapter was trained with, where it shows."""
+    tokens = read_adapter_config(files).all_tokens()
     with closing(open_store(files, _weights_file(files))) as store:
-        shapes = (tensor.shape for key, tensor in store.contents.items() if _EMBEDDING.search(key))
-        return next((shape[0] for shape in shapes if len(shape) == 2), None)
+        for key, tensor in store.contents.items():
+            name = _WRAPPER.sub("", key)
+            for pattern, axis in ((_BY_TOKEN, 0), (_HEAD_LORA, 0), (_EMBEDDING_LORA, 1)):
+                if pattern.search(name) and len(tensor.shape) == 2:
+                    return tensor.shape[axis]
+    return max(tokens) + 1 if tokens and isinstance(base_size, int) and max(tokens) >= base_size else None
 
 
 def _weights_file(files: ModelFiles) -> str:
-    if not (file := next((name for name in _FILES if name in files.names), None)):
-        raise files.missing(_FILES[0])
+    if not (file := next((name for name in ADAPTER_FILES if name in files.names), None)):
+        raise files.missing(ADAPTER_FILES[0])
     return file
 
 
 class Adapter:
-    def __init__(self, files: ModelFiles, prefix: str) -> None:
-        self.name, config = files.name, _read_config(files)
-        self.store = store = open_store(files, file := _weights_file(files))
+    """`ties` are the model's `embedding_ties`. Names lose `prefix`, as in `TensorReader`."""
+
+    def __init__(self, files: ModelFiles, prefix: str, ties: Sequence[str], vocab_size: int | None) -> None:
+        self.name, self._files, self._prefix, self.vocab_size = files.name, files, prefix, vocab_size
+        self._config = read_adapter_config(files)
+        self.store = open_store(files, _weights_file(files))
+        self.ties = [f"{module}.weight" for module in ties]
+        self.ensures_tying = self._config.ensure_weight_tying
         self.replacements: dict[str, StoredTensor] = {}
-        """Trained biases and norms, and embeddings that were saved with it."""
-        self.patches: defaultdict[str, LoraPatch] = defaultdict(LoraPatch)
+        """These overwrite the base's tensors, and so all that is tied to them."""
+        self.patches: defaultdict[str, Patch] = defaultdict(Patch)
+        """Each changes one layer, and none that is tied to it."""
+        if not self.store.contents:
+            raise files.damaged(_weights_file(files), ValueError("it holds no tensors"))
         try:
-            for key in store.contents:
-                self._take(key.removeprefix("base_model.model."), StoredTensor(files.name, store, key), config, prefix)
-        except (TypeError, ValueError, AttributeError, re.error) as error:
-            raise LoadError(f"The {CONFIG} of {files.name} cannot be used ({first_line(error)}). Mend it.") from error
-        if not store.contents or any(("A" in patch.parts) != ("B" in patch.parts) for patch in self.patches.values()):
-            raise files.damaged(file, ValueError("it lacks LoRA matrices"))
+            self._sort_tensors()
+        except re.error as error:
+            raise unusable(files, first_line(error)) from error
+        if unknown := self._config.unknown_keys:
+            _log.warning("These keys in the %s of %s are not PEFT's, and are ignored: %s.", CONFIG, self.name, unknown)
 
-    def _take(self, name: str, entry: StoredTensor, config: Mapping[str, Any], prefix: str) -> None:
-        if match := _PART.fullmatch(name):
-            module, part = match.groups()
-            patch = self.patches[f"{module.removeprefix(prefix)}.weight"]
-            patch.parts["magnitude" if "magnitude" in part else "A" if "A" in part else "B"] = entry
-            own = (
-                alpha
-                for key, alpha in (config.get("alpha_pattern") or {}).items()
-                if re.fullmatch(rf"(.*\.)?({key})", module)
+    def merged(
+        self, base: StoredTensor | None, patch: Patch, shape: tuple[int, ...], *, transposed: bool
+    ) -> NDArray[Any]:
+        """Without a base, it is a bias that only the adapter has."""
+        start = patch.whole or base
+        array = self._resized(start, shape, patch) if start else np.zeros(shape, np.float32)
+        return patch.apply(array, transposed=transposed)
+
+    def _resized(self, entry: StoredTensor, shape: tuple[int, ...], patch: Patch) -> NDArray[Any]:
+        """As `resize_token_embeddings` left the tensor before the training."""
+        if entry.shape == shape or not self.vocab_size:
+            return entry.read(shape)
+        if entry.key == _LOGITS_BIAS and len(entry.shape) == 2:
+            return _with_rows(entry.read(entry.shape).T, self.vocab_size).T
+        if not _BY_TOKEN.search(entry.key) or entry.shape[1:] != shape[1:]:
+            return entry.read(shape)
+        if not set(patch.rows.tokens if patch.rows else ()).issuperset(range(entry.shape[0], shape[0])):
+            raise LoadError(
+                f"The adapter {self.name} is for {shape[0]} tokens, but {entry.key} of {entry.owner} has "
+                f"{entry.shape[0]}, and the adapter lacks the other rows. "
+                "Save the resized model, and give it as the base."
             )
-            patch.alpha = float(next(own, config.get("lora_alpha", 8)))
-            patch.is_rank_stabilized = bool(config.get("use_rslora"))
-            patch.is_embedding |= "embedding" in part
-            return
-        if "lora_" in name:
-            raise LoadError(f"The adapter {self.name} has the tensor {brief(name)}. {_MERGE}")
-        module, plain = name.rpartition(".")[0], name.replace(".base_layer.", ".").removeprefix(prefix)
-        if len(entry.shape) == 2 and module.endswith(tuple(config.get("modules_to_save") or ())):
-            self.patches[plain].parts["whole"] = entry
-        else:
-            self.replacements[plain] = entry
+        return _with_rows(entry.read(entry.shape), shape[0])
+
+    def _sort_tensors(self) -> None:
+        lora_parts: defaultdict[str, dict[str, StoredTensor]] = defaultdict(dict)
+        token_rows: dict[str, StoredTensor] = {}
+        for key in self.store.contents:
+            if _IDLE.search(key):
+                continue
+            entry, wrapped = StoredTensor(self.name, self.store, key), key.removeprefix("base_model.model.")
+            name = _WRAPPER.sub("", wrapped)
+            if match := _LORA_PART.fullmatch(name):
+                lora_parts[match[1]][match[2]] = entry
+            elif name.endswith(_TOKEN_ROWS):
+                token_rows[name.removesuffix(_TOKEN_ROWS)] = entry
+            elif ".lora_" in name:
+                raise LoadError(f"The adapter {self.name} has {brief(name)}, which samewise cannot merge. {MERGE_IT}")
+            elif name == wrapped and self._config.saves_copy_of(name):
+                self._patch(name).whole = entry
+            elif name == wrapped or name.removeprefix(self._prefix) not in self.replacements:
+                # ensure_weight_tying stores a trained copy under the plain name, beside the original.
+                self.replacements[name.removeprefix(self._prefix)] = entry
+        self._take_token_rows(token_rows)
+        targeted = [module for module in lora_parts if self._is_targeted(module)]
+        for module in targeted:
+            self._take_low_rank(module, lora_parts[module])
+        if left_out := sorted(lora_parts.keys() - targeted):
+            _log.warning(
+                "The %s of %s does not target %s (%d such layers), so as in PEFT their trained matrices are not "
+                "applied. To apply them, add those layers to its target_modules.",
+                *(CONFIG, self.name, left_out[0], len(left_out)),
+            )
+
+    def _is_targeted(self, module: str) -> bool:
+        config, weight = self._config, f"{module}.weight"
+        is_tied = config.ties_targets() and weight.removeprefix(self._prefix) in self.ties
+        return is_tied or config.targets(module) or config.targets_parameter(weight)
+
+    def _take_low_rank(self, module: str, parts: Mapping[str, StoredTensor]) -> None:
+        config, weight = self._config, f"{module}.weight"
+        if not parts.keys() >= {"A", "B"} or len(parts["A"].shape) != 2:
+            raise self._files.damaged(_weights_file(self._files), ValueError(f"it lacks LoRA matrices of {module}"))
+        kind: Literal["linear", "embedding", "parameter"] = (
+            "parameter"
+            if config.targets_parameter(weight)
+            else "embedding"
+            if "embedding_A" in parts["A"].key
+            else "linear"
+        )
+        if kind == "embedding" and module.endswith("embed_positions"):
+            raise LoadError(
+                f"The adapter {self.name} targets {module}, where PEFT adds a row for the token and not for its "
+                "position. That cannot be merged. Train that module through modules_to_save."
+            )
+        target = weight if kind == "parameter" else module
+        rank = config.rank(target)
+        for key, stated, stored in (
+            ("r", rank, parts["A"].shape[0]),
+            ("use_dora", config.use_dora, "magnitude_vector" in parts),
+            ("lora_bias", config.lora_bias, "B.bias" in parts),
+        ):
+            if stated != stored:
+                raise unusable(self._files, f"it gives {key}={stated} for {module}, whose tensors have {key}={stored}")
+        scale = config.alpha(target) / (math.sqrt(rank) if config.use_rslora else rank)
+        self._patch(weight).low_rank = LowRank(parts["A"], parts["B"], scale, kind, parts.get("magnitude_vector"))
+        if config.lora_bias:
+            self._patch(f"{module}.bias").bias = AddedBias(parts["B.bias"], scale)
+
+    def _take_token_rows(self, stored: Mapping[str, StoredTensor]) -> None:
+        """The input embedding's rows also go into the layers tied to it, unless one of those has other tokens."""
+        if self._config.all_tokens() and not stored:
+            raise unusable(self._files, "it has trainable_token_indices, but no such rows are stored")
+        saves_tied_copies = self.ensures_tying and any(
+            self.patches[name].whole for name in self.patches.keys() & self.ties
+        )
+        for module in stored:
+            is_tied = f"{module.removeprefix(self._prefix)}.weight" in self.ties
+            if (saves_tied_copies and is_tied) or self._config.saves_copy_of(f"{module}.weight"):
+                raise unusable(self._files, f"both modules_to_save and trainable_token_indices train {module}")
+        rows = {
+            f"{module.removeprefix(self._prefix)}.weight": TokenRows(tokens, values)
+            for module, values in stored.items()
+            if (tokens := self._config.tokens_of(module))
+        }
+        shared = rows.get(self.ties[0])
+        if shared and all(rows[name].tokens == shared.tokens for name in self.ties if name in rows):
+            rows = dict.fromkeys(self.ties, shared) | rows
+        if stored and not rows:
+            raise unusable(self._files, f"its trainable_token_indices name no tokens for {min(stored)}")
+        for name, each in rows.items():
+            self.patches[name].rows = each
+
+    def _patch(self, name: str) -> Patch:
+        return self.patches[name.removeprefix(self._prefix)]
 
 
-def _read_config(files: ModelFiles) -> dict[str, Any]:
-    if (config := files.read_json(CONFIG)) is None:
-        raise files.missing(CONFIG)
-    # These starts change the base model's weights too.
-    alters_base = (
-        str(config.get("init_lora_weights")).lower().startswith(("pissa", "olora", "corda", "loftq", "lora_ga"))
-    )
-    keys = ["peft_type"] * (config.get("peft_type") != "LORA") + ["init_lora_weights"] * alters_base
-    for key in [*keys, *filter(config.get, _UNSUPPORTED)]:
-        raise LoadError(f"The adapter {files.name} has {key}={brief(config.get(key))}. {_MERGE}")
-    return config
+def _with_rows(array: NDArray[Any], count: int) -> NDArray[Any]:
+    """Cut, or filled up with zeros."""
+    resized = np.zeros((count, *array.shape[1:]), array.dtype)
+    resized[: len(array)] = array[:count]
+    return resized

@@ -27,6 +27,7 @@ class ModelFiles:
         # How transformers finds the same files.
         self.location = str(folder)
         self.revision: str | None = None
+        self.cache_dir: str | None = None
         self._folder = folder
         try:
             self.names = frozenset(

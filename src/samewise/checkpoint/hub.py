@@ -1,7 +1,9 @@
 """Models on the Hugging Face hub, through its cache."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -12,7 +14,6 @@ import huggingface_hub
 from huggingface_hub import constants, errors, utils
 
 from samewise.checkpoint.files import ModelFiles
-from samewise.checkpoint.stores import WEIGHT_FILES
 from samewise.errors import LoadError, brief, first_line
 
 _log = logging.getLogger("samewise")
@@ -20,36 +21,60 @@ _log = logging.getLogger("samewise")
 _GENERATION = "generation_config.json"
 _FIRST_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "adapter_config.json")
 _CONVERTER, _CONVERSIONS_TRIED = "SFconvertbot", 5
+_PATIENT_SECONDS = 60  # What the library gives its own second tries.
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+
+
+@dataclass(frozen=True)
+class _Repository:
+    name: str
+    cache_dir: str | None
+
+    def download(self, file: str, revision: str | None) -> Path:
+        return Path(huggingface_hub.hf_hub_download(self.name, file, revision=revision, cache_dir=self.cache_dir))
+
+    def cached_folder(self, file: str, revision: str | None) -> Path | None:
+        path = huggingface_hub.try_to_load_from_cache(self.name, file, self.cache_dir, revision)
+        return Path(path).parent if isinstance(path, str) else None
+
+    def is_known(self, file: str, commit: str) -> bool:
+        """Whether the cache has the file, or knows that there is none."""
+        return huggingface_hub.try_to_load_from_cache(self.name, file, self.cache_dir, commit) is not None
+
+    def conversion_note(self, commit: str) -> Path:
+        """Holds the commit of a conversion that was found, for use offline."""
+        assets = Path(self.cache_dir, ".assets") if self.cache_dir else None
+        return Path(huggingface_hub.cached_assets_path("samewise", self.name, "conversions", assets_dir=assets), commit)
 
 
 class _HubFiles(ModelFiles):
     """One commit of a repository. Each file is downloaded on first use, with the hub's progress bar."""
 
-    def __init__(self, name: str, revision: str | None, commit: str, names: list[str]) -> None:
-        super().__init__(name, Path(), names)
-        self.location, self.revision, self._commit = name, revision, commit
+    def __init__(self, repository: _Repository, revision: str | None, info: Any) -> None:
+        super().__init__(repository.name, Path(), [file["rfilename"] for file in info.get("siblings") or []])
+        self._repository, self._asked, self._commit = repository, revision, info.get("sha") or revision or "main"
+        self.location, self.revision, self.cache_dir = repository.name, self._commit, repository.cache_dir
 
     def path(self, file: str) -> Path:
         if file not in self.names:
             raise self.missing(file)
         # Asking by the revision's name once is what lets the cache resolve that name offline.
-        cached = _cached_folder(self.name, self.revision, file)
+        cached = self._repository.cached_folder(file, self._asked)
         by_name = file in _FIRST_FILES and (cached is None or cached.name != self._commit)
         try:
-            path = huggingface_hub.hf_hub_download(self.name, file, revision=self.revision if by_name else self._commit)
+            path = self._repository.download(file, self._asked if by_name else self._commit)
         except Exception as error:  # The transfer libraries have error types of their own.
-            raise _explain(self.name, self.revision, error) from error
-        self._folder = Path(path).parent
-        return Path(path)
+            raise _explain(self.name, self._asked, error) from error
+        self._folder = path.parent
+        return path
 
     def fingerprint(self) -> str:
-        return self._commit
+        return str(self._commit)
 
     def read_json(self, file: str) -> dict[str, Any] | None:
-        if file == _GENERATION and file not in self.names and not _is_known(self.name, self._commit, file):
+        if file == _GENERATION and file not in self.names and not self._repository.is_known(file, self._commit):
             with suppress(Exception):  # The cache notes that there is none.
-                huggingface_hub.hf_hub_download(self.name, file, revision=self._commit)
+                self._repository.download(file, self._commit)
         return super().read_json(file)
 
     def with_safetensors(self) -> ModelFiles:
@@ -67,9 +92,10 @@ class _HubFiles(ModelFiles):
             for request in islice(requests, _CONVERSIONS_TRIED):
                 commits = huggingface_hub.list_repo_commits(self.name, revision=request.git_reference)
                 if request.author == _CONVERTER and commits[1].commit_id == self._commit:
-                    files = locate_on_hub(self.name, commits[0].commit_id)
+                    converted = commits[0].commit_id
+                    files = _HubFiles(self._repository, converted, _look_up(self.name, converted, is_patient=True))
                     if _has_safetensors(files):
-                        _conversion_note(self.name, self._commit).write_text(commits[0].commit_id)
+                        self._repository.conversion_note(self._commit).write_text(converted)
                         return files
         except Exception as error:  # The pickle may still do.
             _log.info("Found no safetensors conversion of %s: %s", self.name, first_line(error))
@@ -80,12 +106,16 @@ class _HubFiles(ModelFiles):
 
 
 class _CachedFiles(ModelFiles):
+    def __init__(self, repository: _Repository, folder: Path) -> None:
+        super().__init__(repository.name, folder)
+        self._repository = repository
+
     def fingerprint(self) -> str:
         """A snapshot's folder is named after its commit."""
         return self._folder.name
 
     def read_json(self, file: str) -> dict[str, Any] | None:
-        if file == _GENERATION and not _is_known(self.name, self._folder.name, file):
+        if file == _GENERATION and not self._repository.is_known(file, self._folder.name):
             _log.warning(
                 "The cache has no %s for %s. If the hub has one, answers differ. Load it online.", file, self.name
             )
@@ -94,9 +124,8 @@ class _CachedFiles(ModelFiles):
     def with_safetensors(self) -> ModelFiles:
         with suppress(OSError):
             if not _has_safetensors(self):
-                converted = _CachedFiles(
-                    self.name, self._folder.with_name(_conversion_note(self.name, self._folder.name).read_text())
-                )
+                commit = self._repository.conversion_note(self._folder.name).read_text()
+                converted = _CachedFiles(self._repository, self._folder.with_name(commit))
                 return converted if _has_safetensors(converted) else self
         return self
 
@@ -104,53 +133,41 @@ class _CachedFiles(ModelFiles):
         return LoadError(f"The cache has no {what} for {self.name}, and the hub is out of reach. Load it once online.")
 
 
-def locate_on_hub(name: str, revision: str | None) -> ModelFiles:
+def locate_on_hub(
+    name: str, revision: str | None, cache_dir: str | None, is_enough: Callable[[ModelFiles], bool]
+) -> ModelFiles:
+    """A hub that is busy or out of reach is waited for only if the cached copy is not enough."""
     try:
-        info = _look_up(name, revision)
+        utils.validate_repo_id(name)
     except errors.HFValidationError as error:
         raise LoadError(f"There is no folder {brief(name)}, and that is not a valid hub id.") from error
+    repository = _Repository(name, cache_dir)
+    folder = next(filter(None, (repository.cached_folder(file, revision) for file in _FIRST_FILES)), None)
+    cached = _CachedFiles(repository, folder) if folder else None
+    try:
+        info = _look_up(name, revision, is_patient=not (cached and is_enough(cached)))
     except Exception as error:  # The HTTP library's error types differ between the hub's versions.
-        folder = next(filter(None, (_cached_folder(name, revision, file) for file in _FIRST_FILES)), None)
-        if folder is None:
+        if cached is None:
             raise _explain(name, revision, error) from error
         _log.info("Using the cached copy of %s: %s", name, first_line(error))
-        return _CachedFiles(name, folder)
-    names = [file["rfilename"] for file in info.get("siblings") or []]
-    return _HubFiles(name, revision, info.get("sha") or revision or "main", names)
+        return cached
+    return _HubFiles(repository, revision, info)
 
 
-def _look_up(name: str, revision: str | None) -> Any:
-    """What `model_info` asks, with the retries that it lacks. Without a network, the cache is asked at once."""
-    utils.validate_repo_id(name)
+def _look_up(name: str, revision: str | None, *, is_patient: bool) -> Any:
+    """What `model_info` asks, with the retries that it lacks: those of the library's downloads."""
     url = f"{constants.ENDPOINT}/api/models/{name}" + (f"/revision/{quote(revision, safe='')}" if revision else "")
-    headers, timeout = utils.build_hf_headers(), constants.HF_HUB_ETAG_TIMEOUT
-    # The library waits out a rate limit, which may take minutes. That is not worth it if the cache has the weights.
-    has_copy = any(_cached_folder(name, revision, file + end) for file in WEIGHT_FILES for end in ("", ".index.json"))
-    retries = 0 if has_copy else 3
-    response = utils.http_backoff(
-        "GET", url, max_retries=retries, retry_on_exceptions=(), headers=headers, timeout=timeout
-    )
+    timeout, headers = constants.HF_HUB_ETAG_TIMEOUT, utils.build_hf_headers()
+    if is_patient:
+        response = utils.http_backoff("GET", url, headers=headers, timeout=max(timeout, _PATIENT_SECONDS))
+    else:
+        response = utils.get_session().get(url, headers=headers, timeout=timeout)
     utils.hf_raise_for_status(response)
     return response.json()
 
 
-def _is_known(name: str, commit: str, file: str) -> bool:
-    """Whether the cache has the file, or knows that there is none."""
-    return huggingface_hub.try_to_load_from_cache(name, file, revision=commit) is not None
-
-
 def _has_safetensors(files: ModelFiles) -> bool:
     return not files.names.isdisjoint(("model.safetensors", "model.safetensors.index.json"))
-
-
-def _conversion_note(name: str, commit: str) -> Path:
-    """Holds the commit of a conversion that was found, for use offline."""
-    return Path(huggingface_hub.cached_assets_path("samewise", name, "conversions"), commit)
-
-
-def _cached_folder(name: str, revision: str | None, file: str) -> Path | None:
-    path = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
-    return Path(path).parent if isinstance(path, str) else None
 
 
 def _explain(name: str, revision: str | None, error: BaseException) -> LoadError:
@@ -171,7 +188,7 @@ def _explain(name: str, revision: str | None, error: BaseException) -> LoadError
     elif isinstance(error, errors.OfflineModeIsEnabled):
         message = f"{name} is not in the cache, and HF_HUB_OFFLINE is set. Unset it, or give a folder."
     elif isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
-        message = f"Cannot store {name} in the cache: {error.strerror}. Make room, or set HF_HOME to another folder."
+        message = f"Cannot store {name} in the cache: {error.strerror}. Make room, or give another download_dir."
     else:
         message = (
             f"{name} is not in the cache, and the hub is out of reach ({first_line(error)}). "

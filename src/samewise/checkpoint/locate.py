@@ -3,11 +3,14 @@
 import logging
 import os
 import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from samewise.checkpoint.adapter import CONFIG, base_of, vocabulary_of
+from samewise.checkpoint.adapter import ADAPTER_FILES, Adapter, vocabulary_of
+from samewise.checkpoint.adapter_config import CONFIG, read_adapter_config
 from samewise.checkpoint.files import ModelFiles
 from samewise.checkpoint.stores import WEIGHT_FILES, weight_files
 from samewise.errors import InputError, LoadError, brief
@@ -24,16 +27,28 @@ class Checkpoint:
 
     def __init__(self, model: str | os.PathLike[str], options: ModelOptions) -> None:
         self._options = options
-        self.files, self.adapter_files = _locate_with_adapter(model, options)
+        self._cache_dir = _cache_dir(options.download_dir)
+        self.files, self.adapter_files = _locate_with_adapter(model, options, self._cache_dir)
         self.config = _read_config(self.files)
-        if self.adapter_files and (vocab_size := vocabulary_of(self.adapter_files)):
-            self.config["vocab_size"] = vocab_size
+        base_size = self.config.get("vocab_size")
+        self.adapter_vocab_size = vocabulary_of(self.adapter_files, base_size) if self.adapter_files else None
+        """The model is resized to it, as it was for the training."""
+        if self.adapter_vocab_size:
+            self.config["vocab_size"] = self.adapter_vocab_size
+            if self.adapter_vocab_size != base_size and self.tokenizer_files is self.files:
+                _log.warning(
+                    "The adapter was trained with %d tokens, not the %s of %s, but has no tokenizer. "
+                    "If tokens were added, name that tokenizer with the option `tokenizer`.",
+                    *(self.adapter_vocab_size, base_size, self.files.name),
+                )
+        if options.trust_remote_code:
+            self._warn_of_own_code()
 
     @cached_property
     def tokenizer_files(self) -> ModelFiles:
         name, revision = self._options.tokenizer, self._options.tokenizer_revision
         if name or revision:
-            return locate(name or self.files.name, revision)
+            return locate(name or self.files.name, revision, self._cache_dir, _has_tokenizer)
         # An adapter may come with tokens or a template of its own.
         return self.adapter_files if self.adapter_files and _has_tokenizer(self.adapter_files) else self.files
 
@@ -45,32 +60,65 @@ class Checkpoint:
             raise self.files.missing(", and no ".join(absent))
         return self.config if files is self.files else files.read_json("config.json") or {}
 
+    def open_adapter(self, prefix: str, ties: Sequence[str]) -> Adapter | None:
+        return Adapter(self.adapter_files, prefix, ties, self.adapter_vocab_size) if self.adapter_files else None
+
     def fingerprint(self) -> str:
         """The revisions of all its parts."""
         parts = dict.fromkeys([self.files, self.tokenizer_files, self.adapter_files])
         return "+".join(files.fingerprint() for files in parts if files)
 
+    def _warn_of_own_code(self) -> None:
+        for files, file in ((self.files, "config.json"), (self.tokenizer_files, "tokenizer_config.json")):
+            if (files.read_json(file) or {}).get("auto_map"):
+                _log.warning(
+                    "The %s of %s names code of its own, which samewise does not run, even with trust_remote_code.",
+                    *(file, files.name),
+                )
 
-def _locate_with_adapter(model: str | os.PathLike[str], options: ModelOptions) -> tuple[ModelFiles, ModelFiles | None]:
-    files = locate(model, options.revision)
+
+def _cache_dir(download_dir: str | None) -> str | None:
+    if download_dir is None:
+        return None
+    path = os.path.abspath(os.path.expanduser(download_dir)) if download_dir.isprintable() else ""  # noqa: PTH100, PTH111
+    if not download_dir.strip() or not path or os.path.isfile(path):  # noqa: PTH113
+        raise InputError(f"download_dir is {brief(download_dir)}, but must be a folder.")
+    return path
+
+
+def _locate_with_adapter(
+    model: str | os.PathLike[str], options: ModelOptions, cache_dir: str | None
+) -> tuple[ModelFiles, ModelFiles | None]:
+    files = locate(model, options.revision, cache_dir)
     has_weights = any(name.startswith(WEIGHT_FILES) for name in files.names)
     if CONFIG not in files.names or ("config.json" in files.names and has_weights):
         if CONFIG in files.names and not options.adapter:
             _log.warning(
                 "%s holds a whole model, so its adapter is not applied. To apply it, name it as `adapter`.", files.name
             )
-        return files, locate(options.adapter) if options.adapter else None
+        adapter_files = locate(options.adapter, None, cache_dir) if options.adapter else None
+        if adapter_files and CONFIG not in adapter_files.names:
+            _refuse_parent_folder(adapter_files, CONFIG)
+        return files, adapter_files
     if options.adapter:
         raise InputError(f"{files.name} is an adapter already. Give a whole model, or leave out `adapter`.")
-    base, revision = base_of(files)
+    config = read_adapter_config(files)
+    if not (base := config.base_model_name_or_path):
+        raise LoadError(f"The adapter {files.name} names no base model. Give that as the model, and this as `adapter`.")
     try:
-        return locate(base, revision), files
+        return locate(base, config.revision, cache_dir), files
     except LoadError as error:
         advice = "Or give the base as the model, and this as `adapter`."
         raise LoadError(f"The adapter {files.name} is for {brief(base)}. {error} {advice}") from error
 
 
-def locate(model: str | os.PathLike[str], revision: str | None = None) -> ModelFiles:
+def locate(
+    model: str | os.PathLike[str],
+    revision: str | None = None,
+    cache_dir: str | None = None,
+    is_enough: Callable[[ModelFiles], bool] | None = None,
+) -> ModelFiles:
+    """`is_enough` says whether a cached copy can do without the hub. By default, it must have its weights."""
     name = os.fspath(model) if isinstance(model, os.PathLike) else model
     if not isinstance(name, str) or not name.strip() or not name.isprintable():
         raise InputError(f"The model must be a hub id or a folder, not {brief(model)}.")
@@ -87,7 +135,7 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> ModelF
         raise LoadError(f"There is no folder {brief(name)}, and that is not a hub id such as google-t5/t5-small.")
     from samewise.checkpoint.hub import locate_on_hub
 
-    return locate_on_hub(name, revision)
+    return locate_on_hub(name, revision, cache_dir, is_enough or _has_all_weights)
 
 
 def _read_config(files: ModelFiles) -> dict[str, Any]:
@@ -99,11 +147,35 @@ def _read_config(files: ModelFiles) -> dict[str, Any]:
     config = files.read_json("config.json")
     if config is not None:
         return config
+    _refuse_parent_folder(files, "config.json", CONFIG)
+    raise files.missing(", and no ".join(["config.json", *_absent_parts(files, files)]))
+
+
+def _refuse_parent_folder(files: ModelFiles, *configs: str) -> None:
+    """A trainer saves each checkpoint into a subfolder, and PEFT each adapter that has a name."""
     steps = [int(match[1]) for name in files.names if (match := re.match(r"checkpoint-(\d+)(/|$)", name))]
     if steps:
         latest = Path(files.name, f"checkpoint-{max(steps)}")
         raise LoadError(f"{files.name} holds only training checkpoints. Give one of them, such as {latest}.")
-    raise files.missing(", and no ".join(["config.json", *_absent_parts(files, files)]))
+    is_local = os.path.isdir(os.path.expanduser(files.name))  # noqa: PTH111, PTH112
+    if is_local:
+        found = [name for name in files.names if any(os.path.isfile(files.path(name) / each) for each in configs)]  # noqa: PTH113
+    else:
+        found = [name.rpartition("/")[0] for name in files.names if name.rpartition("/")[2] in configs]
+    if found:
+        fix = (
+            f"Give one, such as {Path(files.name, min(found))}."
+            if is_local
+            else "Get it with `hf download`, and give one of those."
+        )
+        raise LoadError(f"{files.name} has no {configs[0]}, but has the subfolders {brief(sorted(found))}. {fix}")
+
+
+def _has_all_weights(files: ModelFiles) -> bool:
+    with suppress(LoadError):
+        weights = files.with_safetensors()
+        return not files.names.isdisjoint(ADAPTER_FILES) or weights.names.issuperset(weight_files(weights))
+    return False
 
 
 def _absent_parts(files: ModelFiles, tokenizer_files: ModelFiles) -> list[str]:
@@ -114,4 +186,5 @@ def _absent_parts(files: ModelFiles, tokenizer_files: ModelFiles) -> list[str]:
 
 
 def _has_tokenizer(files: ModelFiles) -> bool:
-    return any(name in ("tokenizer.json", "vocab.json") or name.endswith((".model", ".spm")) for name in files.names)
+    vocabularies = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json")
+    return any(name in vocabularies or name.endswith((".model", ".spm")) for name in files.names)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from samewise.checkpoint.files import ModelFiles
 from samewise.checkpoint.stores import weight_files
-from samewise.checkpoint.tensors import TensorReader
+from samewise.checkpoint.tensors import open_tensors
 from samewise.errors import InputError, brief, first_line
 
 NamedWeights = Mapping[str, Any] | Iterable[tuple[str, Any]] | str | os.PathLike[str]
@@ -39,9 +39,9 @@ def read_weights(weights: NamedWeights) -> dict[str, NDArray[Any]]:
 
 def _read_stored(name: str) -> dict[str, NDArray[Any]]:
     if name.endswith(".safetensors") and os.path.isfile(name):  # noqa: PTH113
-        tensors = TensorReader(ModelFiles(name, Path(name).parent), only=Path(name).name)
+        tensors = open_tensors(ModelFiles(name, Path(name).parent), only=Path(name).name)
     elif os.path.isdir(name) and (files := ModelFiles(name, Path(name))).names.issuperset(weight_files(files)):  # noqa: PTH112
-        tensors = TensorReader(files)
+        tensors = open_tensors(files)
     else:
         raise InputError(f"There are no weights at {brief(name)}. Give {_FORMS}.")
     with closing(tensors):

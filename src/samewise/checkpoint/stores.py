@@ -2,7 +2,7 @@
 
 import importlib.util
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
@@ -97,47 +97,46 @@ class _Safetensors:
             raise self._files.damaged(self._name, error) from error
 
 
-class _Pickle:
-    """Through the reader of PyTorch's that runs no code from the file."""
+class HeldTensors:
+    """PyTorch's, in memory."""
 
-    def __init__(self, files: ModelFiles, name: str) -> None:
-        if not importlib.util.find_spec("torch"):
-            raise LoadError(
-                f"{files.name} has only pickled weights ({name}), which take PyTorch to read. "
-                'Install the torch extra: pip install "samewise[torch]"'
-            )
-        self._files, self._name = files, name
-        self._tensors: Any = None
+    def __init__(self, tensors: Mapping[str, Any]) -> None:
+        self._tensors = tensors
         self.contents = {
             key: TensorInfo(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
-            for key, tensor in self._load().items()
+            for key, tensor in tensors.items()
         }
 
     def read(self, key: str) -> NDArray[Any]:
-        array: NDArray[Any] = self._load()[key].detach().float().contiguous().numpy()
+        array: NDArray[Any] = self._tensors[key].detach().cpu().float().contiguous().numpy()
         return array
 
     def close(self) -> None:
-        self._tensors = None
+        self._tensors = {}
 
-    def _load(self) -> Any:
-        import torch
 
-        if self._tensors is None:
-            path = self._files.path(self._name)
-            try:
-                found = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-                self._tensors = {str(key): value for key, value in found.items() if isinstance(value, torch.Tensor)}
-            except Exception as error:  # It raises every kind.
-                raise LoadError(
-                    f"{path} is damaged, or holds pickled objects that are not tensors ({first_line(error)[:60]}). "
-                    "Get it again, or use safetensors."
-                ) from error
-        return self._tensors
+def _unpickle(files: ModelFiles, name: str) -> dict[str, Any]:
+    """Through the reader of PyTorch's that runs no code from the file."""
+    if not importlib.util.find_spec("torch"):
+        raise LoadError(
+            f"{files.name} has only pickled weights ({name}), which take PyTorch to read. "
+            'Install the torch extra: pip install "samewise[torch]"'
+        )
+    import torch
+
+    path = files.path(name)
+    try:
+        found = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {str(key): value for key, value in found.items() if isinstance(value, torch.Tensor)}
+    except Exception as error:  # It raises every kind.
+        raise LoadError(
+            f"{path} is damaged, or holds pickled objects that are not tensors ({first_line(error)[:60]}). "
+            "Get it again, or use safetensors."
+        ) from error
 
 
 def open_store(files: ModelFiles, name: str) -> Store:
-    return _Safetensors(files, name) if name.endswith(".safetensors") else _Pickle(files, name)
+    return _Safetensors(files, name) if name.endswith(".safetensors") else HeldTensors(_unpickle(files, name))
 
 
 def weight_files(files: ModelFiles) -> Sequence[str]:

@@ -54,9 +54,14 @@ def compare(
     read_values(settings)
     if "" in (against, prompts_file, served_model_name):
         raise InputError("--against, --prompts-file and --served-model-name need a value, but one is empty.")
-    if against and (trace or len(models) > 1 or {"dtype", "backend"} & options.keys()):
+    if against and (trace or len(models) > 1 or {"dtype", "backend", "quantization"} & options.keys()):
         raise InputError(
-            "--against checks one model as the server runs it. Leave out other models, --dtype, --backend and --trace."
+            "--against checks one model as the server runs it. "
+            "Leave out other models, --dtype, --backend, --quantization and --trace."
+        )
+    if "chat_template" in options:
+        raise InputError(
+            "compare sends each prompt as plain text. Leave out --chat-template, and write the prompt out."
         )
     if served_model_name and not against:
         raise InputError("--served-model-name needs --against.")

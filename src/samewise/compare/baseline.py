@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from samewise.backends import torch_support
-from samewise.backends.transformers.loading import load_model, load_tokenizer
+from samewise.backends.transformers.loading import load_checkpoint, load_tokenizer
 from samewise.compare import reference
+from samewise.compare.adapted import require_peft, with_adapter
 from samewise.compare.judge import Completion, Verdict, judge
 from samewise.compare.results import Case, Divergence, Likely
 from samewise.errors import InputError, LoadError, first_line
@@ -29,6 +30,8 @@ _PRESENTATION = (
     "include_stop_str_in_output",
     "truncate_prompt_tokens",
     "truncation_side",
+    "src_lang",
+    "tgt_lang",
     "The prefix",
 )
 
@@ -39,7 +42,8 @@ class Question(NamedTuple):
     """With the task's prefix."""
     token_ids: list[int]
     history: list[int]
-    is_truncated: bool
+    is_edited: bool
+    """Whether a setting cut the ids or marked their language, so that the reference takes them as they are."""
     explanation: Explanation
 
 
@@ -52,6 +56,13 @@ class Baseline:
         self.name, self.settings, self.notes = model, dict(settings), []
         self.options = read_options(options)
         self.spec = ModelSpec(model, self.options)
+        if adapter := self.spec.checkpoint.adapter_files:
+            require_peft()
+            self.notes.append(f"The reference is PEFT's model with the adapter {adapter.name}, unmerged.")
+        if self.options.quantization:
+            self.notes.append(
+                f"samewise runs in {self.options.quantization} and the reference does not, so answers may differ."
+            )
         processor = InputProcessor(self.spec)
         params = processor.resolve(None, settings, "text")
         sampling_source = params.settings["do_sample"].source
@@ -77,18 +88,16 @@ class Baseline:
                 raise InputError(
                     f"transformers cannot run this request, so there is nothing to compare with: {lost[0]}"
                 )
-            ids, is_truncated = (
-                request.source_ids or request.prompt_ids,
-                request.params.truncate_prompt_tokens is not None,
-            )
+            ids, resolved = request.source_ids or request.prompt_ids, request.params
+            is_edited = resolved.truncate_prompt_tokens is not None or bool(resolved.src_lang or resolved.tgt_lang)
             self.questions.append(
-                Question(prompt, request.text or prompt, ids, request.prompt_ids, is_truncated, explanation)
+                Question(prompt, request.text or prompt, ids, request.prompt_ids, is_edited, explanation)
             )
 
     @cached_property
     def tokenizer(self) -> Any:
         files = self.spec.checkpoint.tokenizer_files
-        return load_tokenizer(files.location, files.revision)
+        return load_tokenizer(files.location, files.revision, files.cache_dir)
 
     @cached_property
     def model(self) -> Any:
@@ -99,9 +108,9 @@ class Baseline:
         return self.run(self.model)
 
     def load(self, dtype: str) -> Any:
-        files = self.spec.checkpoint.files
+        checkpoint = self.spec.checkpoint
         device = torch_support.open_device(self.options.device or "cpu", self.options.threads)
-        return load_model(files.location, files.revision, dtype, device)
+        return with_adapter(load_checkpoint(checkpoint.files, dtype, device), checkpoint)
 
     def run(self, model: Any) -> list[reference.Run]:
         try:
@@ -178,9 +187,7 @@ class Baseline:
 
     def _their_ids(self, question: Question) -> list[int]:
         return (
-            question.token_ids
-            if question.is_truncated
-            else list(self.tokenizer(question.text, verbose=False).input_ids)
+            question.token_ids if question.is_edited else list(self.tokenizer(question.text, verbose=False).input_ids)
         )
 
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from samewise.backends.transformers.positions import dynamic_ropes, forget_lengths
+
 History = tuple[int, ...]
 
 _JUNK = -1e8  # transformers starts all beams but one at -1e9.
@@ -82,6 +84,7 @@ def generate(
     if decoder_ids:
         inputs["decoder_input_ids"] = [decoder_ids]
     tensors = {name: torch.tensor(value, device=model.device) for name, value in inputs.items()}
+    forget_lengths(dynamic_ropes(model))
     start = time.perf_counter()
     watching = {"logits_processor": [histories], "return_dict_in_generate": True, "output_scores": True}
     with torch.inference_mode():

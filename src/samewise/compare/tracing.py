@@ -1,5 +1,6 @@
 """Records what goes into and comes out of each linear layer and norm, under transformers' module names."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -10,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from samewise.models.ops import LinearSpec, Model, Ops, T
+
+_INSIDE_PEFT = re.compile(r"\.(base_layer|lora_|modules_to_save|original_module|token_adapter)")
 
 
 class Point(NamedTuple):
@@ -29,7 +32,7 @@ class TracedModel:
 
     def __init__(self, model: Model, trace: Trace) -> None:
         self._model, self._trace = model, trace
-        self.dims, self.tensor_prefix = model.dims, model.tensor_prefix
+        self.dims, self.tensor_prefix, self.embedding_ties = model.dims, model.tensor_prefix, model.embedding_ties
 
     def encode(self, ops: Ops[T]) -> None:
         self._model.encode(self._traced(ops))
@@ -93,7 +96,8 @@ def hooked(model: Any, trace: Trace) -> Iterator[None]:
     handles = [
         module.register_forward_hook(partial(record, name.removeprefix(f"{model.base_model_prefix}.")))
         for name, module in model.named_modules()
-        if any(kind in type(module).__name__ for kind in ("Linear", "Conv1D", "Norm"))
+        if any(kind in type(module).__name__ for kind in ("Linear", "Conv1D", "Norm", "Wrapper"))
+        and not _INSIDE_PEFT.search(name)
     ]
     try:
         yield

@@ -5,10 +5,9 @@ from functools import cached_property
 
 from samewise.backends.registry import choose_backend
 from samewise.checkpoint import Checkpoint
-from samewise.checkpoint.files import read_template
 from samewise.errors import InputError
 from samewise.frontend.defaults import load_defaults, read_tasks
-from samewise.frontend.tokenizer_choice import load_tokenizer
+from samewise.frontend.tokenizer_choice import load_tokenizer, named_template
 from samewise.models import registry
 from samewise.models.family import Family
 from samewise.settings.fields import read_values
@@ -25,11 +24,11 @@ class ModelSpec:
         self.family: Family | None = None
         """Our code for the model. None on the transformers backend."""
         if self.backend.name == "transformers":
-            from samewise.backends.transformers.loading import dims_of, load_config
+            from samewise.backends.transformers.loading import dims_of
 
-            self.dims = dims_of(load_config(files.location, files.revision, config.get("model_type")))
+            self.dims = dims_of(self.checkpoint)
         else:
-            self.family = registry.describe(self.name, config)
+            self.family = registry.describe(self.name, config, options.max_model_len)
             self.dims = self.family.dims
         self.max_model_len = options.max_model_len or self.dims.max_positions
         if self.max_model_len > self.dims.max_positions and self.dims.has_fixed_positions:
@@ -52,4 +51,4 @@ class ModelSpec:
     @cached_property
     def chat_template(self) -> str | None:
         given = self.options.chat_template
-        return self.tokenizer.chat_template if given is None else read_template(given)
+        return self.tokenizer.chat_template if given is None else named_template(self.tokenizer, given)

@@ -1,7 +1,7 @@
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
@@ -19,6 +19,11 @@ class Bart(Family):
     norms_first: ClassVar[bool] = False
     """Whether a block's norm comes before it, with one more after the stack, or after its residual."""
     norms_embedding: ClassVar[bool] = True
+    aliases: ClassVar[dict[str, str]] = {
+        "hidden_size": "d_model",
+        "num_attention_heads": "encoder_attention_heads",
+        "num_hidden_layers": "encoder_layers",
+    }
 
     vocab_size: Size = 50265
     max_position_embeddings: Size = 1024
@@ -33,6 +38,11 @@ class Bart(Family):
     scale_embedding: bool | None = False
     tie_word_embeddings: bool = True
 
+    @classmethod
+    def unsupported(cls, config: Mapping[str, Any]) -> str | None:
+        """The decoder may have been saved alone, as a causal model."""
+        return "is_encoder_decoder" if config.get("is_encoder_decoder") is False else super().unsupported(config)
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.d_model % self.encoder_attention_heads or self.d_model % self.decoder_attention_heads:
@@ -45,6 +55,10 @@ class Bart(Family):
         return ModelDims(
             self.vocab_size, self.decoder_layers, heads, self.d_model // heads, positions, has_encoder=True
         )
+
+    @property
+    def embedding_ties(self) -> tuple[str, ...]:
+        return _EMBEDDINGS if self.tie_word_embeddings else ("shared",)
 
     def encode(self, ops: Ops[T]) -> None:
         def attend(name: str, x: T) -> T:

@@ -1,6 +1,6 @@
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
@@ -16,6 +16,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
 }
+_ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function", "dense_act_fn")
 
 
 def check_activation(name: str) -> str:
@@ -41,15 +42,37 @@ class Family(BaseModel):
     """transformers' tokenizer class, where the model's files name none."""
     insists_on_tokenizer: ClassVar[bool] = False
     """Whether transformers takes that class whatever the files name."""
+    aliases: ClassVar[dict[str, str]] = {}
+    """Other keys that transformers takes for a field, and prefers to it."""
 
     @classmethod
     def unsupported(cls, config: Mapping[str, Any]) -> str | None:
         """A key whose value transformers can run, and this file cannot."""
+        odd = [key for key in _ACTIVATION_KEYS if isinstance(config.get(key), str) and config[key] not in ACTIVATIONS]
+        odd = [key for key in odd if key in cls._keys()]
+        odd += ["is_causal"] * (config.get("is_causal") is False)
+        odd += ["per_layer_config"] * bool(config.get("per_layer_config"))
+        return next(iter(odd), None)
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        return cls.model_validate({**config, **{own: config[key] for key, own in cls.aliases.items() if key in config}})
+
+    @classmethod
+    def _keys(cls) -> list[object]:
+        return [field.validation_alias or name for name, field in cls.model_fields.items()]
+
+    def unsupported_length(self, length: int) -> str | None:
+        """What transformers does to a sequence of this length, and this file cannot."""
         return None
 
     @property
     @abstractmethod
     def dims(self) -> ModelDims: ...
+
+    @property
+    @abstractmethod
+    def embedding_ties(self) -> tuple[str, ...]: ...
 
     def encode(self, ops: Ops[T]) -> None:
         raise TypeError(f"{type(self).__name__} has no encoder")

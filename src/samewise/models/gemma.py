@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from samewise.models.family import ActivationName, Count, Size
 from samewise.models.llama import PartlySliding
-from samewise.models.ops import Ops, T
+from samewise.models.ops import ModelDims, Ops, T
 from samewise.models.rope import Positive, Rope, gather_rope_parameters
 
 _UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
@@ -34,7 +35,7 @@ class Gemma3(PartlySliding):
 
     @classmethod
     def unsupported(cls, config: Mapping[str, Any]) -> str | None:
-        return next((key for key in _UNSUPPORTED if config.get(key)), None)
+        return next((key for key in _UNSUPPORTED if config.get(key)), super().unsupported(config))
 
     @model_validator(mode="before")
     @classmethod
@@ -55,6 +56,12 @@ class Gemma3(PartlySliding):
     def _check_local(self) -> Self:
         self.local_rope.check(self.dims.head_dim)
         return self
+
+    @property
+    def dims(self) -> ModelDims:
+        """Its max_position_embeddings counts the scaling already."""
+        dims = super().dims
+        return replace(dims, max_positions=min(dims.max_positions, self.rope_parameters.max_position_embeddings))
 
     def decode(self, ops: Ops[T]) -> T:
         x = ops.embed(self._vocabulary("embed_tokens", tied="lm_head"), scale=math.sqrt(self.hidden_size))

@@ -10,6 +10,12 @@ from samewise.models.ops import LinearSpec, ModelDims, Ops, T
 class Gpt2(Family):
     tensor_prefix: ClassVar[str] = "transformer."
     default_tokenizer: ClassVar[str | None] = "GPT2Tokenizer"
+    aliases: ClassVar[dict[str, str]] = {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    }
 
     vocab_size: Size = 50257
     n_positions: Size = 1024
@@ -32,6 +38,10 @@ class Gpt2(Family):
     @property
     def dims(self) -> ModelDims:
         return ModelDims(self.vocab_size, self.n_layer, self.n_head, self.n_embd // self.n_head, self.n_positions)
+
+    @property
+    def embedding_ties(self) -> tuple[str, ...]:
+        return ("wte", "lm_head") if self.tie_word_embeddings else ("wte",)
 
     def decode(self, ops: Ops[T]) -> T:
         width, inner = self.n_embd, self.n_inner or 4 * self.n_embd

@@ -47,6 +47,14 @@ class Llama(Family):
         head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         return ModelDims(self.vocab_size, self.num_hidden_layers, num_kv_heads, head_dim, self.rope_parameters.context)
 
+    @property
+    def embedding_ties(self) -> tuple[str, ...]:
+        return ("embed_tokens", "lm_head") if self.tie_word_embeddings else ("embed_tokens",)
+
+    def unsupported_length(self, length: int) -> str | None:
+        rope = self.rope_parameters
+        return f"{rope.rope_type} rope beyond {rope.context} tokens" if rope.context < length <= rope.reach else None
+
     def decode(self, ops: Ops[T]) -> T:
         x = ops.embed(self._vocabulary("embed_tokens", tied="lm_head"))
         angles = ops.rope_angles(self.rope_parameters.rotary(self.dims.head_dim))
@@ -110,7 +118,8 @@ class Mistral(Llama):
 
     @classmethod
     def unsupported(cls, config: Mapping[str, Any]) -> str | None:
-        return "layer_types" if "layer_types" in config else None  # transformers then runs another family.
+        # With layer_types, transformers runs another family.
+        return "layer_types" if "layer_types" in config else super().unsupported(config)
 
     def _has_bias(self, part: str) -> bool:
         return False

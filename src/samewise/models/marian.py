@@ -24,7 +24,14 @@ class Marian(Bart):
     @classmethod
     def unsupported(cls, config: Mapping[str, Any]) -> str | None:
         has_one = config.get("decoder_vocab_size") in (None, config.get("vocab_size"))
-        return None if has_one or config.get("share_encoder_decoder_embeddings", True) else "decoder_vocab_size"
+        is_shared = config.get("share_encoder_decoder_embeddings", True)
+        return super().unsupported(config) if has_one or is_shared else "decoder_vocab_size"
+
+    @property
+    def embedding_ties(self) -> tuple[str, ...]:
+        """Its input embedding is the encoder's."""
+        others = super().embedding_ties if self.share_encoder_decoder_embeddings and self.tie_word_embeddings else ()
+        return tuple(dict.fromkeys(["encoder.embed_tokens", *others]))
 
     def _tied(self, name: str) -> tuple[str, ...]:
         if self.share_encoder_decoder_embeddings:
@@ -41,6 +48,10 @@ class Pegasus(Marian):
     norms_first: ClassVar[bool] = True
 
     vocab_size: Size = 50265
+
+    @property
+    def embedding_ties(self) -> tuple[str, ...]:
+        return super(Marian, self).embedding_ties
 
 
 class M2m100(Bart):

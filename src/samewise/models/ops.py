@@ -143,6 +143,11 @@ class Model(Protocol):
     @property
     def dims(self) -> ModelDims: ...
 
+    @property
+    def embedding_ties(self) -> tuple[str, ...]:
+        """transformers' input embedding, and then the modules that it declares tied to that."""
+        ...
+
     def encode(self, ops: Ops[T]) -> None:
         """Leaves the source's keys and values in the cache. Only for a model that has an encoder."""
         ...

@@ -1,6 +1,7 @@
 """Which family runs a config.json."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from pydantic import ValidationError
@@ -33,32 +34,64 @@ _FAMILIES: dict[str, type[Family]] = {
     "t5": T5,
     "umt5": Umt5,
 }
+# transformers' classes, today's and those that old files name.
+_MODEL_TYPES = {
+    "BartForConditionalGeneration": "bart",
+    "Gemma3ForCausalLM": "gemma3_text",
+    "GPT2LMHeadModel": "gpt2",
+    "LlamaForCausalLM": "llama",
+    "M2M100ForConditionalGeneration": "m2m_100",
+    "MarianMTModel": "marian",
+    "MBartForConditionalGeneration": "mbart",
+    "MistralForCausalLM": "mistral",
+    "MT5ForConditionalGeneration": "mt5",
+    "PegasusForConditionalGeneration": "pegasus",
+    "Qwen2ForCausalLM": "qwen2",
+    "Qwen3ForCausalLM": "qwen3",
+    "T5ForConditionalGeneration": "t5",
+    "T5WithLMHeadModel": "t5",
+    "UMT5ForConditionalGeneration": "umt5",
+}
 
 
 def family_of(config: Mapping[str, Any]) -> type[Family] | None:
+    """By model_type alone, as transformers' Auto classes choose."""
     return _FAMILIES.get(str(config.get("model_type")))
 
 
-def obstacle(config: Mapping[str, Any]) -> str | None:
+def architecture_of(config: Mapping[str, Any]) -> str:
+    names = config.get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else ""
+
+
+def model_type_of(config: Mapping[str, Any]) -> Any:
+    """A file that states none may name a class of one of our families."""
+    return config.get("model_type") or _MODEL_TYPES.get(architecture_of(config))
+
+
+def obstacle(config: Mapping[str, Any], max_model_len: int | None = None) -> str | None:
     """What keeps the model off samewise's kernels, if anything."""
-    model_type = config.get("model_type")
-    if not (family := family_of(config)):
+    if not (model_type := model_type_of(config)) and architecture_of(config):
+        return f"the architecture {brief(architecture_of(config))}"
+    if not (family := _FAMILIES.get(str(model_type))):
         return f"the model_type {brief(model_type)}"
-    key = family.unsupported(config)
-    return key and f"the model_type {model_type} with {key}={brief(config[key])}"
+    if key := family.unsupported(config):
+        return f"the model_type {model_type} with {key}={brief(config[key])}"
+    with suppress(ValidationError):  # `describe` says what is wrong.
+        if max_model_len and (lacking := family.from_config(config).unsupported_length(max_model_len)):
+            return f"the model_type {model_type} with {lacking}"
+    return None
 
 
-def describe(name: str, config: Mapping[str, Any]) -> Family:
+def describe(name: str, config: Mapping[str, Any], max_model_len: int | None = None) -> Family:
     """The model that this config.json describes."""
-    if lacking := obstacle(config):
-        raise LoadError(
-            f"{name} has {lacking}, and this backend runs only {', '.join(_FAMILIES)}. Use the transformers backend."
-        )
+    if lacking := obstacle(config, max_model_len):
+        raise LoadError(f"{name} has {lacking}, which this backend does not run. Use the transformers backend.")
     if isinstance(quantization := config.get("quantization_config"), dict):
         method = brief(quantization.get("quant_method"))
         raise LoadError(f"{name} is quantized with {method}, which samewise does not read. Use the original model.")
     try:
-        family = _FAMILIES[config["model_type"]].model_validate(config)
+        family = _FAMILIES[model_type_of(config)].from_config(config)
     except ValidationError as error:
         problem = error.errors()[0]
         where = f"{'.'.join(map(str, problem['loc']))} = {brief(problem['input'])}: " if problem["loc"] else ""

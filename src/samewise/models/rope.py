@@ -15,6 +15,8 @@ from samewise.models.portable_math import log, power
 Positive = Annotated[float, Field(gt=1e-6, lt=1e15)]
 Frequencies = NDArray[np.float32]
 
+_MOST_POSITIONS = 1 << 24  # float32 cannot count further.
+
 
 def gather_rope_parameters(config: Mapping[str, Any], default_positions: int) -> Any:
     """Joins the old spelling (rope_theta and rope_scaling) and the new one (rope_parameters)."""
@@ -32,6 +34,15 @@ def gather_rope_parameters(config: Mapping[str, Any], default_positions: int) ->
         },
     ]
     return {key: value for layer in layers for key, value in layer.items() if value is not None}
+
+
+def scaled_context(parameters: Mapping[str, Any], positions: int) -> int:
+    """The context that a scaling is made for. `positions` is max_position_embeddings, which only some types raise."""
+    kind, factor = parameters.get("rope_type"), parameters.get("factor") or 1
+    if kind not in ("linear", "dynamic", "yarn"):
+        return positions
+    unscaled = (parameters.get("original_max_position_embeddings") if kind == "yarn" else None) or positions
+    return max(positions, int(min(unscaled * factor, _MOST_POSITIONS)))
 
 
 class Rope(BaseModel):
@@ -54,9 +65,14 @@ class Rope(BaseModel):
     short_factor: tuple[Positive, ...] = ()
 
     @property
+    def reach(self) -> int:
+        return scaled_context(vars(self), self.max_position_embeddings)
+
+    @property
     def context(self) -> int:
-        """Beyond this, `dynamic` and `longrope` would change the frequencies of tokens that are already cached."""
-        return self.original_max_position_embeddings if self.rope_type == "longrope" else self.max_position_embeddings
+        """Beyond this, `dynamic` and `longrope` change their frequencies with the length of the sequence."""
+        steady = {"dynamic": self.max_position_embeddings, "longrope": self.original_max_position_embeddings}
+        return steady.get(self.rope_type, self.reach)
 
     def check(self, head_dim: int) -> None:
         if head_dim % 2 or not 0 < head_dim <= 4096:

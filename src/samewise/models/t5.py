@@ -1,5 +1,6 @@
 """T5 v1.0, v1.1 and Flan; mT5 and umT5."""
 
+from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, ClassVar, Self
 
@@ -17,6 +18,12 @@ class T5(Family):
     default_tokenizer: ClassVar[str | None] = "T5Tokenizer"
     has_bias_in_each_layer: ClassVar[bool] = False
     other_defaults: ClassVar[dict[str, Any]] = {}
+    aliases: ClassVar[dict[str, str]] = {
+        "hidden_size": "d_model",
+        "num_attention_heads": "num_heads",
+        "num_hidden_layers": "num_layers",
+        "head_dim": "d_kv",
+    }
 
     vocab_size: Size = 32128
     d_model: Size = 512
@@ -32,6 +39,12 @@ class T5(Family):
     is_gated_act: bool
     tie_word_embeddings: bool | None = True
     scale_decoder_outputs: bool
+
+    @classmethod
+    def unsupported(cls, config: Mapping[str, Any]) -> str | None:
+        name = config.get("feed_forward_proj", "relu")
+        is_odd = isinstance(name, str) and name.removeprefix("gated-") not in ACTIVATIONS
+        return "feed_forward_proj" if is_odd else super().unsupported(config)
 
     @model_validator(mode="before")
     @classmethod
@@ -57,6 +70,11 @@ class T5(Family):
         layers = self.num_decoder_layers or self.num_layers
         sizes = self.vocab_size, layers, self.num_heads, self.d_kv, UNFIXED_CONTEXT
         return ModelDims(*sizes, has_fixed_positions=False, has_encoder=True)
+
+    @property
+    def embedding_ties(self) -> tuple[str, ...]:
+        """transformers 5 declares the head tied even where it has weights of its own."""
+        return (*_EMBEDDINGS, "lm_head")
 
     def encode(self, ops: Ops[T]) -> None:
         x = ops.embed(self._embedding("encoder"))

@@ -1,16 +1,25 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 import transformers as hf
 
+from samewise.checkpoint import Checkpoint, ModelFiles, locate
+from samewise.checkpoint.adapter_config import CONFIG
+from samewise.checkpoint.stores import WEIGHT_FILES, weight_files
 from samewise.errors import LoadError, SamewiseError, brief, first_line
 from samewise.models.ops import UNFIXED_CONTEXT, ModelDims
+from samewise.models.registry import architecture_of, model_type_of
+from samewise.models.rope import scaled_context
+
+_NO_REMOTE_CODE = "samewise never runs a model's own code, even with trust_remote_code"
 
 
 @contextmanager
-def _loading(what: str) -> Iterator[None]:
+def reporting_failure(what: str) -> Iterator[None]:
     """One line for any failure, and no report on success."""
     verbosity = hf.logging.get_verbosity()
     hf.logging.set_verbosity_error()
@@ -19,19 +28,36 @@ def _loading(what: str) -> Iterator[None]:
     except SamewiseError:
         raise
     except Exception as error:  # transformers raises every kind.
+        if "trust_remote_code" in str(error):
+            raise LoadError(f"It takes the model's own code to load {what}, and {_NO_REMOTE_CODE}.") from error
         raise LoadError(f"transformers {hf.__version__} cannot load {what} ({first_line(error)}).") from error
     finally:
         hf.logging.set_verbosity(verbosity)
 
 
-def load_config(name: str, revision: str | None, model_type: object) -> Any:
-    if not isinstance(model_type, str) or model_type not in hf.CONFIG_MAPPING:
+def _config_class(files: ModelFiles) -> Any:
+    content = files.read_json("config.json") or {}
+    model_type, architecture = model_type_of(content), architecture_of(content)
+    if isinstance(model_type, str) and model_type in hf.CONFIG_MAPPING:
+        return hf.AutoConfig if content.get("model_type") else hf.CONFIG_MAPPING[model_type]
+    if not model_type and (found := getattr(getattr(hf, architecture, None), "config_class", None)):
+        return found
+    if not model_type and not architecture:
         raise LoadError(
-            f"{name} has the model_type {brief(model_type)}, which neither samewise nor transformers {hf.__version__} "
-            "knows. samewise never runs a model's own code; a newer transformers may have it."
+            f"The config.json of {files.name} has neither model_type nor architectures. Add its model_type."
         )
-    with _loading(f"the config of {name}"):
-        config = hf.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    what = f"model_type {brief(model_type)}" if model_type else f"architecture {brief(architecture)}"
+    own_code = f"It comes with code of its own, but {_NO_REMOTE_CODE}. " * bool(content.get("auto_map"))
+    raise LoadError(
+        f"{files.name} has the {what}, which neither samewise nor transformers {hf.__version__} knows. "
+        f"{own_code}A newer transformers may have it."
+    )
+
+
+def _load_config(files: ModelFiles) -> Any:
+    name = files.name
+    with reporting_failure(f"the config of {name}"):
+        config = _config_class(files).from_pretrained(files.path("config.json"), trust_remote_code=False)
     if config.is_encoder_decoder:
         generates = type(config) in hf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     else:
@@ -39,14 +65,15 @@ def load_config(name: str, revision: str | None, model_type: object) -> Any:
         generates = type(config) in hf.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder
     if not generates:
         raise LoadError(
-            f"{name} is a {model_type} model, which does not generate text from text. "
+            f"{name} is a {config.model_type} model, which does not generate text from text. "
             "Use a causal or encoder-decoder one."
         )
     return config
 
 
-def dims_of(config: Any) -> ModelDims:
+def dims_of(checkpoint: Checkpoint) -> ModelDims:
     """The cache's sizes are an upper estimate, since only the pool's accounts use them."""
+    config = _load_config(checkpoint.files)
     text = config.get_text_config(decoder=True)
 
     def size(*names: str) -> int | None:
@@ -55,7 +82,10 @@ def dims_of(config: Any) -> ModelDims:
         )
 
     context = size("max_position_embeddings", "max_seq_len")
-    if not (vocabulary := size("vocab_size")):
+    if context and isinstance(rope := getattr(text, "rope_parameters", None), dict):
+        with reporting_failure(f"the rope parameters of {checkpoint.files.name}"):
+            context = scaled_context(rope, context)
+    if not (vocabulary := checkpoint.adapter_vocab_size or size("vocab_size")):
         raise LoadError(f"The config of this {config.model_type} model gives no vocab_size. Use another model.")
     layers, width = size("num_hidden_layers") or 1, size("hidden_size") or 1024
     return ModelDims(
@@ -63,12 +93,35 @@ def dims_of(config: Any) -> ModelDims:
     )
 
 
+@contextmanager
+def _without_adapter(files: ModelFiles) -> Iterator[str]:
+    """Where the model is. transformers would apply an adapter that lies beside it, if PEFT happens to be installed."""
+    if CONFIG not in files.names:
+        yield files.location
+        return
+    with TemporaryDirectory() as folder:
+        indexes = (f"{name}.index.json" for name in WEIGHT_FILES)
+        for name in files.names & {"config.json", "generation_config.json", *indexes, *weight_files(files)}:
+            Path(folder, name).symlink_to(files.path(name).absolute())
+        yield folder
+
+
 def load_model(name: str, revision: str | None, dtype: str, device: Any) -> Any:
-    with _loading(name):
-        config = hf.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-        loader = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
+    return load_checkpoint(locate(name, revision), dtype, device)
+
+
+def load_checkpoint(files: ModelFiles, dtype: str, device: Any) -> Any:
+    name, config = files.name, _load_config(files)
+    loader = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
+    with reporting_failure(name), _without_adapter(files) as location:
         model, report = loader.from_pretrained(
-            name, revision=revision, dtype=getattr(torch, dtype), trust_remote_code=False, output_loading_info=True
+            location,
+            config=config,
+            revision=files.revision,
+            cache_dir=files.cache_dir,
+            dtype=getattr(torch, dtype),
+            trust_remote_code=False,
+            output_loading_info=True,
         )
         # transformers would fill them with random values.
         if missing := sorted(report["missing_keys"]):
@@ -78,9 +131,11 @@ def load_model(name: str, revision: str | None, dtype: str, device: Any) -> Any:
         return model.to(device).eval()
 
 
-def load_tokenizer(name: str, revision: str | None) -> Any:
-    with _loading(f"the tokenizer of {name}"):
-        tokenizer = hf.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+def load_tokenizer(name: str, revision: str | None, cache_dir: str | None = None) -> Any:
+    with reporting_failure(f"the tokenizer of {name}"):
+        tokenizer = hf.AutoTokenizer.from_pretrained(
+            name, revision=revision, cache_dir=cache_dir, trust_remote_code=False
+        )
     # From a folder without its files, transformers builds a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise LoadError(

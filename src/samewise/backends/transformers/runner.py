@@ -11,15 +11,17 @@ import torch
 from samewise._native import PAGE_TOKENS, SampleResult
 from samewise.backends import torch_support
 from samewise.backends.runner import Spans, StepPlan, plan_for_one
-from samewise.backends.transformers.loading import load_model
+from samewise.backends.transformers.adapter import merge_adapter
+from samewise.backends.transformers.loading import load_checkpoint
+from samewise.backends.transformers.positions import dynamic_ropes, forget_lengths, restart_length
 from samewise.backends.transformers.weights import TransformersWeights
 from samewise.backends.weight_schema import Arrays
-from samewise.checkpoint import ModelFiles
+from samewise.checkpoint import Checkpoint
 from samewise.errors import LoadError, first_line
 from samewise.models.ops import ModelDims
 from samewise.settings.options import RunOptions
 
-_CACHE_NAMES = ("past_key_values", "cache_params", "state")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 @dataclass
@@ -34,16 +36,18 @@ class TransformersRunner:
     paged = False
     max_idle_pages = memory_bound_tokens = 0
 
-    def __init__(self, files: ModelFiles, dims: ModelDims, options: RunOptions) -> None:
+    def __init__(self, checkpoint: Checkpoint, dims: ModelDims, options: RunOptions) -> None:
         self._device = torch_support.open_device(options.device or "cpu", options.threads)
         self._sampler = torch_support.HostSampler()
-        self.model = load_model(files.location, files.revision, "float32", self._device)
+        self.model = load_checkpoint(checkpoint.files, "float32", self._device)
+        merge_adapter(self.model, checkpoint)
         self._weights, self._is_asleep = TransformersWeights(self.model, options.dtype), False
         self._arguments = inspect.signature(self.model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), None)
+        self._dynamic_ropes, self._restart_length = dynamic_ropes(self.model), restart_length(self.model)
         self._states: dict[int, _SequenceState] = {}
         self._sources: dict[int, Any] = {}
-        self._try_out(files.location, dims)
+        self._try_out(checkpoint.files.name, dims)
         page_bytes = dims.num_layers * 2 * PAGE_TOKENS * dims.head_dim * torch.float32.itemsize
         self.num_pages = torch_support.count_pages(self._device, options.kv_cache_memory_bytes, page_bytes)
 
@@ -87,7 +91,11 @@ class TransformersRunner:
     def _forward(self, spans: Spans, index: int, keep: int) -> torch.Tensor:
         """The logits of at least the last `keep` tokens. A model that returns no cache reads all its tokens again."""
         state = self._states.setdefault(spans.sequence_ids[index], _SequenceState())
+        cached = len(state.tokens)
         state.tokens += spans.tokens[index]
+        if cached <= self._restart_length < len(state.tokens):
+            state.cache = None
+        forget_lengths(self._dynamic_ropes)
         ids = self._tensor(state.tokens if state.cache is None else spans.tokens[index])
         inputs: dict[str, Any] = {"input_ids": ids}
         if spans.source_ids:
