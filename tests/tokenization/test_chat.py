@@ -258,7 +258,7 @@ def test_a_reply_of_openais_client_can_be_sent_back(chat, reference, name):
 def test_a_null_content_over_http(serve):
     served = serve("llama", chat_template="{% for m in messages %}{{ '>' + m.content }}{% endfor %}")
     body = {"messages": [*HI, {"role": "assistant", "content": None}, *HI]}
-    assert json.loads(served.call("/tokenize", body).text)["tokens"] == served.model.tokenizer.encode(">Hi>>Hi")[1:]
+    assert served.call("/tokenize", body).json["tokens"] == served.model.tokenizer.encode(">Hi>>Hi")[1:]
 
 
 def test_functions_dataclasses_and_structured_results_as_in_transformers(chat, reference):

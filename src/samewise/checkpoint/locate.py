@@ -146,6 +146,8 @@ def _read_config(files: ModelFiles) -> dict[str, Any]:
             raise LoadError(f"{files.name} is a GGUF model. {_USE_ORIGINAL}")
     config = files.read_json("config.json")
     if config is not None:
+        if not config.get("model_type") and not config.get("architectures"):
+            raise LoadError(f"The config.json of {files.name} has neither model_type nor architectures. Add one.")
         return config
     _refuse_parent_folder(files, "config.json", CONFIG)
     raise files.missing(", and no ".join(["config.json", *_absent_parts(files, files)]))

@@ -70,4 +70,4 @@ def _load_with_transformers(files: ModelFiles) -> Tokenizer:
     from samewise.backends.transformers import loading
     from samewise.backends.transformers.tokenizer import TransformersTokenizer
 
-    return TransformersTokenizer(loading.load_tokenizer(files.location, files.revision))
+    return TransformersTokenizer(loading.load_tokenizer(files.location, files.revision, files.cache_dir))

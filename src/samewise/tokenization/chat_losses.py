@@ -97,7 +97,7 @@ class MarkedChat:
             ]
         for field in filter(partial(self._should_show, message), message):
             marked[field] = self._value(message[field], Loss("fields", place, f"[{brief(field)}]"))
-        return marked | {alias: marked["reasoning_content"] for alias in _aliases(message)}
+        return marked | dict.fromkeys(_aliases(message), marked.get("reasoning_content"))
 
     def _should_show(self, message: Message, field: str) -> bool:
         """A speaker's name and reasoning should. Any other field may be a switch, if the template names it."""
