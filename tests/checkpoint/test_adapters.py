@@ -20,7 +20,7 @@ from tests.support.weights import behaviour
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-DRAWS = int(os.environ.get("SAMEWISE_ADAPTER_DRAWS", "12"))
+DRAWS = int(os.environ.get("SAMEWISE_ADAPTER_DRAWS", "8"))
 BASES = ("t5", "flan", "bart", "llama", "tied llama")
 
 

@@ -24,6 +24,7 @@ def save_adapter(
     with torch.no_grad():
         for parameter in network.parameters():
             parameter += torch.randn_like(parameter) / 10 * parameter.requires_grad
+    network.create_or_update_model_card = lambda _: None  # It takes longer than all the rest.
     network.save_pretrained(folder, safe_serialization, save_embedding_layers=save_embedding_layers)
     model = load_adapter(base, folder if adapter_name == "default" else folder / adapter_name, grow)
     model.trained_modules = list(dict(network.named_modules()))

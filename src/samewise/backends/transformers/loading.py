@@ -42,10 +42,6 @@ def _config_class(files: ModelFiles) -> Any:
         return hf.AutoConfig if content.get("model_type") else hf.CONFIG_MAPPING[model_type]
     if not model_type and (found := getattr(getattr(hf, architecture, None), "config_class", None)):
         return found
-    if not model_type and not architecture:
-        raise LoadError(
-            f"The config.json of {files.name} has neither model_type nor architectures. Add its model_type."
-        )
     what = f"model_type {brief(model_type)}" if model_type else f"architecture {brief(architecture)}"
     own_code = f"It comes with code of its own, but {_NO_REMOTE_CODE}. " * bool(content.get("auto_map"))
     raise LoadError(
@@ -119,6 +115,7 @@ def load_checkpoint(files: ModelFiles, dtype: str, device: Any) -> Any:
             config=config,
             revision=files.revision,
             cache_dir=files.cache_dir,
+            adapter_kwargs={"cache_dir": files.cache_dir},
             dtype=getattr(torch, dtype),
             trust_remote_code=False,
             output_loading_info=True,
