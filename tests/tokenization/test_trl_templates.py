@@ -1,6 +1,7 @@
 """Generated conversations through every chat template that TRL ships, against `apply_chat_template`.
 
-Each text is a word of its own, so the prompt shows what reached it.
+Each text is a word of its own, so the prompt shows what reached it. Set SAMEWISE_ALL_CHATS=1 for 20 times as many
+chats, with transformers compiling every template itself.
 """
 
 import json
@@ -177,8 +178,6 @@ def test_the_prompt_is_that_of_transformers_and_every_loss_is_named(both, monkey
     source, rng = path.read_text(), random.Random(path.stem)
     if not THOROUGH and rng.random() > 0.05:
         compile_once(monkeypatch, source)
-    accepted = 0
-    while accepted < (60 if THOROUGH else 4):
-        chats = (Chat(rng) for _ in range(40))
-        assert any(check(*both, chat, source) for chat in chats)
-        accepted += 1
+    for _ in range(60 if THOROUGH else 3):
+        # A strict template refuses most chats, and each refusal is checked too.
+        assert any(check(*both, Chat(rng), source) for _ in range(200))
