@@ -55,8 +55,9 @@ class LLM(BaseLLM):
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or many. By default it runs until EOS or the end of the context.
 
-        For the template it also takes `chat_template`, `chat_template_kwargs`, `tools`, `add_generation_prompt` and
-        `continue_final_message`. With `plain_without_template`, a model that has none takes one user message as it is.
+        For the template it also takes `chat_template`, `chat_template_kwargs`, `tools`, `documents`,
+        `add_generation_prompt` and `continue_final_message`. With `plain_without_template`, a model that has none takes
+        one user message as it is.
         """
         return self._run(self._chat_requests(messages, sampling_params, settings), use_tqdm)
 

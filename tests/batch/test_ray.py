@@ -62,8 +62,8 @@ def test_the_output_is_the_single_processs_even_if_a_worker_is_killed(batch, jso
 
 def test_a_stage_for_map_batches(tiny, answer, cluster):
     ray.init(cluster.address)
-    rows = [{"id": i, "text": text} for i, text in enumerate(["one", "", "two " * 5000, "red"])]
-    arguments = {"model": str(tiny("t5").name), "template": "the {text}", "settings": {"max_tokens": 8}}
+    rows = [{"id": i, "pair": {"en": text}} for i, text in enumerate(["one", "", "two " * 5000, "red"])]
+    arguments = {"model": str(tiny("t5").name), "template": "the {pair.en}", "settings": {"max_tokens": 8}}
     dataset = ray.data.from_items(rows).map_batches(
         Generate, fn_constructor_kwargs=arguments, num_cpus=1, compute=ray.data.ActorPoolStrategy(size=1)
     )

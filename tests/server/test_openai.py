@@ -156,6 +156,13 @@ def test_a_chat_has_one_bos_though_the_tokenizer_and_the_template_both_add_it(se
     assert reply["prompt_token_ids"].count(served.model.tokenizer.bos_token_id) == 1
 
 
+def test_documents_that_the_template_drops_are_named(serve):
+    served = serve("llama", chat_template="{{ bos_token }}" + TEMPLATE)
+    for route in ("/v1/chat/completions", "/tokenize"):
+        reply = served.call(route, {"messages": HI, "documents": [{"title": "Ferries", "text": "At noon."}]}).json
+        assert any("leaves out" in notice and "documents[0]" in notice for notice in reply["notices"])
+
+
 def test_response_format(serve):
     wanted = {
         "type": "json_schema",

@@ -29,9 +29,8 @@ from samewise.settings.kinds import fields_of, pop_options
 from samewise.settings.options import OPTIONS, ModelOptions, read_options
 
 # The others change no output, or are part of the model's revision.
-_DECISIVE = [
-    option.name for option in fields_of(ModelOptions) if not re.search("revision|adapter|tokenizer", option.name)
-]
+_LOCATIONS = re.compile("revision|adapter|tokenizer|download_dir|trust_remote_code")
+_DECISIVE = [option.name for option in fields_of(ModelOptions) if not _LOCATIONS.search(option.name)]
 _DECISIVE += ["backend", "device", "dtype", "quantization"]
 # A retry may change all else, but not which rows there are and where their answers go.
 FIXED = "input model input_format output_format output_column name_of_the_lines".split()

@@ -10,7 +10,7 @@ from samewise.backends.registry import load_runner
 from samewise.decoding.request import Request
 from samewise.engine.core import EngineCore
 from samewise.engine.engine import Engine, Stats
-from samewise.errors import InputError, brief
+from samewise.errors import InputError, NoticeLog, brief
 from samewise.frontend.batch_encoding import as_prompts, take_prompts
 from samewise.frontend.chat import ChatStyle, tokenize_chat
 from samewise.frontend.defaults import log_defaults
@@ -48,6 +48,7 @@ class BaseLLM:
         runner = load_runner(spec.backend, spec.checkpoint, spec.family, spec.dims, config)
         self._engine = Engine(EngineCore(runner, config))
         self._processor = InputProcessor(spec, runner.num_pages)
+        self._notice_log = NoticeLog()
         self._finalize = weakref.finalize(self, self._engine.close)
 
         level = logging.WARNING if config.backend == "auto" and spec.family is None else logging.INFO
@@ -85,8 +86,10 @@ class BaseLLM:
         return self._spec.tokenizer
 
     def tokenize_chat(self, messages: Conversation, **style: Any) -> list[int]:
-        """The ids that `chat` would run on. It takes the same keywords for the template."""
-        return tokenize_chat(self._spec, messages, ChatStyle(**style)).token_ids
+        """The ids that `chat` would run on. It takes the same keywords for the template, and logs the notices."""
+        tokenized = tokenize_chat(self._spec, messages, ChatStyle(**style))
+        self._notice_log.log(tokenized.notices)
+        return tokenized.token_ids
 
     def get_stats(self) -> Stats:
         """Raises GenerationError once the engine is closed or has died."""

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from samewise.batch.config import BatchConfig
+from samewise.batch.fields import column_of
 from samewise.batch.table import find_column
 from samewise.batch.tasks import Answer, Task, TaskBuilder
 from samewise.batch.worker import BatchWorker
@@ -66,7 +67,7 @@ class Generate:
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         columns = {name: batch[name] for name in batch}
         for name in (*self._tasks.columns, *filter(None, [self._position_column])):
-            if not find_column(name, columns):
+            if not (column_of if name in self._tasks.columns else find_column)(name, columns):
                 raise InputError(f"The dataset has no column {brief(name)}. Its columns: {', '.join(columns)}.")
         added = new_columns(list(columns), self._config.output_column)
         rows = [dict(zip(columns, map(to_python, cells), strict=True)) for cells in zip(*columns.values(), strict=True)]

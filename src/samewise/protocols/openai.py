@@ -236,6 +236,7 @@ def read_chat_style(body: RequestBody) -> Json:
         "add_generation_prompt": body.take("add_generation_prompt", bool),
         "continue_final_message": body.flag("continue_final_message"),
         "chat_template_kwargs": body.take("chat_template_kwargs", dict),
+        "documents": body.take("documents", list),
         "plain_without_template": True,
     }
 

@@ -4,6 +4,7 @@ import logging
 
 from samewise.async_llm import AsyncLLM
 from samewise.errors import AsleepError, ContextLengthError, GenerationError, InputError
+from samewise.frontend.model_spec import ModelSpec
 from samewise.protocols.dialect import HttpError, ServedModel
 from samewise.server.admission import Admission
 from samewise.server.config import ServerConfig
@@ -28,7 +29,11 @@ class ServerState:
 
     @property
     def stands_in_for_tgi(self) -> bool:
-        return self.llm._spec.options.defaults == "tgi"
+        return self.spec.options.defaults == "tgi"
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.llm._spec
 
     def fault(self) -> str | None:
         """Why the engine takes no more requests."""

@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 import samewise
 from samewise.errors import InputError, brief
+from samewise.frontend.chat import ChatStyle, tokenize_chat
 from samewise.protocols.dialect import HttpError, RequestBody
 from samewise.protocols.openai import read_chat_style
 from samewise.server.bodies import json_response, read_body
@@ -79,7 +80,9 @@ def tokenizing(state: ServerState) -> APIRouter:
         messages, inputs = body.take("messages", list), body.take("inputs", str)
         wants_pieces, notices = body.flag("return_token_strs"), list[str]()
         if messages is not None:
-            ids = state.llm.tokenize_chat(messages, **read_chat_style(body))
+            tokenized = tokenize_chat(state.spec, messages, ChatStyle(**read_chat_style(body)))
+            ids = tokenized.token_ids
+            notices += tokenized.notices
         elif is_text(text := body.need("prompt") if inputs is None else inputs):
             ids = tokenizer.encode(text, body.take("add_special_tokens", bool) is not False)
         else:
