@@ -80,18 +80,17 @@ def load_defaults(
     system, mode = options.defaults, options.logprobs_mode
     defaults = Defaults(dims.vocab_size, dims.has_encoder, inherited, switched_off, system, mode, notices, rollout)
     # The override is the user's own, so its mistakes show at load. The model's fail only the requests that meet them.
-    if (refusal := _refusal(defaults)) and not _refusal(replace(defaults, inherited=inherited[1:])):
-        raise refusal
+    if _takes_bare_requests(replace(defaults, inherited=inherited[1:])):
+        resolve(defaults, None, {})
     return defaults
 
 
-def _refusal(defaults: Defaults) -> InputError | None:
-    """Of a request that gives no settings."""
+def _takes_bare_requests(defaults: Defaults) -> bool:
     try:
         resolve(defaults, None, {})
-    except InputError as error:
-        return error
-    return None
+    except InputError:
+        return False
+    return True
 
 
 def _for_rollouts(layer: Layer, notices: list[Notice]) -> Layer:
