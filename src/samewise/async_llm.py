@@ -10,7 +10,7 @@ from samewise.checkpoint.named_weights import NamedWeights
 from samewise.decoding.request import Request
 from samewise.engine.control import ControlOp, sleep_op, update_op, wake_op
 from samewise.frontend.async_call import Call, Mailbox
-from samewise.frontend.base_llm import BaseLLM
+from samewise.frontend.base_llm import BaseLLM, Priority
 from samewise.frontend.input_processor import GivenParams
 from samewise.frontend.results import Converter, gather, to_beam_search_output, to_score_output
 from samewise.inputs import Conversation, Prompt, Prompts
@@ -41,8 +41,10 @@ class AsyncLLM(BaseLLM):
     ) -> list[RequestOutput]:
         return await self._run(lambda: self._chat_requests(messages, sampling_params, settings))
 
-    async def beam_search(self, prompts: Prompts, params: BeamSearchParams) -> list[BeamSearchOutput]:
-        return await self._run(lambda: self._beam_requests(prompts, params), to_beam_search_output)
+    async def beam_search(
+        self, prompts: Prompts, params: BeamSearchParams, *, priority: Priority = None
+    ) -> list[BeamSearchOutput]:
+        return await self._run(lambda: self._beam_requests(prompts, params, priority), to_beam_search_output)
 
     async def score(self, prompts: Prompts, targets: Prompts, **settings: Any) -> list[RequestOutput]:
         return await self._run(lambda: self._score_requests(prompts, targets, settings), to_score_output)

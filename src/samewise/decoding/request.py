@@ -37,6 +37,8 @@ class Request:
     constraint: Constraint | None
     prompt_logprobs_start: int
     """The first position that gets prompt logprobs."""
+    priority: int = 0
+    """Lower is sooner. It changes no output, so it is no setting."""
 
     @property
     def max_tokens(self) -> int:

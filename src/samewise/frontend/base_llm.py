@@ -3,7 +3,7 @@
 import logging
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from samewise.backends.registry import load_runner
@@ -24,6 +24,9 @@ from samewise.settings.options import OPTIONS, read_options
 from samewise.tokenization import Tokenizer
 
 _log = logging.getLogger("samewise")
+
+Priority = int | Sequence[int] | None
+"""Lower is sooner. One for all of a call's prompts, or one for each."""
 
 _SCORE_SETTINGS = (
     *("logprobs", "logprobs_mode", "temperature", "truncate_prompt_tokens", "truncation_side"),
@@ -136,11 +139,11 @@ class BaseLLM:
             raise InputError(f"stream takes one prompt, not {len(prompts)}. Use generate for many.")
         return self._generate_requests(prompts, params, settings)
 
-    def _beam_requests(self, prompts: Any, params: BeamSearchParams) -> list[Request]:
+    def _beam_requests(self, prompts: Any, params: BeamSearchParams, priority: Priority) -> list[Request]:
         if not isinstance(params, BeamSearchParams):
             raise InputError(f"params must be a samewise.BeamSearchParams, not {brief(params)}.")
         given = SamplingParams(**vars(params), n=params.beam_width, do_sample=False, logprobs=0)
-        return self._generate_requests(prompts, given, {})
+        return self._generate_requests(prompts, given, {"priority": priority})
 
     def _score_requests(self, prompts: Any, targets: Any, keywords: Mapping[str, Any]) -> list[Request]:
         settings = dict(keywords)
@@ -154,8 +157,9 @@ class BaseLLM:
             each_prompt *= len(each_target)
         if len(each_prompt) != len(each_target):
             raise InputError(f"There are {len(each_target)} targets for {len(each_prompt)} prompts. Give one for each.")
+        priority = settings.pop("priority", None)
         given = vars(SamplingParams(**settings))
         if extra := [name for name in given if name not in _SCORE_SETTINGS]:
             raise InputError(f"score does not take {extra[0]}. It takes {', '.join(_SCORE_SETTINGS)}.")
         given |= {"prompt_logprobs": given.pop("logprobs", 0), "max_tokens": 0, "generation_config": "none"}
-        return self._processor.process(each_prompt, None, given, targets=each_target)
+        return self._processor.process(each_prompt, None, {**given, "priority": priority}, targets=each_target)

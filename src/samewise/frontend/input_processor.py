@@ -17,6 +17,7 @@ from samewise.frontend.prompts import TokenizedPrompt, tokenize_prompt, tokenize
 from samewise.frontend.translation import resolve_languages, source_prefix
 from samewise.settings import SamplingParams, Setting
 from samewise.settings.explanation import Explanation, explain
+from samewise.settings.kinds import PRIORITY, to_python
 from samewise.settings.layers import Use
 from samewise.settings.lengths import LengthBudget, fit_lengths, longest_prompt
 from samewise.settings.notices import describe
@@ -50,6 +51,8 @@ class InputProcessor:
     ) -> list[Request]:
         """A request for each prompt, or none at all. They are conversations if there is a `chat` style."""
         use: Use = "chat" if chat else "text"
+        keywords = dict(keywords)
+        priorities = _read_priorities(keywords.pop("priority", None), len(prompts))
         if not isinstance(given, list | tuple):
             each_params = [self.resolve(given, keywords, use)] * len(prompts)
         elif len(given) == len(prompts):
@@ -64,14 +67,15 @@ class InputProcessor:
         for index, (prompt, params) in enumerate(zip(prompts, each_params, strict=True)):
             try:
                 if targets:
-                    requests.append(self._score_request(prompt, targets[index], params))
+                    request = self._score_request(prompt, targets[index], params)
                 else:
-                    requests.append(self.request(prompt, params, chat))
+                    request = self.request(prompt, params, chat)
             except InputError as error:
                 error.prompt_index, error.reason = index, str(error)
                 if len(prompts) > 1:
                     error.args = (f"Prompt {index + 1} of {len(prompts)}: {error}",)
                 raise
+            requests.append(replace(request, priority=priorities[index]) if priorities[index] else request)
         # Last, so that a refused call uses up no seeds.
         return [with_seed(request, lambda: self._seeds.getrandbits(_SEED_BITS)) for request in requests]
 
@@ -199,6 +203,16 @@ class InputProcessor:
                 context, "the decoder's context", "Ask for fewer tokens, or shorten the decoder's prompt."
             )
         return LengthBudget(context, "the context", f"{_TRUNCATE}, or ask for fewer tokens.")
+
+
+def _read_priorities(given: Any, num_prompts: int) -> list[int]:
+    if not isinstance(given := to_python(given), list | tuple | range):
+        return [0 if given is None else PRIORITY.parse("priority", given)] * num_prompts
+    if len(given) != num_prompts:
+        raise InputError(
+            f"There are {len(given)} priorities for {num_prompts} prompts. Give one for all, or one for each."
+        )
+    return [PRIORITY.parse("A priority", each) for each in given]
 
 
 def with_seed(request: Request, draw: Callable[[], int]) -> Request:

@@ -132,6 +132,8 @@ class Dialect(ABC):
         self.notices: list[str] = []
         self._settings: dict[str, GenerationSettings] = {}
         self.explains = body.flag("explain")
+        self.priority = body.take("priority", object)
+        """As it was given, for the engine's frontend to check."""
         self.request = self.read(body)
 
     @abstractmethod

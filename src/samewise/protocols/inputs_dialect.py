@@ -24,6 +24,8 @@ class InputsDialect(Dialect):
         given, outer = RequestBody(body.take("parameters", dict) or {}), body.settings(self.notices)
         stream = self.decide_stream(stream_outside, given.take("stream", bool))
         asks_details, self.explains = given.take("details", bool), given.flag("explain") or self.explains
+        if (priority := given.take("priority", object)) is not None:
+            self.priority = priority
         self.has_prefill, self._gives_prompt = given.flag("decoder_input_details"), given.flag("return_full_text")
         self.has_details = (details_by_default if asks_details is None else asks_details) or self.has_prefill
         top, grammar = given.take("top_n_tokens", int), given.take("grammar", dict)

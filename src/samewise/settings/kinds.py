@@ -231,6 +231,7 @@ def _as_structure(value: Any) -> dict[str, Any]:
 
 FLAG = Kind[bool]("flag", "true or false", bool)
 TOKEN_ID = dataclasses.replace(integer(0), words="a token id")
+PRIORITY = integer(-(1 << 63), (1 << 63) - 1)
 MAPPING = Kind[dict[str, Any]]("other", 'a mapping of settings, such as {"top_k": 5}', dict, prepare=_as_dict)
 DEVICE = Kind[str | None](
     "other",

@@ -42,7 +42,7 @@ LACKING: Lacking = {
     "model_impl": (("auto", "vllm"), "Choose what runs the model with `backend`."),
     "runner": (("auto", "generate"), _GENERATES),
     "convert": (("auto", "none"), _GENERATES),
-    "scheduling_policy": (("fcfs",), "samewise serves requests in the order of their arrival. Leave it out."),
+    "scheduling_policy": (("fcfs", "priority"), "samewise has one policy, which takes priorities. Leave it out."),
     "structured_outputs_config": (({},), "samewise has one library for grammars, with no options. Leave it out."),
 }
 

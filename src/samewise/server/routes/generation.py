@@ -72,6 +72,7 @@ class GenerationRoute:
             keywords = {
                 "chat": request.chat_style is not None,
                 "stream": request.stream,
+                "priority": dialect.priority,
                 **request.settings,
                 **(request.chat_style or {}),
             }
