@@ -9,6 +9,7 @@ import shutil
 import peft
 import pytest
 import torch
+import transformers as hf
 from peft.tuners.lora.config import MontecloraConfig, VeloraConfig
 
 from samewise import LLM, LoadError
@@ -261,6 +262,29 @@ def test_the_folder_above_a_named_adapter_points_to_it(tiny, tmp_path):
 @pytest.mark.parametrize("backend", ["cpu", "transformers"])
 def test_an_adapter_beside_a_whole_model_applies_only_when_named(tiny, plain, tmp_path, caplog, backend):
     folder = shutil.copytree(plain, tiny("llama").copy(tmp_path).name, dirs_exist_ok=True)
-    assert_logprobs_match(tiny("llama"), LLM(folder, backend=backend))
+    assert_logprobs_match(tiny("llama"), llm := LLM(folder, backend=backend))
     assert "its adapter is not applied" in caplog.text
-    assert_logprobs_match(load_adapter(tiny("llama"), plain), LLM(folder, adapter=folder, backend=backend))
+    assert "its adapter is not applied" in notices_of(llm)
+    assert_logprobs_match(load_adapter(tiny("llama"), plain), llm := LLM(folder, adapter=folder, backend=backend))
+    assert not notices_of(llm)
+
+
+def notices_of(llm):
+    return " ".join(llm.generate("fish", max_tokens=1)[0].notices)
+
+
+def test_the_files_of_an_adapter_that_are_passed_over_are_named(tiny, plain, tmp_path):
+    folder = shutil.copytree(plain, tmp_path / "adapter")
+    shutil.copy(tiny("llama").name / "generation_config.json", folder)
+    assert not notices_of(LLM(folder))
+    edit_json(folder / "generation_config.json", repetition_penalty=1.5)
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    notices = notices_of(LLM(folder))
+    assert "its chat_template.jinja is not applied" in notices
+    assert "name that file as `generation_config`" in notices
+
+
+def test_an_adapters_tokenizer_needs_no_vocabulary_file(tiny, tmp_path):
+    save_adapter(tiny("t5", vocab_size=384), tmp_path)
+    (theirs := hf.ByT5Tokenizer()).save_pretrained(tmp_path)
+    assert LLM(tmp_path).get_tokenizer().encode("é fish") == theirs.encode("é fish")

@@ -5,8 +5,10 @@ import sys
 
 import pytest
 
+from samewise.compare.baseline import Baseline
 from tests.support.adapters import save_adapter
 from tests.support.models import Model, edit_json, edit_tensors
+from tests.support.pieces import save_old_files, without_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -121,3 +123,21 @@ def test_the_reference_is_told_the_languages(compared, tiny):
 def test_int8_is_named_as_a_cause_of_differences(run, tiny):
     _, out, _ = run("compare", tiny("llama").name, "--quantization", "int8", *FISH, *SHORT)
     assert "samewise runs in int8 and the reference does not" in json.loads(out)["cells"][0]["notes"][0]
+
+
+def test_an_output_may_go_on_with_the_prompts_last_word(compared, tiny, tmp_path):
+    model = without_tokenizer(tiny("gpt2").copy(tmp_path))
+    ending = Model(save_old_files(model.name, "BertTokenizer")).tokenizer.convert_tokens_to_ids("##s")
+    edit_json(model.name / "generation_config.json", forced_eos_token_id=ending)
+    assert references(compared(model.name, "--max-tokens", 1)) == [["##s"]] * 2
+
+
+def test_the_reference_does_not_choose_among_added_tokens_by_chance(tiny, tmp_path):
+    model = without_tokenizer(tiny("t5").copy(tmp_path))
+    theirs = Model(save_old_files(model.name, "T5Tokenizer")).tokenizer
+    theirs.add_tokens(["\n", "\t", "\r", "\xa0", "\u2003"])
+    theirs.save_pretrained(model.name)
+    edit_json(model.name / "config.json", vocab_size=len(theirs))
+    for _ in range(4):
+        baseline = Baseline(str(model.name), ["one two"], {}, {})
+        assert baseline._their_ids(question := baseline.questions[0]) == question.token_ids

@@ -148,6 +148,9 @@ EITHER = "{% if messages[0].content is string %}{{ messages[0].content }}{% else
         (LOOPS, "Is the ferry late?", "Is the ferry late?"),
         (EITHER, parts("one", "two"), "onetwo"),
         ("{{ messages[0].content }}", parts("one", "two"), "one\ntwo"),
+        ("<{{ messages[0].content }}>", parts(""), "<>"),
+        ("<{{ messages[0].content | trim }}>", [], "<>"),
+        (f"<{EITHER}>", parts(" ", ""), "< >"),
         ("{{ '>' + messages[0].content | upper }}", parts("one", "two"), ">ONE\nTWO"),
         ("{{ messages[0].content.strip() }}", parts("one", "two"), "one\ntwo"),
         (EITHER.replace(LOOPS, "{{ messages[0].content[0].text }}"), parts("one", "two"), "one\ntwo"),
@@ -224,6 +227,18 @@ def test_what_the_template_leaves_out_is_named(chat, messages, style, lost):
     assert prompt == "Hi"
     assert notice.endswith(lost)
     assert notice.count("The chat template") == 1
+
+
+def test_a_document_needs_more_than_its_title(chat):
+    template = "{{ documents[0].title }}{{ documents[0].text }}{{ messages[0].content }}"
+    assert chat(HI, template, documents=[{"title": "A", "text": "B", "url": "unread"}]) == ("ABHi", "")
+    assert chat(HI, template, documents=[{"title": "A", "contents": "B"}])[1].endswith("documents[0] ('A').")
+
+
+def test_an_empty_list_of_calls_is_no_call(chat, reference):
+    answer = {"role": "assistant", "content": "Hello"}
+    expected = reference([*HI, answer, *HI], TRL["llama3_1"])
+    assert chat([*HI, {**answer, "tool_calls": []}, *HI], TRL["llama3_1"]) == (expected, "")
 
 
 def test_without_a_template_what_it_would_get_is_named(chat):

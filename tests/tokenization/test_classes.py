@@ -99,6 +99,14 @@ def test_a_tokenizer_that_its_family_overrules(tiny, tmp_path, caplog, request):
     )
 
 
+def test_a_bare_sentencepiece_file_whose_class_is_overruled(tmp_path, caplog, request):
+    folder, text = beside(save_old_files(tmp_path, "GemmaTokenizer"), "mistral"), "The red  fish"
+    assert load(folder).encode(text) == hf.AutoTokenizer.from_pretrained(folder).encode(text)
+    request.getfixturevalue("no_transformers")
+    assert load(folder).encode(text) == hf.GemmaTokenizer.from_pretrained(folder).encode(text)
+    assert "the ids may differ" in caplog.text
+
+
 def test_a_sound_file_is_never_called_damaged(tiny, tmp_path, monkeypatch, no_transformers):
     lines = (b"%s %d\n" % (base64.b64encode(bytes([byte])), byte) for byte in range(256))
     (beside(tmp_path, "llama", tokenizer_class="LlamaTokenizer") / "tokenizer.model").write_bytes(b"".join(lines))

@@ -104,3 +104,11 @@ def test_what_it_lacks_is_refused_by_name(tiny, use, message):
 def test_apply_chat_template_logs_what_it_leaves_out(both, caplog):
     assert both("gpt2")[0].apply_chat_template(HI, chat_template="{{ 1 }}", tokenize=False) == "1"
     assert "leaves out these messages" in caplog.text
+
+
+@pytest.mark.parametrize("backend", ["cpu", "transformers"])
+def test_a_piece_that_the_vocabulary_lacks_keeps_its_text(tiny, backend):
+    ours, theirs = ModelSpec(tiny("t5").name, read_options({"backend": backend})).tokenizer, tiny("t5").tokenizer
+    pieces = theirs.tokenize("one 你 fish")
+    assert ours.convert_tokens_to_string(pieces) == theirs.convert_tokens_to_string(pieces) == "one 你 fish"
+    assert ours.encode("one", None) == theirs.encode("one", None)

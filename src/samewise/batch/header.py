@@ -11,7 +11,8 @@ from samewise.errors import InputError, brief
 
 _HEADER_ROWS, _HEADER_ROWS_OF_FORMAT_1 = 100, 20
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*")
-_LABEL = re.compile(r"^(#|//) ?\w|[:：=]$|: ")
+_COMMENT = re.compile(r"(#|//) ?\w")
+_KEY = re.compile(r"[:：=]$|: ")
 
 Row = TypeVar("Row", bound=tuple[Any, ...])
 
@@ -37,8 +38,17 @@ class TopRow:
 
     @cached_property
     def is_remark(self) -> bool:
-        """A blank row, a comment, or a key with its value: `Exported by:,Anna`."""
-        return not self.texts or bool(_LABEL.search(self.texts[0].strip()))
+        """A blank row, a comment, or a key with its value."""
+        return not self.texts or self.is_key or bool(_COMMENT.match(self.texts[0].strip()))
+
+    @cached_property
+    def is_key(self) -> bool:
+        """Such as `Exported by:,Anna`."""
+        return bool(self.texts and _KEY.search(self.texts[0].strip()))
+
+    def is_title_of(self, later: "TopRow") -> bool:
+        """Fewer names do not show that: a header may repeat one, or leave its first cell empty, as pandas does."""
+        return self.is_key or len(self.names) == 1 < len(later.names) or self.extent < later.extent
 
 
 class Header(NamedTuple):
@@ -66,10 +76,11 @@ def find_header(rows: Sequence[TopRow], reading: Reading, unit: str) -> Header |
         header, later = rows[chosen], rows[index]
         if later.has_number or later.is_remark or later.names == header.names:
             continue
-        is_title = header.is_remark or len(header.names) < len(later.names)
-        if is_title and all(row.is_remark for row in rows[chosen + 1 : index]):
+        is_next = all(row.is_remark for row in rows[chosen + 1 : index])
+        is_set_off = not rows[index - 1].texts and len(later.names) >= len(header.names)
+        if is_next and header.is_title_of(later):
             chosen = index
-        elif not rows[index - 1].texts and len(later.names) >= len(header.names):
+        elif is_set_off or (is_next and header.is_remark):
             doubt = InputError(
                 f"The {unit}s {header.number} and {later.number} of {reading.path} could both be its header. "
                 f"Say which: --header-row {header.number}, or {later.number}."

@@ -35,10 +35,14 @@ def mended(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
-def _ends_lines_with_return(start: str) -> bool:
-    """In any other file a lone CR is a stray one, which must not shift the rows."""
+def _newline(start: str) -> str | None:
+    """The argument of `open` for a file that starts so."""
     ends = _LINE_END.findall(start)
-    return ends[:1] == ["\r"] or 2 * ends.count("\r") > len(ends)
+    if ends[:1] == ["\r"]:
+        return None  # Any end counts, and reads as LF.
+    if 2 * ends.count("\r") > len(ends):
+        return ""  # Any end counts, and stays as it is, since these may lie in quoted cells.
+    return "\n"  # A lone CR is a stray one, which must not shift the rows.
 
 
 class Lines:
@@ -62,7 +66,7 @@ class Lines:
         if reading.is_format_1:
             self._end: str | None = "\r" if "\r" in start and "\n" not in start[:-1] else "\n"
         else:
-            self._end = None if _ends_lines_with_return(start) else "\n"
+            self._end = _newline(start)
         self._check_encoding()
 
     def __iter__(self) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -13,12 +13,14 @@ from samewise.checkpoint.adapter import ADAPTER_FILES, Adapter, vocabulary_of
 from samewise.checkpoint.adapter_config import CONFIG, read_adapter_config
 from samewise.checkpoint.files import ModelFiles
 from samewise.checkpoint.stores import WEIGHT_FILES, weight_files
-from samewise.errors import InputError, LoadError, brief
+from samewise.errors import InputError, LoadError, Notice, brief
 from samewise.settings.options import ModelOptions
 
 _log = logging.getLogger("samewise")
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
+_CLASSES_WITHOUT_FILES = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer")  # Their tokens are characters.
+_TOKENIZER_SETTINGS = {"tokenizer_config.json", "chat_template.jinja", "added_tokens.json"}
 _USE_ORIGINAL = "Use the transformers checkpoint that it was made from; samewise needs no conversion."
 
 
@@ -68,6 +70,33 @@ class Checkpoint:
         parts = dict.fromkeys([self.files, self.tokenizer_files, self.adapter_files])
         return "+".join(files.fingerprint() for files in parts if files)
 
+    def unapplied(self) -> Iterator[Notice]:
+        """The files that lie there and would change the answers, but are passed over."""
+        model, adapter, options = self.files, self.adapter_files, self._options
+        if adapter and Path(adapter.location).resolve() == Path(model.location).resolve():
+            return
+        if CONFIG in model.names:
+            text = (
+                f"{model.name} holds a whole model, so its adapter is not applied. To apply it, name it as `adapter`."
+            )
+            yield Notice("not_applied", text)
+        if not adapter:
+            return
+        is_chosen = options.tokenizer or options.chat_template or self.tokenizer_files is adapter
+        if not is_chosen and (unread := sorted(adapter.names & _TOKENIZER_SETTINGS)):
+            yield Notice(
+                "not_applied",
+                f"The adapter {adapter.name} has no vocabulary, so its {', '.join(unread)} is not applied. "
+                "Call the tokenizer's save_pretrained() on that folder.",
+            )
+        own = _generation_settings(adapter) if options.generation_config == "auto" else {}
+        if own and own != _generation_settings(model):
+            yield Notice(
+                "not_applied",
+                f"As in PEFT, the generation_config.json of the adapter {adapter.name} is not applied. "
+                "To apply it, name that file as `generation_config`.",
+            )
+
     def _warn_of_own_code(self) -> None:
         for files, file in ((self.files, "config.json"), (self.tokenizer_files, "tokenizer_config.json")):
             if (files.read_json(file) or {}).get("auto_map"):
@@ -92,10 +121,6 @@ def _locate_with_adapter(
     files = locate(model, options.revision, cache_dir)
     has_weights = any(name.startswith(WEIGHT_FILES) for name in files.names)
     if CONFIG not in files.names or ("config.json" in files.names and has_weights):
-        if CONFIG in files.names and not options.adapter:
-            _log.warning(
-                "%s holds a whole model, so its adapter is not applied. To apply it, name it as `adapter`.", files.name
-            )
         adapter_files = locate(options.adapter, None, cache_dir) if options.adapter else None
         if adapter_files and CONFIG not in adapter_files.names:
             _refuse_parent_folder(adapter_files, CONFIG)
@@ -187,6 +212,13 @@ def _absent_parts(files: ModelFiles, tokenizer_files: ModelFiles) -> list[str]:
     return [", ".join(absent)] * bool(absent) + ["tokenizer.json"] * (not _has_tokenizer(tokenizer_files))
 
 
+def _generation_settings(files: ModelFiles) -> dict[str, Any]:
+    content = files.read_json("generation_config.json") or {}
+    return {key: value for key, value in content.items() if key not in ("transformers_version", "_from_model_config")}
+
+
 def _has_tokenizer(files: ModelFiles) -> bool:
     vocabularies = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json")
-    return any(name in vocabularies or name.endswith((".model", ".spm")) for name in files.names)
+    if any(name in vocabularies or name.endswith((".model", ".spm")) for name in files.names):
+        return True
+    return (files.read_json("tokenizer_config.json") or {}).get("tokenizer_class") in _CLASSES_WITHOUT_FILES

@@ -1,5 +1,6 @@
 """The requests of one comparison, and transformers' answers to them."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from samewise.frontend.model_spec import ModelSpec
 from samewise.settings.explanation import Explanation
 from samewise.settings.layers import values_of
 from samewise.settings.options import read_options
+from samewise.tokenization.ambiguity import replace_ids, settle
 
 CANDIDATES = 3
 
@@ -177,18 +179,30 @@ class Baseline:
         """Whether transformers decodes the output to this text, give or take a stop and a stripped first space."""
         settings, ids = values_of(question.explanation.settings), output.token_ids
         forms = [ids, ids[:-1]] if ids and ids[-1] in (settings.stop_token_ids or ()) else [ids]
-        wholes = [self.tokenizer.decode(form, skip_special_tokens=settings.skip_special_tokens) for form in forms]
-        stops = [stop for stop in settings.stop or () if stop in wholes[0]]
-        readings = [wholes[0][: wholes[0].find(stop) + kept] for stop in stops for kept in (0, len(stop))] or wholes
+        decode = partial(self.tokenizer.decode, skip_special_tokens=settings.skip_special_tokens)
+        wholes = list(map(decode, forms))
+        if not self.spec.dims.has_encoder:
+            # After the prompt, WordPiece's ##ing reads as ing.
+            prompt, joined = decode(question.history), (decode(question.history + form) for form in forms)
+            wholes += [whole.removeprefix(prompt) for whole in joined if whole.startswith(prompt)]
+        stops = [(whole, stop) for whole in wholes for stop in settings.stop or () if stop in whole]
+        readings = [whole[: whole.find(stop) + kept] for whole, stop in stops for kept in (0, len(stop))] or wholes
         return any(text in (reading, " " * self.spec.tokenizer.strips_first_space + reading) for reading in readings)
 
     def spell(self, token: int) -> str:
         return self.spec.tokenizer.token_text(token)
 
     def _their_ids(self, question: Question) -> list[int]:
-        return (
-            question.token_ids if question.is_edited else list(self.tokenizer(question.text, verbose=False).input_ids)
-        )
+        if question.is_edited:
+            return question.token_ids
+        replaced = self._replaced_ids
+        return replace_ids(list(self.tokenizer(question.text, verbose=False).input_ids), replaced)
+
+    @cached_property
+    def _replaced_ids(self) -> dict[int, int]:
+        """Where transformers' tokenizer goes by chance, it is settled as ours, which has warned of that."""
+        pipeline = getattr(self.tokenizer, "backend_tokenizer", None)
+        return settle(pipeline, self.name, logging.DEBUG) if pipeline else {}
 
 
 def speed(runs: Sequence[reference.Run]) -> float:

@@ -1,6 +1,7 @@
 """All that is known of a model before its weights load."""
 
 import os
+from dataclasses import replace
 from functools import cached_property
 
 from samewise.backends.registry import choose_backend
@@ -40,9 +41,10 @@ class ModelSpec:
         task = self.tasks[options.task] if options.task else {}
         self.prefix = str(task.get("prefix") or "")
         """What the task puts before each prompt."""
-        self.defaults = load_defaults(
+        defaults = load_defaults(
             self.checkpoint, options, self.dims, override, task, lambda: self.tokenizer.eos_token_id
         )
+        self.defaults = replace(defaults, notices=[*self.checkpoint.unapplied(), *defaults.notices])
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -8,10 +8,10 @@ from samewise.errors import brief
 _log = logging.getLogger("samewise")
 
 
-def settle(pipeline: Any, name: str) -> dict[int, int]:
+def settle(pipeline: Any, name: str, level: int = logging.WARNING) -> dict[int, int]:
     """Takes the chance out of a pipeline of the `tokenizers` library. Returns the ids to replace in what it encodes."""
     if getattr(pipeline.model, "dropout", None):
-        _log.warning("The tokenizer of %s drops merges at random, as for training. samewise turns that off.", name)
+        _log.log(level, "The tokenizer of %s drops merges at random, as for training. samewise turns that off.", name)
         pipeline.model.dropout = None
     if pipeline.normalizer is None:
         return {}
@@ -22,7 +22,8 @@ def settle(pipeline: Any, name: str) -> dict[int, int]:
             by_text.setdefault(pipeline.normalizer.normalize_str(added[number].content), []).append(number)
     rivals = {text: numbers for text, numbers in by_text.items() if len(numbers) > 1}
     for text, numbers in list(rivals.items())[:3]:
-        _log.warning(
+        _log.log(
+            level,
             "The tokenizer of %s reads each of its added tokens %s as %s. transformers takes one by chance at each "
             "load, and samewise takes the first. To tell them apart, add each as AddedToken(text, normalized=False).",
             name,

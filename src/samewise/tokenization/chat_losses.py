@@ -16,6 +16,7 @@ from samewise.tokenization.conversation import (
     RESULT_ROLES,
     Message,
     Parts,
+    as_text,
     function_of,
     with_function,
 )
@@ -48,12 +49,22 @@ class _UnprintablePart(dict[str, Any]):
         return ""
 
 
+class _BlankParts(Parts):
+    """They have no text to lose. So they print as a mark, which must not be found."""
+
+    mark = ""
+
+    def __repr__(self) -> str:
+        return self.mark
+
+
 class MarkedChat:
     """`variables` is the marked copy of a template's variables. `words` are those of the template."""
 
     def __init__(self, variables: Mapping[str, Any], words: Set[str]) -> None:
         self._words = words
         self._marked: dict[str, tuple[Loss, str]] = {}
+        self._unwanted: set[str] = set()
         self.variables = {**variables, "messages": [self._message(*each) for each in enumerate(variables["messages"])]}
         for kind in ("tools", "documents"):
             if variables[kind]:
@@ -62,8 +73,8 @@ class MarkedChat:
                 ]
 
     def lost_marks(self, marked_prompt: str) -> list[Loss]:
-        found = set(_MARK.findall(marked_prompt))
-        return list(dict.fromkeys(loss for mark, (loss, _) in self._marked.items() if mark not in found))
+        sound = set(_MARK.findall(marked_prompt)) ^ self._unwanted
+        return list(dict.fromkeys(loss for mark, (loss, _) in self._marked.items() if mark not in sound))
 
     def lost_texts(self, prompt: str) -> list[Loss]:
         """For a template that takes no marked copy. One text can stand in for an equal one here."""
@@ -78,6 +89,11 @@ class MarkedChat:
         """Of the same type. What is empty cannot be lost, and stays empty."""
         if isinstance(value, str):
             return value + self._mark(loss, value) if value.strip() else value
+        if isinstance(value, Parts) and not as_text(value).strip():
+            blank = _BlankParts(value)
+            blank.mark = self._mark(loss)
+            self._unwanted.add(blank.mark)
+            return blank
         if isinstance(value, Parts):
             return Parts(_UnprintablePart(part, text=self._value(part["text"], loss)) for part in value)
         if isinstance(value, dict) and value:
@@ -115,10 +131,13 @@ class MarkedChat:
         return with_function(call, marked)
 
     def _item(self, item: dict[str, Any], loss: Loss) -> dict[str, Any]:
-        """One mark for all its texts, since templates differ in which they show."""
+        """Templates differ in which texts they show. Any will do for a tool, but a document needs its body."""
         texts = {key: text for key, text in function_of(item).items() if isinstance(text, str) and key != "type"}
         if not texts:
             return item
+        if loss.kind == "documents":
+            body = max(texts, key=lambda key: (key == "text", key != "title", len(texts[key])))
+            texts = {body: texts[body]}
         mark = self._mark(loss, next(iter(texts.values())))
         return with_function(item, {key: text + mark for key, text in texts.items()})
 

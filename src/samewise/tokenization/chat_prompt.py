@@ -61,7 +61,17 @@ def _arguments_as_text(message: Message) -> Message:
     return {**message, "tool_calls": list(map(rewritten, calls))} if calls else message
 
 
-_CHOICES = ((_empty_as_text, _empty_as_none), (_content_as_text, _content_as_parts), (_arguments_as_text,))
+def _without_empty_calls(message: Message) -> Message:
+    """Servers reply with `tool_calls: []`, and a template may ask only whether the field is there."""
+    return {key: value for key, value in message.items() if key != "tool_calls" or value}
+
+
+_CHOICES = (
+    (_without_empty_calls,),
+    (_empty_as_text, _empty_as_none),
+    (_content_as_text, _content_as_parts),
+    (_arguments_as_text,),
+)
 # Every way to take at most one from each group, with the smallest changes first.
 _REWRITES: list[list[_Rewrite]] = sorted(
     (list(filter(None, steps)) for steps in product(*((None, *group) for group in _CHOICES))), key=len

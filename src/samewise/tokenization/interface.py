@@ -107,6 +107,10 @@ class TokenizerInterface(ABC):
     @abstractmethod
     def _tokenize(self, text: str) -> list[str]: ...
 
+    def _join_pieces(self, pieces: list[str]) -> str:
+        """`tokenize` may give a piece that the vocabulary lacks, and a class that can keep its text does."""
+        return self.join(_read_ids(self.convert_tokens_to_ids(pieces)))
+
     @property
     def all_special_tokens(self) -> list[str]:
         return list(dict.fromkeys([*self.special_tokens_map.values(), *self.settings.extra_special_tokens]))
@@ -156,6 +160,7 @@ class TokenizerInterface(ABC):
         """The options are those of a call."""
         if not isinstance(add_special_tokens, int):
             _refuse({"text_pair": add_special_tokens})  # It is transformers' second argument.
+            add_special_tokens = True
         if is_text(text) and not options:
             return self._encode(text, add_special_tokens)
         ids: list[int] = self(text, add_special_tokens=add_special_tokens, **options)["input_ids"]
@@ -215,7 +220,7 @@ class TokenizerInterface(ABC):
         return [self.piece(token) for token in _read_ids(ids) if token not in skipped]
 
     def convert_tokens_to_string(self, tokens: Sequence[str]) -> str:
-        return self.join(_read_ids(_as_list(self.convert_tokens_to_ids(tokens))))
+        return self._join_pieces(_read_texts(tokens))
 
     def get_chat_template(self, chat_template: str | None = None, tools: Any = None) -> str:
         """`chat_template` is a template, or the name of one of the model's."""

@@ -32,7 +32,7 @@ def load_tokenizer_files(
 ) -> Tokenizer:
     """`default` is the family's class, and `named` the one in config.json.
 
-    With `as_stored`, a class that samewise lacks runs as its tokenizer.json says.
+    With `as_stored`, what would need transformers runs as its files say, with a warning.
     """
     config = read_config(files)
     name = config.get("tokenizer_class") or named or default
@@ -41,10 +41,15 @@ def load_tokenizer_files(
     )
     if insists and readable & files.names:
         name = default
-    elif insists:
-        # transformers then converts a SentencePiece file without the class's own steps and defaults.
-        config = {"padding_side": "right", **config, "as_sentencepiece": True}
     name = str(name).removesuffix("Fast") if name else None
+    if insists and not readable & files.names:
+        # transformers then converts tokenizer.model without the class's own steps. Llama's builder can do the same.
+        config = {"padding_side": "right", **config, "as_sentencepiece": True}
+        if "tokenizer.model" in files.names and name not in ("LlamaTokenizer", default):
+            overruled = f"{files.name} names a {name}, which transformers does not use for this model"
+            if not as_stored:
+                raise NeedsTransformersError(overruled)
+            _log.warning("%s. samewise uses it, so the ids may differ.", overruled)
     if not (name in _FAIRSEQ_CLASSES or builders.knows(name)):
         lacking = f"{files.name} has a tokenizer of the class {brief(name)}, which samewise lacks"
         if not (as_stored and "tokenizer.json" in files.names):
@@ -101,7 +106,9 @@ class NativeTokenizer(Tokenizer):
         return [part for part in dict.fromkeys(parts) if part.strip() != self.special_tokens_map["unk_token"]]
 
     def join(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return str(self._pipeline.decode(token_ids, skip_special_tokens=skip_special_tokens))
+        if len(token_ids) < _LONG_TEXT:  # As in `_encoding`.
+            return str(self._pipeline.decode(token_ids, skip_special_tokens=skip_special_tokens))
+        return str(self._pipeline.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0])
 
     def piece(self, token_id: int) -> str | None:
         piece: str | None = self._pipeline.id_to_token(token_id)
@@ -116,6 +123,10 @@ class NativeTokenizer(Tokenizer):
 
     def _tokenize(self, text: str) -> list[str]:
         return list(self._encoding(text, False).tokens)
+
+    def _join_pieces(self, pieces: list[str]) -> str:
+        decoder = self._pipeline.decoder
+        return str(decoder.decode(pieces)) if decoder else " ".join(pieces)
 
     def _encoding(self, text: str, add_special_tokens: bool) -> Encoding:
         # Only the batch call releases the GIL, which a long text would keep from the engine. It also starts threads.

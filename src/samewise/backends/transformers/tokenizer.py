@@ -96,6 +96,9 @@ class TransformersTokenizer(Tokenizer):
         with self._encoding:
             return list(self._tokenizer.tokenize(text))
 
+    def _join_pieces(self, pieces: list[str]) -> str:
+        return str(self._tokenizer.convert_tokens_to_string(pieces))
+
     def _call(self, **arguments: Any) -> list[int]:
         with self._encoding:
             return replace_ids(list(self._tokenizer(**arguments, verbose=False).input_ids), self._replaced)
