@@ -73,6 +73,23 @@ def test_what_may_not_be_padding_stays_with_a_notice(tiny):
         assert (masked.prompt_token_ids, masked.notices) == (prompt, result.notices[:-1])
 
 
+def test_padding_within_and_at_the_ends_gets_a_notice_each(tiny):
+    [result] = tiny("t5").llm.generate([5, 0, 6, 1, 0], max_tokens=1)
+    taken, kept = result.notices
+    assert (result.prompt_token_ids, "taken off" in taken, "reads every" in kept) == ([5, 0, 6, 1], True, True)
+    assert "reads every" in tiny("t5").llm.generate([0, 0], max_tokens=1)[0].notices[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "given", "kept"),
+    [("t5", [0, 0, 5], [0, 5]), ("t5", [0, 0, 0], [0]), ("bart", [1, 2, 9], [2, 9]), ("bart", [1, 1, 2, 1], [2])],
+    ids=str,
+)
+def test_a_padded_decoder_prefix_keeps_just_its_start_token(tiny, family, given, kept):
+    [result] = tiny(family).llm.generate("one", decoder_input_ids=given, max_tokens=1)
+    assert (result.decoder_prompt_token_ids, codes([result])) == (kept, [["assumed"]])
+
+
 @pytest.mark.parametrize("family", ["t5", "bart"])
 def test_padded_labels_score_as_the_references_loss(tiny, family):
     model = tiny(family)
@@ -119,7 +136,7 @@ def test_a_decoder_prefix_goes_on_with_its_joining_space(real):
 
 def test_truncation_cuts_where_the_tokenizer_does(real):
     model, text = real(T5), "The ferry leaves at noon. " * 90
-    [result] = model.llm.generate(text, truncation=True, max_tokens=0)
+    [result] = model.llm.generate(text, truncation=True, truncate_prompt_tokens=None, max_tokens=0)
     assert result.prompt_token_ids == model.tokenizer(text, truncation=True).input_ids
     assert len(result.prompt_token_ids) == 512
     with pytest.raises(InputError, match="model_max_length, to which transformers cuts: 512"):
@@ -142,11 +159,17 @@ def test_a_generation_config_object_lies_beneath_the_keywords(tiny):
     expected = ids([model.check(TEXTS[0], num_beams=3, max_new_tokens=4, num_return_sequences=2)])
     assert ids(model.llm.generate(TEXTS[0], generation_config=config, max_tokens=4)) == expected
     assert ids(model.llm.generate(TEXTS[0], config, max_new_tokens=4)) == expected
+    assert ids(model.llm.generate(TEXTS[0], **config.to_dict() | {"max_new_tokens": 4})) == expected
+
+
+def test_where_a_decoder_prefix_has_no_place_the_error_says_where_it_has():
+    with pytest.raises(InputError, match=r"only LLM\.generate, stream and score take it"):
+        SamplingParams(decoder_input_ids=[0, 5])
 
 
 def test_every_argument_of_transformers_is_known_by_name(tiny):
     names = {*vars(hf.GenerationConfig()), *inspect.signature(hf.GenerationMixin.generate).parameters}
-    for name in names - {"self", "kwargs", "_from_model_config", "transformers_version"}:
+    for name in names - {"self", "kwargs"}:
         assert len(tiny("gpt2").llm.generate("one", max_tokens=0, **{name: None})) == 1
 
 
@@ -173,8 +196,10 @@ def test_a_length_that_was_not_asked_for_says_when_it_cuts(tiny, tmp_path, gener
         ({"input_ids": [5], "output_attentions": True}, "does not support output_attentions"),
         ({"input_ids": [5], "position_ids": torch.zeros(1, 2)}, "does not support position_ids"),
         ({"inputs_embeds": torch.zeros(1, 2)}, "does not support inputs_embeds"),
+        ({"prompts": "one", "truncation": "false"}, "truncation is 'false', but must be"),
+        ({"prompts": "one", "forced_decoder_ids": [[1, 5]]}, "Give LLM.generate decoder_input_ids"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_what_it_cannot_take_is_refused_by_name(tiny, call, words):
     with pytest.raises(InputError, match=words):

@@ -109,6 +109,11 @@ def test_the_environment_is_honoured_or_named(start, monkeypatch, tmp_path):
     assert "since MODEL is given: serving.properties, HF_REVISION." in said
 
 
+def test_vllms_task_asks_for_nothing(tiny):
+    llm = samewise.LLM(tiny("t5").name, task="generate")
+    assert llm.generate("one")[0].outputs == tiny("t5").llm.generate("one")[0].outputs
+
+
 def test_vllms_import_paths():
     from samewise.inputs import PromptType, TokensPrompt
     from samewise.outputs import RequestOutput

@@ -133,7 +133,7 @@ def test_labels_may_be_any_collection_of_texts(tiny):
     [
         (["yes", 3], "a list of 1 to 8388608 texts"),
         ("yes", "a list of 1 to 8388608 texts"),
-        (["yes", "a€"], "For 'a€', structured_outputs needs '€'"),
+        (["yes", "a€", "€ €", "no", "£"], "The choice 'a€' needs '€', .* cannot spell. .* 2 more"),
         (["yes</s>"], "is an EOS here"),
         (["no " * 5000], "has 500[01] tokens, and the context only 4096"),
     ],

@@ -69,6 +69,7 @@ def answers(tiny, schema, **settings):
         (dict[uuid.UUID, bool], "propertyNames"),
         (Annotated[str, pydantic.Field(pattern=r"\bno\b")], "the pattern"),
         (dict[Colour, bool], None),
+        (Annotated[dict[Colour, bool], pydantic.Field(min_length=2)], None),
         (dict[Literal["a"], dict[Colour, bool]], None),
         (collections.OrderedDict[Colour, bool], None),
         (Annotated[Cat | Dog, pydantic.Field(discriminator="kind")], None),
@@ -104,6 +105,25 @@ def test_a_mappings_keys_are_held_to_their_names(tiny, schema, keys):
     assert ({key for value in found for key in value}, notices) == (keys, [])
 
 
+@pytest.mark.parametrize(
+    ("schema", "unenforced"),
+    [
+        ({"patternProperties": {"^(?!x)": {}}, "additionalProperties": False}, "patternProperties"),
+        ({"patternProperties": {"a": {}, "b": {}}}, "patternProperties"),
+        ({"propertyNames": {"enum": ["a", "b", "c"]}, "minProperties": 2}, "minProperties"),
+    ],
+    ids=["look-around", "overlap", "minimum"],
+)
+def test_a_sound_object_is_not_called_invalid(tiny, schema, unenforced):
+    found, [notice] = answers(tiny, {"type": "object", **schema}, n=1, temperature=1)
+    assert (type(found[0]), f"but for {unenforced}." in notice) == (dict, True)
+
+
+def test_what_has_properties_is_an_object(tiny):
+    schema = {"properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+    assert answers(tiny, schema) == ([{"a": 1}] * 6, [])
+
+
 def optional_keys(count):
     keys = {f"key{number}": {"type": "boolean"} for number in range(count)}
     return {"type": "object", "properties": keys, "additionalProperties": False}
@@ -123,9 +143,10 @@ def test_many_optional_keys_or_alternatives(tiny):
     [
         (optional_keys(4097), "4097 optional keys, and the limit is 4096"),
         ({"type": "string", "pattern": "("}, "not a valid JSON schema"),
+        ({"patternProperties": {"(": {}}}, "not a valid JSON schema"),
         ({"$ref": "#/$defs/missing"}, "not a valid JSON schema"),
     ],
-    ids=["size", "pattern", "reference"],
+    ids=["size", "pattern", "keys", "reference"],
 )
 def test_what_cannot_run_is_refused_at_once(tiny, schema, words):
     with pytest.raises(InputError, match=words):

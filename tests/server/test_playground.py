@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -198,6 +199,28 @@ def test_beams_stand_side_by_side_with_scores_and_sources(serve, real, visit):
     overflowing = "all => all.filter(each => each.scrollWidth > each.clientWidth).length"
     assert page.locator("html, #settings label, article").evaluate_all(overflowing) == 0
     assert len({label.bounding_box()["height"] for label in page.locator("#settings label:has(> [name])").all()}) == 1
+
+
+@pytest.mark.parametrize("scheme", ["dark", "light"])
+def test_the_legend_runs_from_a_sure_tokens_colour_to_an_unlikely_ones(serve, visit, scheme):
+    page = visit(serve("gpt2"))
+    page.emulate_media(color_scheme=scheme)
+    send(page, "a", max_tokens=1)
+    colour_at = """(token, doubt) => {
+        token.style.setProperty("--doubt", doubt);
+        return getComputedStyle(token).backgroundColor;
+    }"""
+    sure, unlikely = (channels(page.locator(".tokens span").evaluate(colour_at, doubt)) for doubt in (0, 1))
+    gradient = page.locator(".scale").evaluate("scale => getComputedStyle(scale).backgroundImage")
+    left, right = map(channels, re.findall(r"rgba?\(.*?\)", gradient))
+    expect(page.locator(".legend")).to_have_text("likely unlikely")
+    assert ("to right" in gradient, left[3], right) == (True, sure[3], unlikely)
+
+
+def channels(colour):
+    """From 0 to 255, and the opacity if it is not 1. A mixed colour is written from 0 to 1."""
+    numbers = list(map(float, re.findall(r"[\d.]+", colour)))
+    return [round(number * (255 if colour.startswith("color") else 1)) for number in numbers[:3]] + numbers[3:]
 
 
 def test_a_models_markup_stays_text_and_its_characters_stay_whole(serve, visit):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from samewise import LLM, InputError, SamplingParams, Setting
+from samewise import LLM, InputError, SamplingParams, Setting, pipeline
 from tests.support.models import edit_json
 
 TUNED = {"do_sample": True, "temperature": 0.6, "top_p": 0.8, "repetition_penalty": 1.5}
@@ -127,6 +127,16 @@ def test_a_bad_value_fails_only_the_requests_that_use_it(tiny, tmp_path, caplog,
         llm.generate(PROMPT, **failing)
     expected = ids(tiny("gpt2").llm.generate(PROMPT))
     assert ids(llm.generate(PROMPT, **working)) == ids(llm.generate(PROMPT, generation_config="none")) == expected
+
+
+def test_a_bad_value_fails_no_override_pipeline_or_look_at_the_defaults(tiny, tmp_path):
+    name, expected = tiny("gpt2").copy(tmp_path, top_p=0.0).name, ids(tiny("gpt2").llm.generate(PROMPT, max_tokens=3))
+    llm = LLM(name, override_generation_config={"temperature": 0.7})
+    assert ids(llm.generate(PROMPT, llm.get_default_sampling_params(), do_sample=False, max_tokens=3)) == expected
+    with pytest.raises(InputError, match="Give top_p yourself"):
+        llm.generate(PROMPT, llm.get_default_sampling_params())
+    [found] = pipeline("text-generation", name)(PROMPT, do_sample=False, max_new_tokens=3, return_tensors=True)
+    assert found["generated_token_ids"][-3:] == expected
 
 
 def test_values_that_contradict_each_other_do_not_stop_the_load(tiny, tmp_path):

@@ -42,7 +42,7 @@ _LACKING: vllm_options.Lacking = {
     "logits_processors": ((), "Use logit_bias, bad_words, allowed_token_ids or structured_outputs in a request."),
 }
 # Values that in vLLM ask for nothing, under names that we have too.
-_NEUTRAL = {"task": ("generate", "auto"), "quantization": ("None", "none")}
+_NEUTRAL = {"task": vllm_options.IDLE_TASKS, "quantization": ("None", "none")}
 _VALUED = ("model", "config")
 _SWITCH = re.compile(
     r"(enable|disable|enforce|skip|use|async|return)_.*|language_model_only|allow_credentials|sagemaker"

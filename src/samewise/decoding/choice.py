@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from samewise.decoding.constraint import Constraint, lack_of
+from samewise.decoding.constraint import Constraint
 from samewise.errors import InputError, Notice, brief
 from samewise.tokenization import Tokenizer
 
@@ -88,15 +88,22 @@ def compile_choice(
     unknown = [] if tokenizer.unk_token_id is None else [tokenizer.unk_token_id]
     is_unusable = np.isin(tokens, [*eos, *unknown]) | (tokens >= vocab_size)
     if is_unusable.any():
-        position = is_unusable.argmax()
-        label, token = labels[int(np.cumsum(lengths).searchsorted(position, "right"))], int(tokens[position])
-        parts = [] if token in eos else tokenizer.unknown_in(label)
-        needed = parts[0] if parts else tokenizer.token_text(token)
-        raise InputError(f"For {brief(label)}, {lack_of(needed, is_eos=token in eos)}")
+        positions = np.flatnonzero(is_unusable)
+        owners = np.cumsum(lengths).searchsorted(positions, "right")
+        label, token = labels[int(owners[0])], int(tokens[positions[0]])
+        raise InputError(_refusal(label, token, tokenizer, token in eos, len(np.unique(owners)) - 1))
     trie = TokenTrie(tokens, lengths, vocab_size, eos)
     choice = Choice(labels, trie)
     choice.notices = _notices_of_lookalikes(labels, trie)
     return choice
+
+
+def _refusal(label: str, token: int, tokenizer: Tokenizer, is_eos: bool, num_others: int) -> str:
+    parts = [] if is_eos else tokenizer.unknown_in(label)
+    needed = brief(parts[0] if parts else tokenizer.token_text(token))
+    reason = "whose token is an EOS here" if is_eos else "which this model's vocabulary cannot spell"
+    others = f", and so with {num_others} more that cannot be given" if num_others else ""
+    return f"The choice {brief(label)} needs {needed}, {reason}. Respell it or leave it out{others}."
 
 
 def _tokenize(labels: Sequence[str], tokenizer: Tokenizer) -> tuple[Integers, Integers]:

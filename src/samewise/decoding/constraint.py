@@ -4,9 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Self
 
-from samewise.errors import Notice, brief
-
-NO_SUCH_TOKEN = "which this model's vocabulary cannot spell. Use another grammar or model."
+from samewise.errors import Notice
 
 
 class Constraint(ABC):
@@ -34,8 +32,3 @@ class Constraint(ABC):
     def dead_end(self) -> str | None:
         """Why no token may come next, if none may."""
         return None
-
-
-def lack_of(text: str | bytes, *, is_eos: bool) -> str:
-    reason = "whose token is an EOS here. Take it out of eos_token_id." if is_eos else NO_SUCH_TOKEN
-    return f"structured_outputs needs {brief(text)}, {reason}"

@@ -7,7 +7,7 @@ from typing import Any, Self
 import llguidance
 
 from samewise.decoding import json_schema
-from samewise.decoding.constraint import NO_SUCH_TOKEN, Constraint, lack_of
+from samewise.decoding.constraint import Constraint
 from samewise.errors import InputError, Notice, brief, first_line
 from samewise.tokenization import Tokenizer
 
@@ -18,6 +18,7 @@ _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _LIMITS = llguidance.LLParserLimits(
     max_items_in_row=1 << 17, step_max_items=1 << 19, step_lexer_fuel=1 << 20, verbose_errors=False
 )
+_NO_SUCH_TOKEN = "which this model's vocabulary cannot spell. Use another grammar or model."
 _NAMES = {"json": "JSON schema", "json_object": "JSON schema", "regex": "regex", "grammar": "grammar"}
 
 
@@ -98,7 +99,9 @@ class GrammarCompiler:
         return grammar
 
     def lack_of(self, letter: str | bytes) -> str:
-        return lack_of(letter, is_eos=letter in self._endings)
+        is_eos = letter in self._endings
+        reason = "whose token is an EOS here. Take it out of eos_token_id." if is_eos else _NO_SUCH_TOKEN
+        return f"structured_outputs needs {brief(letter)}, {reason}"
 
     def _matcher(self, grammars: list[dict[str, Any]]) -> llguidance.LLMatcher:
         return llguidance.LLMatcher(self._tokenizer, json.dumps({"grammars": grammars}), log_level=0, limits=_LIMITS)
@@ -115,7 +118,7 @@ class GrammarCompiler:
             spellable = self._matcher([{"lark_grammar": f"{_OPTIONS}start: BOTH\nBOTH: {pattern} & /[{alphabet}]*/"}])
             spellable.compute_bitmask()
             if spellable.get_error().startswith("NoExtension"):
-                raise InputError(f"Every match of the regex {brief(body)} has a character {NO_SUCH_TOKEN}")
+                raise InputError(f"Every match of the regex {brief(body)} has a character {_NO_SUCH_TOKEN}")
 
 
 def _translate(form: str, body: Any) -> tuple[dict[str, Any], list[Notice]]:

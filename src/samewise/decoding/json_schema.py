@@ -28,15 +28,11 @@ _ANNOTATIONS = ("type", "title", "description")
 
 def to_grammar(schema: Schema) -> tuple[str, list[Notice]]:
     root = json.loads(json.dumps(schema))  # A copy to rewrite.
-    unenforced = []
+    unenforced: list[str] = []
     for part in subschemas(root):
-        if part.get("uniqueItems") is False:
-            del part["uniqueItems"]
-        if "propertyNames" in part:
-            _spell_out_names(part, root)
-        if _is_beyond_llguidance(part.get("pattern")):
-            unenforced.append(f"the pattern {brief(part.pop('pattern'))}")
+        _restate(part, root)
         _check_size(part)
+        unenforced += _drop_unenforceable(part)
     grammar = _compile(root)
     is_invalid, warnings = LLMatcher.validate_grammar_with_warnings(grammar)
     unenforced += [] if is_invalid else [demand for warning in warnings for demand in _demands_in(warning)]
@@ -62,6 +58,42 @@ def subschemas(schema: Any) -> Iterator[Schema]:
 
 def _compile(schema: Schema) -> str:
     return LLMatcher.grammar_from_json_schema(json.dumps(schema), _OPTIONS)
+
+
+def _restate(schema: Schema, root: Schema) -> None:
+    """In the form that llguidance enforces."""
+    # The standard would let it be a string as well, but to TGI, and to whoever wrote it, it is an object.
+    if schema.keys() & {"properties", "required"} and not schema.keys() & {"type", "enum", "const"}:
+        schema["type"] = "object"
+    if schema.get("uniqueItems") is False:
+        del schema["uniqueItems"]
+    if "propertyNames" in schema:
+        _spell_out_names(schema, root)
+    if (keys := _only_keys(schema)) and schema.get("minProperties") == len(keys):
+        schema.setdefault("required", keys)
+
+
+def _drop_unenforceable(schema: Schema) -> Iterator[str]:
+    """Takes out and names the sound demands for which llguidance would refuse the whole schema."""
+    if _is_beyond_llguidance(schema.get("pattern")):
+        yield f"the pattern {brief(schema.pop('pattern'))}"
+    patterns = schema.get("patternProperties")
+    are_sound = isinstance(patterns, dict) and all(map(_is_sound, patterns))
+    # It also refuses patterns that overlap.
+    if patterns and are_sound and _is_refused({"type": "object", "patternProperties": dict.fromkeys(patterns, True)}):
+        del schema["patternProperties"]
+        schema.pop("additionalProperties", None)  # It would now apply to their keys too.
+        yield "patternProperties"
+    least, required = schema.get("minProperties"), schema.get("required", [])
+    if isinstance(least, int) and isinstance(required, list) and len(required) + 1 < least <= len(_only_keys(schema)):
+        del schema["minProperties"]
+        yield "minProperties"
+
+
+def _only_keys(schema: Schema) -> list[str]:
+    """Those of an object that may have no others."""
+    keys = schema.get("properties")
+    return list(keys) if isinstance(keys, dict) and schema.get("additionalProperties") is False else []
 
 
 def _spell_out_names(schema: Schema, root: Schema) -> None:
@@ -97,11 +129,16 @@ def _dereferenced(schema: Any, root: Schema) -> Any:
 
 def _is_beyond_llguidance(pattern: Any) -> bool:
     """A sound pattern that looks around or refers back. A broken one stays, and is refused."""
-    if not isinstance(pattern, str):
-        return False
-    is_refused, _ = LLMatcher.validate_grammar_with_warnings(_compile({"type": "string", "pattern": pattern}))
+    return isinstance(pattern, str) and _is_refused({"type": "string", "pattern": pattern}) and _is_sound(pattern)
+
+
+def _is_refused(schema: Schema) -> bool:
+    return LLMatcher.validate_grammar_with_warnings(_compile(schema))[0]
+
+
+def _is_sound(pattern: str) -> bool:
     try:
-        return is_refused and bool(re.compile(pattern))
+        return bool(re.compile(pattern))
     except (re.error, RecursionError, OverflowError):
         return False
 

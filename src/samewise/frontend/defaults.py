@@ -80,8 +80,9 @@ def load_defaults(
     system, mode = options.defaults, options.logprobs_mode
     defaults = Defaults(dims.vocab_size, dims.has_encoder, inherited, switched_off, system, mode, notices, rollout)
     # The override is the user's own, so its mistakes show at load. The model's fail only the requests that meet them.
-    if _takes_bare_requests(replace(defaults, inherited=inherited[1:])):
-        resolve(defaults, None, {})
+    sound = defaults.without_faults()
+    if _takes_bare_requests(replace(sound, inherited=sound.inherited[1:])):
+        resolve(sound, None, {})
     return defaults
 
 

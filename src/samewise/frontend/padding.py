@@ -25,28 +25,32 @@ def masked(spec: ModelSpec, ids: list[int], given: Any) -> list[int]:
 def unpadded(spec: ModelSpec, ids: list[int], *, has_start_token: bool = False) -> tuple[list[int], list[Notice]]:
     """For ids without a mask. As in transformers, a pad token counts as padding only if it has no other role."""
     tokenizer, pad = spec.tokenizer, spec.tokenizer.pad_token_id
-    endings = {tokenizer.eos_token_id}.union(
-        *(layer.values.get("eos_token_id", ()) for layer in spec.defaults.inherited)
-    )
+    layers = [layer.values for layer in spec.defaults.inherited]
+    endings = {tokenizer.eos_token_id}.union(*(values.get("eos_token_id", ()) for values in layers))
+    is_only_padding = pad not in {*endings, tokenizer.bos_token_id}
     # Scripts pad with the EOS where there is no pad token, and for a decoder alone often where there is one.
     suspects = {pad} if pad is not None and spec.dims.has_encoder else {pad, tokenizer.eos_token_id}
-    before, after = tokenizer.frame
-    left, right = run_of(suspects, ids), run_of(suspects, reversed(ids))
-    left = max(left - max(run_of(suspects, before), has_start_token), 0)
-    right = max(right - run_of(suspects, reversed(after)), 0)
-    if left + right >= len(ids):
-        return ids, []
+    # T5 and Marian start their decoders with the pad token.
+    starts = [values["decoder_start_token_id"] for values in layers if "decoder_start_token_id" in values]
+    before, after = (starts[:1], []) if has_start_token else tokenizer.frame
+    own = min(run_of(suspects, before), run_of(suspects, ids))
+    left = run_of(suspects, ids) - own
+    right = max(run_of(suspects, reversed(ids[left + own :])) - run_of(suspects, reversed(after)), 0)
     padding, rest = ids[:left] + ids[len(ids) - right :], ids[left : len(ids) - right]
-    is_only_padding = pad not in {*endings, tokenizer.bos_token_id}
+
+    notices = []
     # A trainer recomputes the logprobs from the very ids that it sent.
-    if padding and set(padding) == {pad} and is_only_padding and not spec.options.rollout:
+    if rest and set(padding) == {pad} and is_only_padding and not spec.options.rollout:
         text = f"The ids have no attention_mask, so {brief(tokenizer.pad_token)} at their ends is taken off as padding."
-        return rest, [Notice("assumed", text)]
-    if padding or (is_only_padding and pad in rest[has_start_token:]):
+        notices.append(Notice("assumed", text))
+        ids, padding = rest, []
+    # Of a token that has another role, one alone is a whole prompt: GPT-2 begins a text so.
+    if (padding and (rest or is_only_padding)) or (is_only_padding and pad in rest[own:]):
         token = brief(tokenizer.piece(padding[0]) if padding else tokenizer.pad_token)
-        text = f"The ids have no attention_mask, so the model reads every {token} in them. Give one if that is padding."
-        return ids, [Notice("assumed", text)]
-    return ids, []
+        where = "within them" if notices else "in them"
+        text = f"The ids have no attention_mask, so the model reads every {token} {where}. Give one if that is padding."
+        notices.append(Notice("assumed", text))
+    return ids, notices
 
 
 def run_of(values: Set[int | None], items: Iterable[Any]) -> int:

@@ -14,7 +14,7 @@ from samewise.settings.fields import read_values
 from samewise.settings.kinds import integer, one_of
 from samewise.settings.layers import values_of
 from samewise.settings.resolve import beneath
-from samewise.settings.transformers_keywords import spelt_out, truncation_length
+from samewise.settings.transformers_keywords import asks_truncation, spelt_out, truncation_length
 from samewise.tokenization.tokenizer import clean_up
 
 Records = list[dict[str, Any]]
@@ -75,7 +75,7 @@ class Pipeline(ABC):
 
     def _translated(self, style: _Style, given: dict[str, Any]) -> dict[str, Any]:
         settings: dict[str, Any] = {"stop": [style.stop_sequence]} if style.stop_sequence else {}
-        if style.truncation not in (None, False, "do_not_truncate"):
+        if asks_truncation(style.truncation):
             info = self.llm.model_info
             settings["truncate_prompt_tokens"] = truncation_length(self.tokenizer.model_max_length, info.max_model_len)
             # For a decoder alone, transformers gives max_length to the tokenizer too.

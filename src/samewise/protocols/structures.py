@@ -11,8 +11,7 @@ _TYPES = ("text", "json_object", "json_schema", "json", "regex")
 # OpenAI's key, TGI's and InferenceClient's, llama.cpp's, and the one beside a type of the same name.
 _CONTENT_KEYS = ("json_schema", "value", "schema", "regex")
 _LABELS = ("name", "description", "strict")
-_SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-_NAMED_SUBSCHEMAS = ("properties", "$defs", "definitions")
+_SIGNS_OF_A_SCHEMA = {"type", "properties", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
 
 
 def merge_structure(settings: Json, field: str, given: Json | None, notices: list[str]) -> None:
@@ -32,10 +31,11 @@ def merge_structure(settings: Json, field: str, given: Json | None, notices: lis
     if not contents and kind in ("json_schema", "regex"):
         raise InputError(f"{field} has the type {kind}, but no value. Give the schema or the pattern as value.")
     if kind != "text":
-        merge_setting(settings, "structured_outputs", _structure(kind, next(iter(contents.values()), None)), field)
+        structure = _structure(kind, next(iter(contents.values()), None), notices)
+        merge_setting(settings, "structured_outputs", structure, field)
 
 
-def _structure(kind: object, content: Any) -> Json:
+def _structure(kind: object, content: Any, notices: list[str]) -> Json:
     if kind == "regex":
         return {"regex": content}
     if content is None:
@@ -44,21 +44,13 @@ def _structure(kind: object, content: Any) -> Json:
         with suppress(ValueError, RecursionError):  # The setting's own check says what is wrong with the text.
             content = load_json(content, MAX_JSON_DEPTH)
     # OpenAI wraps a schema with its name. JSON Schema itself has neither key.
-    if isinstance(content, dict) and content.keys() & {"schema", "name"}:
-        content = content.get("schema", {key: value for key, value in content.items() if key not in _LABELS})
-    return {"json": _with_object_types(content)}
-
-
-def _with_object_types(schema: Any) -> Any:
-    """To TGI, what has properties and no type is an object. To the standard it may as well be a string."""
-    if isinstance(schema, list):
-        return list(map(_with_object_types, schema))
-    if not isinstance(schema, dict):
-        return schema
-    typed = schema | {key: _with_object_types(schema[key]) for key in _SUBSCHEMAS if key in schema}
-    for key in _NAMED_SUBSCHEMAS:
-        if isinstance(schema.get(key), dict):
-            typed[key] = {name: _with_object_types(each) for name, each in schema[key].items()}
-    if schema.keys() & {"properties", "required"} and not schema.keys() & {"type", "enum", "const"}:
-        typed["type"] = "object"
-    return typed
+    if not (isinstance(content, dict) and content.keys() & {"schema", "name"}):
+        return {"json": content}
+    unlabelled = {key: value for key, value in content.items() if key not in _LABELS}
+    if "schema" not in content:
+        if not unlabelled.keys() & _SIGNS_OF_A_SCHEMA:
+            notices.append("The json_schema has no schema, so the text may be any JSON.")
+        return {"json": unlabelled}
+    schema = unlabelled.pop("schema")
+    RequestBody(unlabelled).ignore_rest(notices, within="json_schema")
+    return {"json": schema}

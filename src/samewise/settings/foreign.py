@@ -31,7 +31,7 @@ FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
     "tokenization_kwargs": (({},), "Use truncate_prompt_tokens, or pass token ids."),
     "spaces_between_special_tokens": ((True,), "Leave it out."),
     "truncation": (
-        (False,),
+        (False, "do_not_truncate"),
         "Give truncate_prompt_tokens the tokenizer's model_max_length, to which transformers cuts: 512 for T5.",
     ),
     **{name: (neutral, "Leave it out.") for name, neutral in UNIMPLEMENTED.items()},
@@ -45,11 +45,12 @@ SHORTHANDS: dict[str, dict[str, Any]] = {
 }
 # Its other arguments, in the form of FOREIGN. None: any value is harmless. No server takes them.
 _TRANSFORMERS_ONLY: dict[str, tuple[tuple[Any, ...] | None, str]] = {
-    # These change only how it computes.
+    # These change only how it computes, or say where a GenerationConfig came from.
     **dict.fromkeys(
         (
             *("tokenizer", "synced_gpus", "low_memory", "prefill_chunk_size", "compile_config", "disable_compile"),
             *("max_cache_len", "continuous_batching_config", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
+            *("_from_model_config", "transformers_version"),
         ),
         (None, ""),
     ),
@@ -59,6 +60,13 @@ _TRANSFORMERS_ONLY: dict[str, tuple[tuple[Any, ...] | None, str]] = {
     ),
     **dict.fromkeys(("output_attentions", "output_hidden_states"), ((False,), "It gives tokens and logprobs only.")),
     **dict.fromkeys(("inputs_embeds", "encoder_outputs", "position_ids"), ((), "Give texts or token ids.")),
+    **dict.fromkeys(
+        ("input_ids", "attention_mask", "decoder_input_ids", "decoder_attention_mask"),
+        ((), "It belongs to the prompts, so only LLM.generate, stream and score take it, as a keyword."),
+    ),
+    "forced_decoder_ids": (([],), "Give LLM.generate decoder_input_ids, or use tgt_lang for a language's token."),
+    "padding": ((False, "do_not_pad"), "Leave it out: prompts are batched without padding."),
+    "return_tensors": ((False,), "Leave it out: each output has a list of token_ids."),
     "past_key_values": ((), "Give the whole prompt: the engine reuses its earlier work by itself."),
     **dict.fromkeys(
         (

@@ -1,7 +1,7 @@
 """The layers under a request: the engine's override, the model's file, and the built-in defaults."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from samewise.errors import Notice
@@ -70,6 +70,10 @@ class Defaults:
     notices: Sequence[Notice] = ()
     """For every output."""
     rollout: RolloutDefaults | None = None
+
+    def without_faults(self) -> "Defaults":
+        """As if the model's files lacked their bad values, for a look at the defaults that is no request."""
+        return replace(self, inherited=[layer._replace(faults=()) for layer in self.inherited])
 
     def below(self, *, inherits: bool, use: Use) -> list[Layer]:
         if inherits:

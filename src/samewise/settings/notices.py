@@ -62,7 +62,7 @@ def in_effect(params: ResolvedParams, layer: Layer) -> dict[str, Any]:
 
 def inherited_params(defaults: Defaults) -> SamplingParams:
     """It shows the layered values without giving them, so that they still yield as inherited ones do."""
-    params = resolve(defaults, None, {})
+    params = resolve(defaults.without_faults(), None, {})
     shown = {name: setting.value for name, setting in params.settings.items()}
     for tokens, length in LENGTH_PAIRS:
         shown[length if params.why_unused(length) else tokens] = None

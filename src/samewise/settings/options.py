@@ -10,7 +10,7 @@ from samewise.errors import InputError, brief, suggestion
 from samewise.settings.fields import BY_ANY_NAME, LOGPROBS_MODE, SEED
 from samewise.settings.kinds import DEVICE, FLAG, MAPPING, Kind, declare, fields_of, integer, one_of, pop_options, text
 from samewise.settings.layers import SYSTEMS
-from samewise.settings.vllm_options import HARMLESS, LACKING, refuse_lacking
+from samewise.settings.vllm_options import HARMLESS, IDLE_TASKS, LACKING, refuse_lacking
 
 _DTYPES = {"float": "float32", "fp32": "float32", "bf16": "bfloat16", "half": "float16", "fp16": "float16"}
 _DTYPES |= {f"torch.{name}": name for name in ("float32", "bfloat16", "float16")}
@@ -99,6 +99,8 @@ OPTIONS = {option.name: option for option in fields_of(EngineConfig)}
 def read_options(given: Mapping[str, Any]) -> EngineConfig:
     """None is unset."""
     others = dict(given)
+    if others.get("task") in IDLE_TASKS:
+        del others["task"]
     config = pop_options(EngineConfig, others)
     for name, value in others.items():
         if name not in HARMLESS and name not in LACKING:

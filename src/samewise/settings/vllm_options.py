@@ -20,6 +20,8 @@ HARMLESS = (
     *("limit_mm_per_prompt", "mm_processor_cache_gb", "mm_encoder_tp_mode", "allowed_local_media_path"),
     *("language_model_only", "code_revision"),
 )
+# To vLLM a task is a kind of model, and these ask for one that generates.
+IDLE_TASKS = ("generate", "auto")
 
 _ADAPTER = "samewise does not switch adapters. Give one as `adapter`."
 _CONFIG = "samewise reads config.json as it is. Edit a copy of the model."
