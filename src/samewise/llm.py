@@ -15,6 +15,7 @@ from samewise.frontend.base_llm import BaseLLM, Priority
 from samewise.frontend.input_processor import GivenParams
 from samewise.frontend.results import Converter, Outcome, gather, to_beam_search_output, to_score_output
 from samewise.frontend.submission import Submission
+from samewise.frontend.waiting import next_in, result_of
 from samewise.inputs import Conversation, Prompt, Prompts
 from samewise.outputs import BeamSearchOutput, RequestOutput
 from samewise.settings import BeamSearchParams, SamplingParams
@@ -127,18 +128,17 @@ class LLM(BaseLLM):
         try:
             submission.start()
             while submission.unfinished:
-                index, output = inbox.get()
+                index, output = next_in(inbox)
                 if outcome := submission.receive(index, output):
                     yield index, outcome
         finally:
             submission.abort()
 
     def _control(self, op: ControlOp) -> Any:
-        future = self._engine.submit_control(op)
         try:
-            return future.result()
+            return result_of(self._engine.submit_control(op))
         finally:
-            future.cancel()  # After Ctrl-C, what has not begun never does.
+            op.future.cancel()  # After Ctrl-C, what has not begun never does.
 
 
 def _with_bar(outcomes: Iterator[Any], total: int, bar: ProgressBar) -> Iterator[Any]:

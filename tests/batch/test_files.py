@@ -256,3 +256,9 @@ def test_a_file_that_is_not_what_its_name_says(batch, name):
     Path(name).write_bytes(b"PK\x03\x04 and no more")
     status, err = batch(name, "out.jsonl")
     assert (status, err.count("\n")) == (2, 1)
+
+
+def test_what_a_chat_template_leaves_out_of_a_row_is_said_once(batch, jsonl):
+    jsonl("in.jsonl", [{"prompt": [{"role": "user", "content": "one"}, {"role": "critic", "content": "two"}]}] * 2)
+    status, err = batch("in.jsonl", "out.jsonl", "--chat", "--chat-template", "{{ messages[0].content }}")
+    assert (status, err.count("the model never sees them: messages[1] ('critic')")) == (0, 1)

@@ -19,6 +19,7 @@ from samewise.frontend.chat import ChatStyle
 from samewise.frontend.input_processor import with_seed
 from samewise.frontend.results import Outcome
 from samewise.frontend.submission import Submission
+from samewise.frontend.waiting import next_in
 from samewise.outputs import RequestOutput
 from samewise.protocols.dialect import HttpError, ServedModel
 from samewise.settings.fields import read_values
@@ -80,7 +81,7 @@ class BatchWorker(BaseLLM):
                     pending.append(entry := self._start(task, seed, inbox.put))
                     unfinished += len(entry.submission.unfinished) if entry.submission else 0
                 elif pending:
-                    _PendingTask.receive(*inbox.get())
+                    _PendingTask.receive(*next_in(inbox))
                     unfinished -= 1
                 else:
                     return
@@ -108,7 +109,11 @@ class BatchWorker(BaseLLM):
         params = self._params_for(json.dumps(task.settings, default=repr), task.is_chat)
         check_single(params)
         style = ChatStyle() if task.is_chat else None
-        return [self._processor.request(prompt, params, style) for prompt in task.prompts], partial(_joined, task.gaps)
+        requests = [self._processor.request(prompt, params, style) for prompt in task.prompts]
+        # A row has no room for what its chat template left out. The summary counts its other notices.
+        for request in requests:
+            self._notices.log(notice for notice in request.params.notices if notice.code in ("no_effect", "ignored"))
+        return requests, partial(_joined, task.gaps)
 
     def _openai_requests(self, task: Task) -> tuple[list[Request], Finish]:
         exchange = Exchange(self._served, task)
