@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
+from itertools import chain
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -12,6 +13,7 @@ from samewise.engine.control import ControlOp, sleep_op, update_op, wake_op
 from samewise.frontend.async_call import Call, Mailbox
 from samewise.frontend.base_llm import BaseLLM, Priority
 from samewise.frontend.input_processor import GivenParams
+from samewise.frontend.lanes import ITEM_WEIGHT, run_by_weight, run_in_lane, weight_of
 from samewise.frontend.results import Converter, gather, to_beam_search_output, to_score_output
 from samewise.inputs import Conversation, Prompt, Prompts
 from samewise.outputs import BeamSearchOutput, RequestOutput
@@ -19,12 +21,14 @@ from samewise.settings import BeamSearchParams, SamplingParams
 
 __all__ = ["AsyncLLM"]
 
+MakeRequests = Callable[..., list[Request]]
+
 
 class AsyncLLM(BaseLLM):
     """`LLM` for asyncio: the same options, arguments and results. Cancelling a call stops its work.
 
     Making one loads the model, and blocks meanwhile. Requests are made on another thread, since tokenizing a long
-    prompt or compiling a grammar would stall the loop.
+    prompt or compiling a grammar would stall the loop. A small call never waits there for a large one.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
@@ -34,26 +38,26 @@ class AsyncLLM(BaseLLM):
     async def generate(
         self, prompts: Prompts | None = None, sampling_params: GivenParams = None, **settings: Any
     ) -> list[RequestOutput]:
-        return await self._run(lambda: self._generate_requests(prompts, sampling_params, settings))
+        return await self._run(self._generate_requests, prompts, sampling_params, settings)
 
     async def chat(
         self, messages: Conversation | Sequence[Conversation], sampling_params: GivenParams = None, **settings: Any
     ) -> list[RequestOutput]:
-        return await self._run(lambda: self._chat_requests(messages, sampling_params, settings))
+        return await self._run(self._chat_requests, messages, sampling_params, settings)
 
     async def beam_search(
         self, prompts: Prompts, params: BeamSearchParams, *, priority: Priority = None
     ) -> list[BeamSearchOutput]:
-        return await self._run(lambda: self._beam_requests(prompts, params, priority), to_beam_search_output)
+        return await self._run(self._beam_requests, prompts, params, priority, convert=to_beam_search_output)
 
     async def score(self, prompts: Prompts, targets: Prompts, **settings: Any) -> list[RequestOutput]:
-        return await self._run(lambda: self._score_requests(prompts, targets, settings), to_score_output)
+        return await self._run(self._score_requests, prompts, targets, settings, convert=to_score_output)
 
     async def stream(
         self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None, **settings: Any
     ) -> AsyncIterator[RequestOutput]:
-        requests = await asyncio.to_thread(self._stream_requests, prompt, sampling_params, settings)
-        with self._submit(requests, streams=True) as call:
+        _, call = await self._submit(self._stream_requests, prompt, sampling_params, settings, streams=True)
+        with call:
             async for _, output in call:
                 yield output
 
@@ -71,7 +75,8 @@ class AsyncLLM(BaseLLM):
         Iterate over the call for (index, output) pairs as they come, inside `with`, whose end stops what is left.
         """
         make = self._chat_requests if chat else self._generate_requests
-        return self._submit(await asyncio.to_thread(make, prompts, sampling_params, settings), streams=stream)
+        _, call = await self._submit(make, prompts, sampling_params, settings, streams=stream)
+        return call
 
     async def update_weights(self, weights: NamedWeights, *, version: int | None = None, abort: bool = False) -> int:
         return int(await self._control(lambda: update_op(weights, version, abort)))
@@ -100,14 +105,32 @@ class AsyncLLM(BaseLLM):
                 await asyncio.wait([result])
             raise
 
-    async def _run(self, make: Callable[[], list[Request]], convert: Converter | None = None) -> list[Any]:
-        requests = await asyncio.to_thread(make)
-        with self._submit(requests, streams=False) as call:
-            return gather(requests, await call._outcomes(), convert)
+    async def _run(self, make: MakeRequests, *arguments: Any, convert: Converter | None = None) -> list[Any]:
+        requests, call = await self._submit(make, *arguments, streams=False)
+        with call:
+            outcomes = await call._outcomes()
+        if convert is None:
+            return gather(requests, outcomes, None)
+        weight = ITEM_WEIGHT * sum(len(request.prompt_ids) for request in requests)
+        return await run_by_weight(weight, lambda: gather(requests, outcomes, convert))
 
-    def _submit(self, requests: list[Request], *, streams: bool) -> Call:
-        return Call(self, self._engine, self._mailbox(), requests, streams)
+    async def _submit(self, make: MakeRequests, *arguments: Any, streams: bool) -> tuple[list[Request], Call]:
+        mailbox = self._mailbox()
+
+        def prepare() -> tuple[list[Request], Call]:
+            requests = make(*arguments)
+            return requests, Call(self, self._engine, mailbox, requests, streams)
+
+        requests, call = await run_in_lane(weight_of(*arguments), prepare, compiles=_has_constraint(*arguments[1:]))
+        return requests, call._start()
 
     def _mailbox(self) -> Mailbox:
         loop = asyncio.get_running_loop()
         return self._mailboxes.get(loop) or self._mailboxes.setdefault(loop, Mailbox(loop))
+
+
+def _has_constraint(*given: Any) -> bool:
+    """Whether any of these keywords or SamplingParams has structured_outputs."""
+    each_given = chain.from_iterable(each if isinstance(each, list | tuple) else [each] for each in given)
+    each_values = (vars(each) if isinstance(each, SamplingParams) else each for each in each_given)
+    return any(isinstance(values, dict) and values.get("structured_outputs") is not None for values in each_values)

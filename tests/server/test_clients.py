@@ -11,6 +11,8 @@ import pydantic
 import pytest
 from huggingface_hub.errors import BadRequestError, ValidationError
 
+from tests.support.models import T5
+
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 WORDS = ["the", "red", "fish", "one", "two", "港の船", "é", "\n", "."]
 HI = [{"role": "user", "content": "one two"}]
@@ -136,6 +138,25 @@ def test_the_clients_other_calls(serve, served):
     expected = t5.model.llm.generate("one", **settings)[0].outputs[0].text
     assert clients(t5)[1].summarization("one", generate_parameters=settings).summary_text == expected
     assert clients(t5)[1].translation("one", generate_parameters=settings).translation_text == expected
+
+
+def test_a_summarys_truncation_cuts_where_the_tokenizer_does(serve, real):
+    served, text, settings = serve(real(T5)), "The ferry leaves at noon. " * 90, {"max_new_tokens": 1}
+    summarize = clients(served)[1].summarization
+    cut = summarize(text, truncation="longest_first", generate_parameters=settings)
+    assert cut.notices == ["The prompt was cut on the right, from 541 tokens to 512."]
+    assert summarize("one", truncation="do_not_truncate", generate_parameters=settings).notices == []
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "words"),
+    [({"name": "x", "shema": UNTYPED}, "has no schema"), ({"schema": UNTYPED, "flags": 1}, "'flags' of json_schema")],
+    ids=["misspelt", "extra"],
+)
+def test_a_slip_beside_the_schema_is_named(served, wrapper, words):
+    form = {"type": "json_schema", "json_schema": wrapper}
+    reply = clients(served)[0].chat.completions.create(model="m", messages=HI, response_format=form, max_tokens=1)
+    assert words in reply.notices[0]
 
 
 @pytest.mark.parametrize(

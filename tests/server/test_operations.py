@@ -16,8 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from samewise.server import http_server
-from samewise.server.routes import generation
+from samewise.server import connection as limits
 from tests.support.engines import cache_bytes, inspect, is_empty
 from tests.support.http import ENDLESS, Served
 
@@ -51,11 +50,13 @@ def metrics(served):
         ({"prompt": "a", "beam_width": 33}, 400, "--max-beams"),
         ({"prompt": "a", "use_beam_search": True, "n": 33}, 400, "--max-beams"),
         ({"prompt": "a", "logprobs": -1}, 400, "--max-logprobs"),
+        ({"prompt": ["a"] * 200, "suppress_tokens": [5] * 500}, 400, "--max-total-settings-bytes"),
+        ({"prompt": "a", "n": 99, "explain": True, "stop": "a" * 1020}, 400, "--max-total-settings-bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_each_limit_refuses(serve, body, status, message):
-    reply = serve("gpt2", max_body_bytes=4000).call(COMPLETIONS, body)
+    reply = serve("gpt2", max_body_bytes=4000, max_total_settings_bytes=100_000).call(COMPLETIONS, body)
     assert (reply.status, message in reply.json["error"]["message"]) == (status, True), reply.text
 
 
@@ -133,7 +134,7 @@ def test_a_client_that_hangs_up_stops_its_work_running_or_queued(serve, stream):
 
 def test_a_slow_reader_holds_nobody_up_and_is_dropped_in_the_end(serve, monkeypatch):
     served = serve("t5", max_queue=65, **LONG)
-    monkeypatch.setattr(generation, "STALL_SECONDS", 1.0)
+    monkeypatch.setattr(limits, "STALL_SECONDS", 1.0)
     with served.begin(
         COMPLETIONS,
         {"prompt": "a", "stream": True, "n": 64, "logprobs": 20, "max_tokens": 200, "ignore_eos": True},
@@ -176,7 +177,7 @@ def test_a_head_has_a_limit_on_its_size_and_its_time(serve, monkeypatch):
     served = serve("t5")
     with socket.create_connection(("127.0.0.1", served.port), 30) as connection, pytest.raises(ConnectionError):
         connection.sendall(b"GET /health HTTP/1.1\r\n" + b"a: %s\r\n" % (b"b" * 1000) * 40_000)
-    monkeypatch.setattr(http_server, "HEAD_SECONDS", 0.1)
+    monkeypatch.setattr(limits, "HEAD_SECONDS", 0.1)
     with socket.create_connection(("127.0.0.1", served.port), 30) as connection:
         connection.sendall(b"GET /health HTT")
         assert connection.recv(1) == b""

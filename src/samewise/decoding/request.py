@@ -1,7 +1,7 @@
 """One prompt with its settings, checked and ready to run."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple, Self
 
 from samewise._native import LogprobsMode, SamplerParams
 from samewise.decoding.constraint import Constraint
@@ -17,6 +17,25 @@ _PASSED_ON = (
     *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_tokens", "max_tokens", "renormalize_logits"),
     *("suppress_tokens", "begin_suppress_tokens", "allowed_token_ids"),
 )
+
+
+class TokenLists(NamedTuple):
+    """The settings' lists as the sampler takes them. They can be long, so a call's prompts share them."""
+
+    logit_bias: list[tuple[int, float]]
+    bad_words_ids: list[list[int]]
+    all_stop_token_ids: frozenset[int]
+
+    @classmethod
+    def of(cls, params: ResolvedParams, tokenizer: Tokenizer) -> Self:
+        eos = frozenset(params.eos_tokens)
+        # transformers drops a bad word that is just an EOS.
+        bad_words = [word for word in params.bad_words_ids or () if len(word) > 1 or word[0] not in eos]
+        return cls(
+            list((params.logit_bias or {}).items()),
+            [*bad_words, *tokenizer.word_ids(params.bad_words or ())],
+            eos.union(params.stop_token_ids or ()),
+        )
 
 
 @dataclass(frozen=True)
@@ -35,6 +54,7 @@ class Request:
     continues_text: bool
     """Whether the output goes on from a plain text, and so keeps its first space."""
     constraint: Constraint | None
+    token_lists: TokenLists
     prompt_logprobs_start: int
     """The first position that gets prompt logprobs."""
     priority: int = 0
@@ -45,9 +65,9 @@ class Request:
         assert self.params.max_tokens is not None  # `fit_lengths` has made a number of it.
         return self.params.max_tokens
 
-    @cached_property
+    @property
     def all_stop_token_ids(self) -> frozenset[int]:
-        return frozenset([*self.params.eos_tokens, *(self.params.stop_token_ids or ())])
+        return self.token_lists.all_stop_token_ids
 
     def new_stop_checker(self) -> StopChecker:
         params = self.params
@@ -69,13 +89,11 @@ class Request:
             assert params.seed is not None  # `with_seed` has drawn one.
             members |= {name: getattr(params, name) for name in FILTERS}
             members |= {"do_sample": True, "seed": params.seed % (1 << 64), "top_k": min(params.top_k, self.vocab_size)}
-        # transformers drops a bad word that is just an EOS.
-        bad_words = [word for word in params.bad_words_ids or () if len(word) > 1 or word[0] not in params.eos_tokens]
         return SamplerParams(
             prompt=self.prompt_ids,
             source=self.prompt_ids if self.source_ids is None else self.source_ids,
-            logit_bias=list((params.logit_bias or {}).items()),
-            bad_words_ids=[*bad_words, *self.tokenizer.word_ids(params.bad_words or ())],
+            logit_bias=self.token_lists.logit_bias,
+            bad_words_ids=self.token_lists.bad_words_ids,
             all_stop_token_ids=sorted(self.all_stop_token_ids),
             forced_bos=[] if params.forced_bos_token_id is None else [params.forced_bos_token_id],
             forced_eos=params.forced_eos_token_id or [],

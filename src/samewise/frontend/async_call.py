@@ -17,6 +17,8 @@ from samewise.outputs import RequestOutput
 
 Inbox = asyncio.Queue[tuple[int, EngineOutput]]
 
+_OUTPUTS_IN_A_TURN = 8
+
 
 class Mailbox:
     """Carries outputs from the engine's thread to one loop, with one wake-up for all that comes at once."""
@@ -58,7 +60,11 @@ class Call:
 
         self._submission = Submission(engine, requests, listener, streams=streams)
         self.close = weakref.finalize(self, self._submission.abort)
+
+    def _start(self) -> Self:
+        """The rest may be made on any thread. This is for the loop's, where no cancellation can lose the call."""
         self._submission.start()
+        return self
 
     @property
     def unfinished(self) -> int:
@@ -87,6 +93,9 @@ class Call:
 
     async def _next(self) -> tuple[int, Outcome] | None:
         while self._submission.unfinished:
+            # Taking from a queue that holds something gives no other task a turn.
+            if self._inbox.qsize() % _OUTPUTS_IN_A_TURN == _OUTPUTS_IN_A_TURN - 1:
+                await asyncio.sleep(0)
             index, output = await self._inbox.get()
             if outcome := self._submission.receive(index, output):
                 return index, outcome

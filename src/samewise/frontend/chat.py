@@ -48,7 +48,7 @@ class ChatStyle:
         return {**arguments, "continue_final_message": self.continue_final_message, "variables": variables}
 
 
-def tokenize_chat(spec: ModelSpec, conversation: Any, style: ChatStyle) -> TokenizedPrompt:
+def tokenize_chat(spec: ModelSpec, conversation: Any, style: ChatStyle, *, must_fit: bool = False) -> TokenizedPrompt:
     from samewise.tokenization.chat_prompt import render_chat
 
     tokenizer, arguments = spec.tokenizer, style.arguments()
@@ -59,23 +59,23 @@ def tokenize_chat(spec: ModelSpec, conversation: Any, style: ChatStyle) -> Token
     elif tokenizer.chat_templates:
         template = tokenizer.get_chat_template(tools=arguments["tools"])
     else:
-        return _tokenize_without_template(spec, conversation, style)
+        return _tokenize_without_template(spec, conversation, style, must_fit)
     text, notices = render_chat(template, conversation, tokenizer.special_tokens_map, **arguments)
     # The template writes the special tokens, so adding them would give two BOS.
-    result = tokenize_text(spec, text, special_tokens=False)
+    result = tokenize_text(spec, text, special_tokens=False, must_fit=must_fit)
     result.continues_text &= bool(style.continue_final_message)
     result.notices += [*notices, *tokenizer.control_token_notices(conversation, arguments)]
     return result
 
 
-def _tokenize_without_template(spec: ModelSpec, conversation: Any, style: ChatStyle) -> TokenizedPrompt:
+def _tokenize_without_template(spec: ModelSpec, conversation: Any, style: ChatStyle, must_fit: bool) -> TokenizedPrompt:
     lacking = f"{spec.name} has no chat template"
     if not style.plain_without_template:
         raise InputError(f"{lacking}. Give one as chat_template, or use a plain prompt.")
     first, *others = read_messages(conversation)
     if others or first["role"] != "user":
         raise InputError(f"{lacking}, so it takes only a single user message. Send that, or set chat_template.")
-    result = tokenize_single(spec, as_text(first["content"]), prefix=spec.prefix)
+    result = tokenize_single(spec, as_text(first["content"]), prefix=spec.prefix, must_fit=must_fit)
     result.notices.append(Notice("assumed", f"{lacking}, so the message is the prompt."))
     idle = [name for name in ("tools", "documents", "chat_template_kwargs") if getattr(style, name)]
     if idle := idle + [name for name in first if name not in ("role", "content")]:

@@ -5,15 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from samewise._native import PAGE_TOKENS
 from samewise.backends.runner import pages_for
-from samewise.decoding.request import Request
+from samewise.decoding.request import Request, TokenLists
 from samewise.errors import ContextLengthError, InputError, Notice, brief
 from samewise.frontend.chat import ChatStyle, tokenize_chat
 from samewise.frontend.constraints import ConstraintCache
 from samewise.frontend.model_spec import ModelSpec
-from samewise.frontend.prompts import TokenizedPrompt, tokenize_prompt, tokenize_single
+from samewise.frontend.prompts import TRUNCATE, TokenizedPrompt, fix_for_length, tokenize_prompt, tokenize_single
 from samewise.frontend.translation import resolve_languages, source_prefix
 from samewise.settings import SamplingParams, Setting
 from samewise.settings.explanation import Explanation, explain
@@ -28,7 +29,6 @@ GivenParams = SamplingParams | Sequence[SamplingParams | None] | None
 
 _SEED_BITS = 53  # What a JSON reader keeps of a number.
 _CHECKED_STOPS = 16
-_TRUNCATE = "Shorten it, or pass truncate_prompt_tokens=-1"
 
 
 class InputProcessor:
@@ -39,6 +39,7 @@ class InputProcessor:
         self._seeds = random.SystemRandom() if seed in (None, -1) else random.Random(str(seed))
         self._ids = count()
         self._constraints = ConstraintCache(spec)
+        self._token_lists: WeakKeyDictionary[ResolvedParams, TokenLists] = WeakKeyDictionary()
 
     def process(
         self,
@@ -107,8 +108,10 @@ class InputProcessor:
 
     def request(self, prompt: Any, params: ResolvedParams, chat: ChatStyle | None = None) -> Request:
         """A sampled one still needs `with_seed`."""
-        tokenized = tokenize_chat(self._spec, prompt, chat) if chat else tokenize_prompt(self._spec, prompt)
-        return self._build_request(tokenized, params)
+        spec, must_fit = self._spec, self._must_fit(params)
+        if chat:
+            return self._build_request(tokenize_chat(spec, prompt, chat, must_fit=must_fit), params)
+        return self._build_request(tokenize_prompt(spec, prompt, must_fit=must_fit), params)
 
     def explain(self, prompt: Any, given: SamplingParams | None, keywords: Mapping[str, Any], use: Use) -> Explanation:
         spec = self._spec
@@ -124,8 +127,8 @@ class InputProcessor:
     def _score_request(self, prompt: Any, target: Any, params: ResolvedParams) -> Request:
         """The target goes on the end of the prompt, and only its tokens get prompt logprobs."""
         spec = self._spec
-        tokenized = tokenize_prompt(spec, prompt)
-        scored = tokenize_single(spec, target, special_tokens=spec.dims.has_encoder, role="target")
+        tokenized = tokenize_prompt(spec, prompt, must_fit=self._must_fit(params))
+        scored = tokenize_single(spec, target, special_tokens=spec.dims.has_encoder, role="target", must_fit=True)
         tokenized.notices += scored.notices
         ids = (
             spec.tokenizer.languages.marked(scored.token_ids, params.tgt_lang) if params.tgt_lang else scored.token_ids
@@ -149,12 +152,14 @@ class InputProcessor:
             raise InputError("The prompt is empty, and this model has nothing to start from. Give it some text.")
         source_ids, context = (ids, self._decoder_prompt(prompt, params)) if spec.dims.has_encoder else (None, ids)
         if source_ids and len(source_ids) > spec.max_model_len:
-            fix = _TRUNCATE + ("" if spec.dims.has_fixed_positions else ", or raise max_model_len")
+            fix = fix_for_length(spec, "prompt")
             text = f"The source has {len(source_ids)} tokens, and the limit is {spec.max_model_len}. {fix}."
             raise ContextLengthError(text, spec.max_model_len, len(source_ids))
         prompt_ids = context + (target or [])
         budget = self._length_budget(source_ids, params.num_sequences)
         fitted = fit_lengths(params.updated(*prompt.notices), len(prompt_ids), budget)
+        if params not in self._token_lists:
+            self._token_lists[params] = TokenLists.of(params, spec.tokenizer)
         return Request(
             id=str(next(self._ids)),
             text=prompt.text,
@@ -165,8 +170,13 @@ class InputProcessor:
             vocab_size=spec.dims.vocab_size,
             continues_text=prompt.continues_text and not self._constraints.starts_text(params),
             constraint=self._constraints.get(params),
+            token_lists=self._token_lists[params],
             prompt_logprobs_start=1 if target is None else len(context),
         )
+
+    def _must_fit(self, params: ResolvedParams) -> bool:
+        """Whether a prompt that is longer than the context stays so."""
+        return params.truncate_prompt_tokens is None or params.truncate_prompt_tokens > self._spec.max_model_len
 
     def _truncate(self, prompt: TokenizedPrompt, params: ResolvedParams, target_length: int, prefix: int) -> list[int]:
         spec, length = self._spec, params.truncate_prompt_tokens
@@ -202,7 +212,7 @@ class InputProcessor:
             return LengthBudget(
                 context, "the decoder's context", "Ask for fewer tokens, or shorten the decoder's prompt."
             )
-        return LengthBudget(context, "the context", f"{_TRUNCATE}, or ask for fewer tokens.")
+        return LengthBudget(context, "the context", f"{TRUNCATE}, or ask for fewer tokens.")
 
 
 def _read_priorities(given: Any, num_prompts: int) -> list[int]:

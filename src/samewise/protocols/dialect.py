@@ -1,5 +1,6 @@
 """What every dialect has in common."""
 
+import io
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -126,6 +127,8 @@ class Dialect(ABC):
     overloaded_status = 503
     uses_events = True
     """Server-sent events, or else JSON lines."""
+    body_bytes = 0
+    """The size of the request, if it came over HTTP."""
 
     def __init__(self, model: ServedModel, body: RequestBody, request_id: str) -> None:
         self.model, self.request_id, self.tokenizer = model, request_id, model.tokenizer
@@ -189,6 +192,14 @@ _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
 def encode(value: Any) -> bytes:
     # In ASCII, so that no client splits a line at U+2028.
     return _ENCODER.encode(value).encode()
+
+
+def encode_in_turns(value: Any) -> bytes:
+    """The same bytes, more slowly, but other threads get the GIL meanwhile."""
+    written = io.BytesIO()
+    for piece in _ENCODER.iterencode(value):
+        written.write(piece.encode())
+    return written.getvalue()
 
 
 def merge_setting(settings: Json, name: str, value: Any, field: str) -> None:

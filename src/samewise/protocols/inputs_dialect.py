@@ -8,6 +8,8 @@ from samewise.errors import ContextLengthError
 from samewise.outputs import CompletionOutput, Logprob, RequestOutput, finite, mean_logprob, ranked
 from samewise.protocols.dialect import Dialect, Json, ParsedRequest, RequestBody, merge_setting
 from samewise.protocols.structures import merge_structure
+from samewise.settings.lengths import requested_in_words
+from samewise.settings.transformers_keywords import asks_truncation, truncation_length
 
 
 class InputsDialect(Dialect):
@@ -29,6 +31,7 @@ class InputsDialect(Dialect):
         self.has_prefill, self._gives_prompt = given.flag("decoder_input_details"), given.flag("return_full_text")
         self.has_details = (details_by_default if asks_details is None else asks_details) or self.has_prefill
         top, grammar = given.take("top_n_tokens", int), given.take("grammar", dict)
+        truncates = asks_truncation(given.take("truncation", object))
         # InferenceClient's summarization and translation put the settings one level further down.
         inner = RequestBody(given.take("generate_parameters", dict) or {}).settings(self.notices)
         settings = outer | given.settings(self.notices) | inner
@@ -36,6 +39,8 @@ class InputsDialect(Dialect):
         merge_structure(settings, "grammar", grammar, self.notices)
         if "truncate_prompt_tokens" in settings:
             settings.setdefault("truncation_side", "left")
+        elif truncates:
+            settings["truncate_prompt_tokens"] = truncation_length(self.tokenizer.model_max_length)
         # The runners-up are part of the reply.
         self._ranks = "best_of" in settings and "n" not in settings and not stream
         if self._ranks:
@@ -55,7 +60,7 @@ class InputsDialect(Dialect):
     def overflow_error(cls, overflow: ContextLengthError) -> tuple[int, Json]:
         # litellm looks for TGI's words, in the replies of SageMaker's endpoints too.
         known = f"`inputs` tokens + `max_new_tokens` must be <= {overflow.limit}"
-        return cls.error(400, f"Input validation error: {known}, and are {overflow.requested}. {overflow}")
+        return cls.error(400, f"Input validation error: {known}, and are {requested_in_words(overflow)}. {overflow}")
 
     def answer(self, index: int, result: RequestOutput) -> Json:
         """The best output is on top."""

@@ -12,6 +12,7 @@ from samewise.outputs import CompletionOutput, Logprob, RequestOutput, finite, r
 from samewise.protocols.dialect import Dialect, Json, ParsedRequest, RequestBody, ServedModel, merge_setting
 from samewise.protocols.offsets import lags_behind, offsets_in, spell_prompt, spell_tokens
 from samewise.protocols.structures import merge_structure
+from samewise.settings.lengths import requested_in_words
 
 _ERROR_TYPES = {
     400: "BadRequestError",
@@ -103,7 +104,8 @@ class OpenAI(Dialect):
         # litellm looks for either phrase, by provider. LangChain looks for the code, but only in the message.
         code = "context_length_exceeded"
         known = f"Context length limit exceeded ({code}). This model's maximum context length is {overflow.limit}"
-        status, content = cls.error(400, f"{known} tokens, and you requested {overflow.requested} tokens. {overflow}")
+        requested = requested_in_words(overflow)
+        status, content = cls.error(400, f"{known} tokens, and you requested {requested} tokens. {overflow}")
         content["error"]["code"] = code
         return status, content
 

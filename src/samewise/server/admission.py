@@ -1,5 +1,6 @@
 """The server's limits on what one request, and all of them together, may ask of the engine."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,7 +19,6 @@ class Ticket:
     prompts: int
     sequences_each: int
     call: Call | None = None
-    sends: int = 0
 
     @property
     def load(self) -> int:
@@ -32,6 +32,7 @@ class Admission:
         self._tickets: set[Ticket] = set()
 
     def check(self, dialect: Dialect) -> Ticket:
+        """The limits on one request. Any thread may call it."""
         config, asked, prompts = (
             self._config,
             GenerationSettings(**dialect.request.settings),
@@ -40,6 +41,7 @@ class Admission:
         samples = max(asked.n, asked.best_of or 1)
         beams = max(asked.num_beams, samples if asked.use_beam_search else 1)
         ticket, logprobs = Ticket(prompts, max(samples, beams)), [asked.logprobs or 0, asked.prompt_logprobs or 0]
+        settings_bytes = _settings_bytes(dialect) * (ticket.load if dialect.explains else prompts)
         for what, value, limit, flag in (
             ("The number of prompts", prompts, config.max_prompts, "max-prompts"),
             ("n or best_of", samples, config.max_n, "max-n"),
@@ -47,13 +49,21 @@ class Admission:
             ("The number of sequences over all prompts", ticket.load, config.max_queue, "max-queue"),
             *(("The number of logprobs", count, config.max_logprobs, "max-logprobs") for count in logprobs),
             ("Sequences times logprobs", ticket.load * max(logprobs), config.max_total_logprobs, "max-total-logprobs"),
+            (
+                "The size of the settings' copies",
+                settings_bytes,
+                config.max_total_settings_bytes,
+                "max-total-settings-bytes",
+            ),
         ):
             if not 0 <= value <= limit:
                 raise InputError(f"{what} is {value}, and this server's limit is {limit} (--{flag}).")
-        if ticket.load + sum(other.load for other in self._tickets) > config.max_queue:
-            message = f"The queue is full, at {config.max_queue} sequences. Try again shortly."
-            raise HttpError(dialect.overloaded_status, message, retry_after=_RETRY_SECONDS)
         return ticket
+
+    def check_room(self, dialect: Dialect, ticket: Ticket) -> None:
+        if ticket.load + sum(other.load for other in self._tickets) > self._config.max_queue:
+            message = f"The queue is full, at {self._config.max_queue} sequences. Try again shortly."
+            raise HttpError(dialect.overloaded_status, message, retry_after=_RETRY_SECONDS)
 
     @contextmanager
     def holding(self, ticket: Ticket) -> Iterator[None]:
@@ -62,3 +72,9 @@ class Admission:
             yield
         finally:
             self._tickets.remove(ticket)
+
+
+def _settings_bytes(dialect: Dialect) -> int:
+    """Each prompt's sampler has its own copy of the lists. The prompts share a constraint, but `explain` repeats it."""
+    settings = dialect.request.settings
+    return len(json.dumps(settings if dialect.explains else {**settings, "structured_outputs": None}))

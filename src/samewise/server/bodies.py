@@ -1,19 +1,32 @@
 """Reads a request's JSON within the limits, and writes JSON replies."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from typing import Any
+import json
+import json.scanner
+from collections.abc import AsyncIterator, Callable
+from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from samewise.errors import InputError, brief, first_line
-from samewise.protocols.dialect import Dialect, HttpError, Json, encode
+from samewise.frontend.lanes import HEAVY, run_by_weight
+from samewise.protocols.dialect import Dialect, HttpError, Json, encode, encode_in_turns
 from samewise.settings.kinds import load_json
+
+T = TypeVar("T")
 
 MAX_NESTING = 80
 _BODY_SECONDS = 60
 _SLOWEST_BYTES_PER_SECOND = 1 << 20  # What has arrived buys more time.
+
+
+class _DecoderInTurns(json.JSONDecoder):
+    """Slower than the one in C, which would hold the GIL for as long as millions of values take."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
 
 
 async def read_parts(request: Request, limit: int, *, fix: str = "Split it.") -> AsyncIterator[bytes]:
@@ -34,8 +47,9 @@ async def read_parts(request: Request, limit: int, *, fix: str = "Split it.") ->
         yield part
 
 
-async def read_body(request: Request, limit: int) -> Json:
-    return parse_body(await read_bytes(request, limit))
+async def read_in_lane(request: Request, limit: int, read: Callable[[bytes], T]) -> T:
+    data = await read_bytes(request, limit)
+    return await run_by_weight(len(data), lambda: read(data))
 
 
 async def read_bytes(request: Request, limit: int) -> bytes:
@@ -44,7 +58,7 @@ async def read_bytes(request: Request, limit: int) -> bytes:
 
 def parse_body(data: bytes) -> Json:
     try:
-        body = load_json(data, MAX_NESTING)
+        body = load_json(data, MAX_NESTING, None if len(data) < HEAVY else _DecoderInTurns)
     except RecursionError:
         raise InputError(f"The request nests deeper than the limit of {MAX_NESTING} levels.") from None
     except ValueError as error:
@@ -56,6 +70,12 @@ def parse_body(data: bytes) -> Json:
 
 def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(encode(content), status, headers, "application/json")
+
+
+async def weighed_response(weight: int, content: Callable[[], Any]) -> Response:
+    """Makes the content, and writes it out, in the lane for its weight."""
+    write = encode if weight < HEAVY else encode_in_turns
+    return Response(await run_by_weight(weight, lambda: write(content())), media_type="application/json")
 
 
 def error_response(dialect: type[Dialect], error: HttpError) -> Response:

@@ -41,6 +41,8 @@ class ServerConfig:
     max_logprobs: int = declare(integer(0), 20, "The most logprobs for a token.")
     max_total_logprobs: int = declare(integer(1), 2048,
         "The most logprobs for a position, over all a request's sequences.")
+    max_total_settings_bytes: int = declare(integer(1, 1 << 50), 128 << 20,
+        "The most bytes of a request's settings, counted once for each prompt, or with explain for each sequence.")
     max_queue: int = declare(integer(1), 1024, "The most sequences (prompts times n or beams) running or waiting.")
     enable_weight_routes: bool = declare(FLAG, False,
         "Let clients update the weights, sleep and wake. Needs an API key.")

@@ -1,71 +1,27 @@
-"""Runs the app on uvicorn: the port, the limits on a request's head, and an orderly end."""
+"""Runs the app on uvicorn: the port, and an orderly end."""
 
 import asyncio
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from samewise.async_llm import AsyncLLM
 from samewise.errors import InputError, brief
 from samewise.server.app import build_app
 from samewise.server.config import ServerConfig
+from samewise.server.connection import LimitedConnection
 
 _log = logging.getLogger("samewise.server")
 
-MAX_HEAD_BYTES = 1 << 16
-HEAD_SECONDS = 60.0
+_SWITCH_SECONDS = 0.0005
 _LAST_WORD_SECONDS = 2
 _KEEP_ALIVE_SECONDS = 75  # Load balancers keep idle connections for 60, and fail on one that we have closed.
-
-
-class _HeadLimits(HttpToolsProtocol):
-    """uvicorn has no timeout for a head, and limits its size only in its slow parser.
-
-    These hooks are not public API, which is why pyproject.toml bounds uvicorn's version.
-    """
-
-    _head_bytes = 0
-    _deadline: asyncio.TimerHandle | None = None
-    """Set while a head is due."""
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._expect_head()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._end_head()
-        super().connection_lost(exc)
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._expect_head()
-
-    def on_headers_complete(self) -> None:
-        self._end_head()
-        super().on_headers_complete()
-
-    def data_received(self, data: bytes) -> None:
-        """Only a read that lies wholly inside a head counts, so a head may be longer by its first and last reads."""
-        deadline = self._deadline
-        super().data_received(data)
-        if deadline and deadline is self._deadline:
-            self._head_bytes += len(data)
-            if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
-                self.send_400_response(f"The headers pass the limit of {MAX_HEAD_BYTES} bytes.")
-
-    def _expect_head(self) -> None:
-        self._deadline = self._deadline or self.loop.call_later(HEAD_SECONDS, self.transport.close)
-
-    def _end_head(self) -> None:
-        if self._deadline:
-            self._deadline.cancel()
-        self._deadline, self._head_bytes = None, 0
 
 
 @contextmanager
@@ -100,7 +56,13 @@ class HttpServer(uvicorn.Server):
         }
         super().__init__(
             uvicorn.Config(
-                build_app(llm, config), lifespan="off", http=_HeadLimits, ws="none", workers=1, **timeouts, **quiet
+                build_app(llm, config),
+                lifespan="off",
+                http=LimitedConnection,
+                ws="none",
+                workers=1,
+                **timeouts,
+                **quiet,
             )
         )
 
@@ -125,4 +87,6 @@ def serve(llm: AsyncLLM, config: ServerConfig, listener: socket.socket) -> None:
         listener.listen(server.config.backlog)
     host, port = listener.getsockname()[:2]
     _log.info("Serving at http://%s:%d, with a page to try at /playground", f"[{host}]" if ":" in host else host, port)
+    # After each step or system call, the engine or the loop waits this long for a busy lane's GIL. Python's is 5 ms.
+    sys.setswitchinterval(_SWITCH_SECONDS)
     server.run([listener])

@@ -24,6 +24,15 @@ MAX_JSON_DEPTH = 64
 MAX_LABELS, MAX_LABEL_CHARACTERS = 1 << 23, 1 << 28
 
 
+class _LimitError(Exception):
+    """Its message follows a setting's name. It is no ValueError, so that pydantic lets it through."""
+
+
+def _check_limit(count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise _LimitError(f"{count} {unit}, and the limit is {limit}")
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kind(Generic[T_co]):
     form: Literal["flag", "integer", "number", "choice", "text", "texts", "list", "other"]
@@ -42,6 +51,8 @@ class Kind(Generic[T_co]):
         """A fresh copy in standard form."""
         try:
             return self._validate(self._prepared(value), strict=True)
+        except _LimitError as error:
+            raise InputError(f"{name} holds {error}. Shorten it.") from None
         except json.JSONDecodeError as error:
             raise InputError(f"{name} holds a text that is not valid JSON ({error}).") from None
         except (TypeError, ValueError, OverflowError, RecursionError):
@@ -128,9 +139,9 @@ def nests_deeper(value: Any, limit: int) -> bool:
     return True
 
 
-def load_json(text: str | bytes, max_depth: int) -> Any:
+def load_json(text: str | bytes, max_depth: int, decoder: type[json.JSONDecoder] | None = None) -> Any:
     """`json.loads`, whose RecursionError comes at a stated depth, and not wherever the stack runs out."""
-    value = json.loads(text)
+    value = json.loads(text, cls=decoder)
     brackets = text.count("[") + text.count("{") if isinstance(text, str) else text.count(b"[") + text.count(b"{")
     if brackets > max_depth and nests_deeper(value, max_depth):
         raise RecursionError
@@ -169,8 +180,12 @@ def one_of(*choices: T, spellings: Mapping[str, str] | None = None) -> Kind[T]:
 
 
 def text(longest: int = 4096, words: str = "", **limits: Any) -> Kind[str]:
+    def prepare(value: Any) -> Any:
+        _check_limit(len(value := os.fspath(value)), longest, "characters in one text")
+        return value
+
     limits |= {"min_length": 1, "max_length": longest}
-    return Kind("text", words or f"a text of 1 to {longest} characters", str, limits, os.fspath)
+    return Kind("text", words or f"a text of 1 to {longest} characters", str, limits, prepare)
 
 
 def list_of(item: Kind[T], words: str, *, least: int = 0, most: int = MAX_ITEMS) -> Kind[list[T]]:
@@ -178,8 +193,9 @@ def list_of(item: Kind[T], words: str, *, least: int = 0, most: int = MAX_ITEMS)
 
     def prepare(value: Any) -> list[Any]:
         items = [value] if isinstance(value, str | int) else value
-        if not isinstance(items, list | tuple | range | set | frozenset) or len(items) > most:
+        if not isinstance(items, list | tuple | range | set | frozenset):
             raise ValueError
+        _check_limit(len(items), most, "items in one list")
         # A flat list where lists are wanted could mean one sequence or many.
         if item.form == "list" and any(isinstance(each, int) for each in items):
             raise ValueError
@@ -194,7 +210,10 @@ def _as_bias(value: Any) -> Any:
 
 
 def _as_dict(value: Any) -> Any:
-    return dict(value) if isinstance(value, Mapping) else None
+    if not isinstance(value, Mapping):
+        return None
+    _check_limit(len(value), MAX_ITEMS, "entries")
+    return dict(value)
 
 
 _STRUCTURES: dict[str, Any] = {"json": dict, "json_object": bool, "regex": str, "grammar": str}
@@ -203,9 +222,11 @@ _STRUCTURES: dict[str, Any] = {"json": dict, "json_object": bool, "regex": str, 
 def _as_labels(value: Any) -> list[str]:
     # A set's order changes from run to run, and decides between labels that have the same tokens.
     labels = sorted(value) if isinstance(value, set | frozenset) else value
-    if not isinstance(labels, list | tuple) or not 0 < len(labels) <= MAX_LABELS:
+    if not isinstance(labels, list | tuple) or not labels:
         raise ValueError
-    if sum(map(len, labels)) > MAX_LABEL_CHARACTERS or not is_text("".join(labels)):
+    _check_limit(len(labels), MAX_LABELS, "choices")
+    _check_limit(sum(map(len, labels)), MAX_LABEL_CHARACTERS, "characters of choices")
+    if not is_text("".join(labels)):
         raise ValueError
     # A subclass, such as an enum's, becomes its plain text.
     return list(labels) if set(map(type, labels)) == {str} else list(map(str.__str__, labels))
@@ -224,7 +245,8 @@ def _as_structure(value: Any) -> dict[str, Any]:
     if not fits or nests_deeper(body, MAX_JSON_DEPTH):
         raise ValueError
     written = json.dumps(body, ensure_ascii=False, allow_nan=False)
-    if len(written) > MAX_JSON_CHARACTERS or not is_text(written):
+    _check_limit(len(written), MAX_JSON_CHARACTERS, "characters, as JSON")
+    if not is_text(written):
         raise ValueError
     return {form: json.loads(written)}
 
@@ -255,7 +277,7 @@ BIASES = Kind[dict[int, float]](
     "other",
     "a mapping from token ids to numbers from -1e6 to 1e6, or to minus infinity",
     dict,
-    {"max_length": MAX_ITEMS},
+    {},
     _as_dict,
     (_TOKEN_KEY, _BIAS),
 )

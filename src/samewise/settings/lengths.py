@@ -8,6 +8,14 @@ from samewise.settings.layers import Setting, Source
 from samewise.settings.resolve import ResolvedParams
 
 
+class UncountedLengthError(ContextLengthError):
+    """Of a text that was refused by its start, so that it takes at least `requested` tokens."""
+
+
+def requested_in_words(error: ContextLengthError) -> str:
+    return f"at least {error.requested}" if isinstance(error, UncountedLengthError) else str(error.requested)
+
+
 class LengthBudget(NamedTuple):
     """A bound on the prompt, or the decoder's prompt, together with the output."""
 

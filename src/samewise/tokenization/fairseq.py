@@ -121,6 +121,11 @@ class MarianTokenizer(_PieceTokenizer):
             )
         super().__init__(files, {**_ENDS, **config}, ["source.spm", "target.spm"])
 
+    def settled_start(self, text: str, length: int) -> str:
+        # A language's code is one token, however far off its end is.
+        start, closing = text[:length], text.find("<<", length - 1)
+        return super().settled_start(start.partition(">>")[0] if closing >= 0 else start, length)
+
     def _cut_plain(self, text: str, model: Any) -> list[str]:
         if code := _MARIAN_CODE.match(text):
             return [code[0], *super()._cut_plain(text[code.end() :], model)]

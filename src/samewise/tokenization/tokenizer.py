@@ -39,6 +39,10 @@ class Tokenizer(TokenizerInterface):
         anchor, join = self._anchor[0], self.join_after_text
         return join([*token_ids, *anchor]) != join(token_ids) + join(anchor)
 
+    def settled_start(self, text: str, length: int) -> str:
+        """At most this much of the text, without what the rest could swallow, as `<mask>` does the spaces before it."""
+        return text[:length].rstrip()
+
     def encode_target(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """For a text that the decoder reads."""
         return self.encode(text, add_special_tokens)

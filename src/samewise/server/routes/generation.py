@@ -3,22 +3,22 @@
 import asyncio
 import logging
 from copy import copy
+from functools import partial
 
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from samewise.errors import brief
+from samewise.frontend.lanes import run_by_weight
 from samewise.outputs import CompletionOutput, RequestOutput
 from samewise.protocols.dialect import Dialect, Json, RequestBody
 from samewise.server.admission import Ticket
-from samewise.server.bodies import error_response, json_response, read_body
+from samewise.server.bodies import error_response, parse_body, read_in_lane, weighed_response
 from samewise.server.state import ServerState
 
 _log = logging.getLogger("samewise.server")
 
-STALL_SECONDS = 60.0
-"""How long a client may read nothing of a finished stream."""
-_LARGE_DELTA_TOKENS = 16
+_ENTRY_BYTES, _SEQUENCE_BYTES = 32, 128
 
 
 class GenerationRoute:
@@ -27,8 +27,8 @@ class GenerationRoute:
     def __init__(self, state: ServerState, dialect: type[Dialect]) -> None:
         self._state, self._dialect = state, dialect
 
-    async def read(self, request: Request) -> Json:
-        return await read_body(request, self._state.config.max_body_bytes)
+    def parse(self, request: Request, data: bytes) -> Json:
+        return parse_body(data)
 
     def dialect_for(self, request: Request, body: Json) -> type[Dialect]:
         """The body is empty until it has been read."""
@@ -40,12 +40,19 @@ class GenerationRoute:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         state, config, request = self._state, self._state.config, Request(scope, receive)
         kind = self.dialect_for(request, {})
-        try:
-            body = await self.read(request)
+
+        def read(data: bytes) -> tuple[Dialect, Ticket]:
+            nonlocal kind
+            body = self.parse(request, data)
             kind = self.dialect_for(request, body)
             dialect = kind(state.model, RequestBody(body), scope["request_id"])
             dialect.uses_events = self.uses_events(request)
-            ticket = state.admission.check(dialect)
+            dialect.body_bytes = len(data)
+            return dialect, state.admission.check(dialect)
+
+        try:
+            dialect, ticket = await read_in_lane(request, config.max_body_bytes, read)
+            state.admission.check_room(dialect, ticket)
         except Exception as error:
             return await error_response(kind, state.as_http_error(error))(scope, receive, send)
 
@@ -55,11 +62,7 @@ class GenerationRoute:
             answering = self._answer(dialect, ticket, scope, receive, send)
             tasks = [asyncio.create_task(answering), asyncio.create_task(_hang_up(receive))]
             try:
-                while True:
-                    sends = ticket.sends if dialect.request.stream and not ticket.load else None
-                    done, _ = await asyncio.wait(tasks, timeout=STALL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-                    if done or sends == ticket.sends:
-                        break
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 for task in tasks:
                     task.cancel()
@@ -67,7 +70,8 @@ class GenerationRoute:
     async def _answer(self, dialect: Dialect, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
         request, has_begun = dialect.request, False
         results: dict[int, RequestOutput] = {}
-        unfinished, ending = 0, "abort"
+        unfinished, ending, total_weight = 0, "abort", 0
+        share_of_body = dialect.body_bytes if dialect.explains else dialect.body_bytes // len(request.prompts)
         try:
             keywords = {
                 "chat": request.chat_style is not None,
@@ -84,21 +88,24 @@ class GenerationRoute:
                     await send({"type": "http.response.start", "status": 200, "headers": headers})
                     has_begun = True
                 async for index, delta in call:
-                    is_large = _is_large(delta, is_first=index not in results)
+                    is_at_an_end = index not in results or any(output.finish_reason for output in delta.outputs)
                     results[index] = so_far = _joined(results.get(index), delta) if request.stream else delta
                     if delta.finished:
                         unfinished -= 1
                         self._state.metrics.finish(so_far)
                     if request.stream:
                         frames = map(dialect.frame, dialect.chunks(index, delta, so_far))
-                        data = await asyncio.to_thread(b"".join, frames) if is_large else b"".join(frames)
+                        weight = _reply_weight(delta, share_of_body if is_at_an_end else 0)
+                        data = await run_by_weight(weight, partial(b"".join, frames))
                         await send({"type": "http.response.body", "body": data, "more_body": True})
-                        ticket.sends += 1
+                    else:
+                        total_weight += _reply_weight(delta, share_of_body)
             ordered = [results[index] for index in range(len(request.prompts))]
             if request.stream:
-                await send({"type": "http.response.body", "body": dialect.closing(ordered)})
+                data = await run_by_weight(dialect.body_bytes, partial(dialect.closing, ordered))
+                await send({"type": "http.response.body", "body": data})
             else:
-                response = await asyncio.to_thread(lambda: json_response(dialect.reply(ordered)))
+                response = await weighed_response(total_weight, partial(dialect.reply, ordered))
                 await response(scope, receive, send)
         except Exception as cause:
             error, ending = self._state.as_http_error(cause), "error"
@@ -116,9 +123,12 @@ async def _hang_up(receive: Receive) -> None:
         pass
 
 
-def _is_large(delta: RequestOutput, *, is_first: bool) -> bool:
-    """Whether writing it out would hold up the event loop."""
-    return (is_first and delta.prompt_logprobs is not None) or len(delta.outputs[0].token_ids) > _LARGE_DELTA_TOKENS
+def _reply_weight(result: RequestOutput, repeated_bytes: int) -> int:
+    """Each sequence may repeat that much of the request, and the prompt's logprobs. In mid-stream, none does."""
+    entries = sum(len(output.token_ids) + sum(map(len, output.logprobs or ())) for output in result.outputs)
+    if repeated_bytes:
+        entries += len(result.outputs) * sum(map(len, filter(None, result.prompt_logprobs or ())))
+    return _ENTRY_BYTES * entries + len(result.outputs) * (_SEQUENCE_BYTES + repeated_bytes)
 
 
 def _joined(before: RequestOutput | None, delta: RequestOutput) -> RequestOutput:

@@ -1,7 +1,7 @@
 """The routes that generate nothing."""
 
-import asyncio
 import time
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -10,9 +10,10 @@ from prometheus_client import CONTENT_TYPE_LATEST
 import samewise
 from samewise.errors import InputError, brief
 from samewise.frontend.chat import ChatStyle, tokenize_chat
+from samewise.frontend.prompts import check_size, size_limit
 from samewise.protocols.dialect import HttpError, RequestBody
 from samewise.protocols.openai import read_chat_style
-from samewise.server.bodies import json_response, read_body
+from samewise.server.bodies import json_response, parse_body, read_bytes, weighed_response
 from samewise.server.middleware import HEALTH_PATHS
 from samewise.server.playground_files import page_file, wants_playground
 from samewise.server.state import ServerState
@@ -69,12 +70,19 @@ def operations(state: ServerState) -> APIRouter:
 
 def tokenizing(state: ServerState) -> APIRouter:
     router, info, tokenizer = APIRouter(), state.llm.model_info, state.llm.get_tokenizer()
-    token_ids = list_of(integer(0, info.vocab_size - 1), f"a list of ids from 0 to {info.vocab_size - 1}")
+    token_ids = list_of(
+        integer(0, info.vocab_size - 1), f"a list of ids from 0 to {info.vocab_size - 1}", most=size_limit(state.spec)
+    )
 
-    async def fields_of(request: Request) -> RequestBody:
-        body = RequestBody(await read_body(request, state.config.max_body_bytes))
-        state.model.check_name(body.take("model", str))
-        return body
+    async def respond(request: Request, answer: Callable[[RequestBody], Any]) -> Response:
+        data = await read_bytes(request, state.config.max_body_bytes)
+
+        def content() -> Any:
+            body = RequestBody(parse_body(data))
+            state.model.check_name(body.take("model", str))
+            return answer(body)
+
+        return await weighed_response(len(data), content)
 
     def tokenize(body: RequestBody) -> Any:
         messages, inputs = body.take("messages", list), body.take("inputs", str)
@@ -84,6 +92,7 @@ def tokenizing(state: ServerState) -> APIRouter:
             ids = tokenized.token_ids
             notices += tokenized.notices
         elif is_text(text := body.need("prompt") if inputs is None else inputs):
+            check_size(state.spec, text)
             ids = tokenizer.encode(text, body.take("add_special_tokens", bool) is not False)
         else:
             raise InputError(f"The prompt is {brief(text)}, but must be a text in valid Unicode.")
@@ -99,16 +108,16 @@ def tokenizing(state: ServerState) -> APIRouter:
             "notices": notices,
         }
 
+    def detokenize(body: RequestBody) -> Any:
+        return {"prompt": tokenizer.decode(token_ids.parse("tokens", body.need("tokens")))}
+
     @router.post("/tokenize")
     async def show_tokens(request: Request) -> Response:
-        return json_response(await asyncio.to_thread(tokenize, await fields_of(request)))
+        return await respond(request, tokenize)
 
     @router.post("/detokenize")
     async def show_text(request: Request) -> Response:
-        tokens = (await fields_of(request)).need("tokens")
-        return json_response(
-            {"prompt": await asyncio.to_thread(lambda: tokenizer.decode(token_ids.parse("tokens", tokens)))}
-        )
+        return await respond(request, detokenize)
 
     @router.get("/tokenizer_info")
     async def show_tokenizer() -> Response:

@@ -10,17 +10,17 @@ from samewise.protocols.dialect import Dialect, Json
 from samewise.protocols.lmi import Lmi
 from samewise.protocols.openai import Chat, Completions
 from samewise.protocols.tgi import Tgi
-from samewise.server.bodies import parse_body, read_bytes
+from samewise.server.bodies import parse_body
 from samewise.server.routes.generation import GenerationRoute
 
 _ADAPTER_HEADERS = ("adapter", "x-amzn-sagemaker-adapter-identifier")
 
 
 class InvocationRoute(GenerationRoute):
-    async def read(self, request: Request) -> Json:
+    def parse(self, request: Request, data: bytes) -> Json:
         self._state.model.check_name(request.path_params.get("model"))
-        data, header = await read_bytes(request, self._state.config.max_body_bytes), EmailMessage()
         if request.headers.get("content-type", "").lower().startswith("text/plain"):
+            header = EmailMessage()
             header.set_raw("content-type", request.headers["content-type"])
             body = _plain_body(data, header.get_content_charset("utf-8"))
         else:
