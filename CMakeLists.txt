@@ -33,7 +33,7 @@ else()
 endif()
 
 add_library(core STATIC
-  csrc/graph/executor.cpp csrc/graph/graph.cpp csrc/graph/head.cpp csrc/graph/pages.cpp
+  csrc/graph/executor.cpp csrc/graph/graph.cpp csrc/graph/head.cpp csrc/graph/pages.cpp csrc/graph/source_encoding.cpp
   csrc/runtime/cpu_features.cpp csrc/runtime/memory.cpp csrc/runtime/profiler.cpp csrc/runtime/thread_pool.cpp
   csrc/sampler/filters.cpp csrc/sampler/rules.cpp csrc/sampler/sampler.cpp csrc/sampler/screening.cpp
   csrc/weights/linear.cpp csrc/weights/matrix.cpp csrc/weights/screen.cpp)

@@ -9,6 +9,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -113,6 +115,21 @@ def measure(port: int, work: dict[str, Any], clients: int, rounds: int) -> None:
     print("Between tokens:", percentiles([b - a for stream in streams for a, b in pairwise(stream.times[1:])]))
 
 
+@contextmanager
+def running_server(model: str, *flags: str) -> Iterator[int]:
+    """Gives its port."""
+    command = [sys.executable, "-m", "samewise", "serve", model, "--port", "0", *flags]
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as server:
+        try:
+            while not (match := re.search(r"127.0.0.1:(\d+)", text := Path(log.name).read_text())):
+                if server.poll() is not None:
+                    sys.exit(text)
+                time.sleep(0.1)
+            yield int(match[1])
+        finally:
+            server.terminate()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", type=Path, help="a greedy workload, as for run.py")
@@ -120,16 +137,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     work = json.loads(arguments.workload.read_text())
-    command = [sys.executable, "-m", "samewise", "serve", work["model"], "--port", "0", "--no-enable-prefix-caching"]
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as server:
-        try:
-            while not (match := re.search(r"127.0.0.1:(\d+)", text := Path(log.name).read_text())):
-                if server.poll() is not None:
-                    sys.exit(text)
-                time.sleep(0.1)
-            measure(int(match[1]), work, arguments.clients, arguments.rounds)
-        finally:
-            server.terminate()
+    with running_server(work["model"], "--no-enable-prefix-caching") as port:
+        measure(port, work, arguments.clients, arguments.rounds)
 
 
 if __name__ == "__main__":

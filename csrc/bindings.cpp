@@ -10,7 +10,7 @@
 
 #include <unordered_map>
 
-#include "graph/executor.h"
+#include "graph/source_encoding.h"
 #include "sampler/sampler.h"
 
 namespace nb = nanobind;
@@ -315,12 +315,16 @@ void bind_graphs(nb::module_& m) {
       .def("encoder_attention", &Graph::encoder_attention, "queries"_a, "keys"_a, "values"_a, "heads"_a, "scale"_a,
            "bias"_a.none())
       .def("observe", observe, "x"_a, "observer"_a)
+      .def("work", [](const Graph& graph) { return std::pair(graph.work().per_row, graph.work().per_key); })
       .def("finish", &Graph::finish, "result"_a.none());
   nb::class_<Executor>(m, "Executor")
       .def(nb::init<std::shared_ptr<Graph>, std::shared_ptr<Graph>, std::shared_ptr<Graph>, int, bool>(),
            "encoder"_a.none(), "decoder"_a, "head"_a, "num_pages"_a, "screens"_a)
       .def_prop_ro("num_screened", &Executor::num_screened)
       .def("execute", execute, "plan"_a);
+  nb::class_<SourceEncoding>(m, "SourceEncoding")
+      .def(nb::init<std::shared_ptr<Executor>, Ids, Ids>(), "executor"_a, "tokens"_a, "pages"_a)
+      .def("advance", &SourceEncoding::advance, "end"_a, WithoutGil());
 }
 
 void bind_sampler(nb::module_& m) {

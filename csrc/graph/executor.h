@@ -15,12 +15,16 @@ class Executor {
 
   bool has_encoder() const { return encoder_ != nullptr; }
 
+  Graph& encoder() const { return *encoder_; }
+
+  // Checks the spans' numbers. The batch points into them.
+  ForwardBatch make_batch(const Spans& spans, bool with_sources) const;
+
   long long num_screened() const { return head_->num_screened(); }
 
  private:
   void check_page(int page) const;
   void check_pages(IdView pages, long long tokens) const;
-  ForwardBatch make_batch(const Spans& spans, bool with_sources) const;
   void copy_pages(const Ids& from, const Ids& to);
 
   std::shared_ptr<Graph> encoder_, decoder_;

@@ -31,6 +31,9 @@ AttentionSpec make_spec(int heads, float scale, bool causal, int window, const G
   return spec;
 }
 
+// Two multiply-adds for each column and key, which with the softmax take about as long as three of a matmul's.
+Work attention_work(int width) { return {0, 3.0 * width}; }
+
 }  // namespace
 
 Graph::Graph(std::shared_ptr<Device> device, PageLayout layout, std::string name)
@@ -52,12 +55,12 @@ int Graph::add_value(int width) {
 }
 
 void Graph::record(const std::string& name, std::initializer_list<std::optional<int>> used,
-                   std::function<void(const ForwardBatch&)> operation) {
+                   std::function<void(const ForwardBatch&)> operation, Work work) {
   require(!finished_, "the graph is finished");
   for (const auto& value : used) {
     if (value) buffers_[values_[*value].buffer].last_use = nodes_.size();
   }
-  nodes_.push_back({name_ + ": " + name, std::move(operation)});
+  nodes_.push_back({name_ + ": " + name, std::move(operation), work});
   last_layer_ = {};
 }
 
@@ -70,7 +73,8 @@ void Graph::record_per_row(const std::string& name, std::initializer_list<std::o
 Rows Graph::rows_of(std::optional<int> value) const {
   if (!value) return {};
   const Buffer& buffer = buffers_[values_[*value].buffer];
-  return {workspace_.floats() + buffer.start * num_tokens_ + values_[*value].column, buffer.stride};
+  float* const start = workspace_->values.floats() + buffer.start * workspace_->num_tokens;
+  return {start + first_row_ * buffer.stride + values_[*value].column, buffer.stride};
 }
 
 float* Graph::row_of(int value, size_t row) const {
@@ -156,7 +160,8 @@ int Graph::linear(int x, std::shared_ptr<Matrix> matrix, const Floats& bias, Act
   const int y = add_value(matrix->outputs);
   const std::string sizes = std::to_string(matrix->k) + " to " + std::to_string(matrix->outputs);
   record((matrix->gated ? "gated linear " : "linear ") + sizes, {x, residual},
-         [=](const ForwardBatch& batch) { layer->run(rows_of(x), batch.num_tokens, rows_of(residual), rows_of(y)); });
+         [=](const ForwardBatch& batch) { layer->run(rows_of(x), batch.num_tokens, rows_of(residual), rows_of(y)); },
+         {1.0 * matrix->k * matrix->columns(), 0});
   if (layer->is_plain() && !residual) last_layer_ = {layer, x, y};
   return y;
 }
@@ -171,7 +176,7 @@ int Graph::rope_angles(Floats frequencies, float scale) {
   require(is_extent(frequencies.size()), "rope needs frequencies");
   const int half = static_cast<int>(frequencies.size()), y = add_value(2 * half);
   record("rope", {}, [=](const ForwardBatch& batch) {
-    require(batch.positions.size() == num_tokens_, "this batch has no positions");
+    require(batch.positions.size() == static_cast<size_t>(batch.num_tokens), "this batch has no positions");
     device->for_each_row(batch.num_tokens, [&](int row) {
       float* out = row_of(y, row);
       for (int i = 0; i < half; ++i) {
@@ -222,13 +227,31 @@ int Graph::paged_attention(int queries, int layer, Keys keys, float scale, const
   if (!is_own || (write_ && write_->layer != layer)) record_write();
   const CacheWrite write = std::exchange(write_, {}).value_or(CacheWrite{});
   const int y = add_value(width(queries));
-  record(is_own ? "attention" : "cross-attention", {queries, write.keys, write.values}, [=](const ForwardBatch& batch) {
+  const auto attend = [=](const ForwardBatch& batch) {
     const PagedLayer paged{layout, batch.pages, layer, is_own ? batch.own : batch.source};
     Rows new_keys = rows_of(write.keys), new_values = rows_of(write.values);
     if (write.keys && !batch.is_independent) write_kv(*device, paged, std::exchange(new_keys, {}), new_values);
     attention_over_pages(*device, paged, spec, rows_of(queries), rows_of(y), new_keys, new_values);
-  });
+  };
+  record(is_own ? "attention" : "cross-attention", {queries, write.keys, write.values}, attend,
+         is_own ? attention_work(width(queries)) : Work{});
   return y;
+}
+
+// Calls f(layer) with pages for each source's keys and values, which last until the next layer's are written.
+template <class F>
+void Graph::with_local_pages(const ForwardBatch& batch, const PageLayout& local, F f) {
+  size_t num_pages = 0;
+  for (const Segment& own : batch.own) num_pages += ceil_div(own.num_keys, kPageTokens);
+  std::vector<int32_t> page_table(num_pages);
+  std::iota(page_table.begin(), page_table.end(), 0);
+  std::vector<Segment> segments = batch.own;
+  const int32_t* next = page_table.data();
+  for (Segment& segment : segments) {
+    segment.page_table = next;
+    next += ceil_div(segment.num_keys, kPageTokens);
+  }
+  f(PagedLayer{local, workspace_->local_pages.reserve_floats(num_pages * local.page_floats), 0, segments});
 }
 
 int Graph::encoder_attention(int queries, int keys, int values, int heads, float scale, const Floats& bias) {
@@ -236,21 +259,17 @@ int Graph::encoder_attention(int queries, int keys, int values, int heads, float
           "queries, keys and values do not fit the heads");
   const PageLayout local(1, heads, width(queries) / heads);
   const AttentionSpec spec = make_spec(heads, scale, false, 0, bias);
-  const int y = add_value(width(queries));
-  record("attention", {queries, keys, values}, [=](const ForwardBatch& batch) {
-    // The keys go through pages of their own, which last for this operation only.
-    std::vector<int32_t> page_table(batch.num_tokens / kPageTokens + batch.own.size());
-    std::iota(page_table.begin(), page_table.end(), 0);
-    std::vector<Segment> segments;
-    const int32_t* next = page_table.data();
-    for (const Segment& own : batch.own) {
-      segments.push_back({own.first_token, own.num_tokens, 0, next, own.num_tokens});
-      next += ceil_div(own.num_tokens, kPageTokens);
-    }
-    const PagedLayer paged{local, local_pages_.reserve_floats(page_table.size() * local.page_floats), 0, segments};
-    write_kv(*device, paged, rows_of(keys), rows_of(values));
-    attention_over_pages(*device, paged, spec, rows_of(queries), rows_of(y));
+  record("attention", {keys, values}, [=](const ForwardBatch& batch) {
+    with_local_pages(batch, local,
+                     [&](const PagedLayer& paged) { write_kv(*device, paged, rows_of(keys), rows_of(values)); });
   });
+  const int y = add_value(width(queries));
+  const auto attend = [=](const ForwardBatch& batch) {
+    with_local_pages(batch, local, [&](const PagedLayer& paged) {
+      attention_over_pages(*device, paged, spec, rows_of(queries), rows_of(y));
+    });
+  };
+  record("attention", {queries}, attend, attention_work(width(queries)));
   return y;
 }
 
@@ -291,14 +310,34 @@ void Graph::finish(std::optional<int> result) {
   finished_ = true;
 }
 
+Work Graph::work() const {
+  Work total;
+  for (const Node& node : nodes_) total = {total.per_row + node.work.per_row, total.per_key + node.work.per_key};
+  return total;
+}
+
+void Graph::use(Workspace& workspace, int first_row) {
+  workspace.values.reserve_floats(floats_per_row_ * workspace.num_tokens + kStripColumns);
+  workspace_ = &workspace;
+  first_row_ = first_row;
+}
+
+void Graph::run_node(size_t index, const ForwardBatch& batch) {
+  const Profiler::Section section(device->profiler, nodes_[index].name);
+  nodes_[index].run(batch);
+}
+
+void Graph::run_part(size_t index, const ForwardBatch& part, Workspace& workspace, int first_row) {
+  require(finished_, "a run needs a finished graph");
+  use(workspace, first_row);
+  run_node(index, part);
+}
+
 void Graph::run_first(size_t count, const ForwardBatch& batch) {
   require(finished_ && is_extent(batch.num_tokens), "a run needs a finished graph and from 1 to 2**24 tokens");
-  num_tokens_ = batch.num_tokens;
-  workspace_.reserve_floats(floats_per_row_ * num_tokens_ + kStripColumns);
-  for (size_t i = 0; i < count; ++i) {
-    const Profiler::Section section(device->profiler, nodes_[i].name);
-    nodes_[i].run(batch);
-  }
+  own_workspace_.num_tokens = batch.num_tokens;
+  use(own_workspace_, 0);
+  for (size_t i = 0; i < count; ++i) run_node(i, batch);
 }
 
 Rows Graph::run(const ForwardBatch& batch) {

@@ -21,6 +21,20 @@ struct ForwardBatch {
   float* pages = nullptr;
 };
 
+// The memory of one run over `num_tokens` tokens.
+struct Workspace {
+  size_t num_tokens = 0;
+  Mapping values;
+  Mapping local_pages;  // The keys and values of an encoder's current layer.
+};
+
+// What an operation or a graph costs, in a matmul's multiply-adds.
+struct Work {
+  double per_row = 0, per_key = 0;
+
+  double of_row(int keys) const { return per_row + per_key * keys; }
+};
+
 // Self-attention or cross-attention.
 enum class Keys { own, source };
 
@@ -58,6 +72,13 @@ class Graph {
   // Returns the result, which lasts until the next run. The caller holds the device's lock.
   Rows run(const ForwardBatch& batch);
 
+  // One operation, for the rows of `workspace` from `first_row` on. `part` holds just those rows' tokens.
+  void run_part(size_t index, const ForwardBatch& part, Workspace& workspace, int first_row);
+
+  size_t num_nodes() const { return nodes_.size(); }
+  Work work(size_t index) const { return nodes_[index].work; }
+  Work work() const;  // Without cross-attention, whose keys cost what a sequence's own do.
+
   // The last operation, if it is a plain layer that gives the result. Otherwise null.
   std::shared_ptr<const Linear> last_layer() const { return last_layer_.layer; }
 
@@ -80,6 +101,7 @@ class Graph {
   struct Node {
     std::string name;
     std::function<void(const ForwardBatch&)> run;
+    Work work;
   };
   // Recorded late, so that attention may take it over.
   struct CacheWrite {
@@ -93,13 +115,17 @@ class Graph {
 
   int add_value(int width);
   void record(const std::string& name, std::initializer_list<std::optional<int>> used,
-              std::function<void(const ForwardBatch&)> operation);
+              std::function<void(const ForwardBatch&)> operation, Work work = {});
   template <class F>
   void record_per_row(const std::string& name, std::initializer_list<std::optional<int>> used, F f);
   Rows rows_of(std::optional<int> value) const;  // Null for none.
   float* row_of(int value, size_t row) const;
   void record_write();
   void allocate_buffers();
+  template <class F>
+  void with_local_pages(const ForwardBatch& batch, const PageLayout& local, F f);
+  void use(Workspace& workspace, int first_row);
+  void run_node(size_t index, const ForwardBatch& batch);
   void run_first(size_t count, const ForwardBatch& batch);
 
   const std::string name_;
@@ -110,8 +136,11 @@ class Graph {
   LastLayer last_layer_{};
   std::optional<int> result_;
   bool finished_ = false;
-  size_t floats_per_row_ = 0, num_tokens_ = 0;
-  Mapping workspace_, local_pages_;
+  size_t floats_per_row_ = 0;
+  Workspace own_workspace_;
+  // Where the values of the operation that is running are.
+  Workspace* workspace_ = nullptr;
+  size_t first_row_ = 0;
 };
 
 }  // namespace samewise

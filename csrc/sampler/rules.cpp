@@ -4,22 +4,23 @@
 namespace samewise {
 namespace {
 
-// Calls f(token, count) for each distinct token.
+// Calls f(score, count) for each distinct token, in two passes over the tokens and with no sort.
 template <class F>
-void for_each_distinct(Ids tokens, F f) {
-  std::sort(tokens.begin(), tokens.end());
-  for (auto first = tokens.begin(), end = first; first != tokens.end(); first = end) {
-    end = std::upper_bound(first, tokens.end(), *first);
-    f(*first, static_cast<float>(end - first));
+void for_each_distinct(const Ids& tokens, Scores scores, F f) {
+  for (int token : tokens) require(token >= 0 && token < scores.size(), "a rule names a token outside the vocabulary");
+  thread_local std::vector<int> counts;  // All zero between calls.
+  counts.resize(std::max<size_t>(counts.size(), scores.size()));
+  int* const count_of = counts.data();
+  for (int token : tokens) ++count_of[token];
+  for (int token : tokens) {
+    if (const int count = std::exchange(count_of[token], 0)) f(scores[token], static_cast<float>(count));
   }
 }
 
 void penalize(Scores scores, const Ids& tokens, float penalty) {
   if (penalty == 1) return;
-  for_each_distinct(tokens, [&](int token, float) {
-    float& score = scores[token];
-    score = score < 0 ? score * penalty : score / penalty;
-  });
+  for_each_distinct(tokens, scores,
+                    [=](float& score, float) { score = score < 0 ? score * penalty : score / penalty; });
 }
 
 // Bans the sequence's last token if the history ends with the others.
@@ -50,8 +51,8 @@ void apply_history_rules(const SamplerParams& params, IdView output, Scores scor
   penalize(scores, params.source, static_cast<float>(1 / params.encoder_repetition_penalty));
   penalize(scores, history, params.repetition_penalty);
   if (params.presence_penalty != 0 || params.frequency_penalty != 0) {
-    for_each_distinct(Ids(output.begin(), output.end()), [&](int token, float count) {
-      scores[token] -= params.frequency_penalty * count + params.presence_penalty;
+    for_each_distinct(Ids(output.begin(), output.end()), scores, [&](float& score, float count) {
+      score -= params.frequency_penalty * count + params.presence_penalty;
     });
   }
   ban_ngrams(scores, history, history, params.no_repeat_ngram_size);

@@ -10,6 +10,7 @@ from samewise.backends.cpu.runner import MEMORY_BOUND_TOKENS
 from tests.support.engines import cache_bytes, inspect, is_empty
 from tests.support.models import FAMILIES, RELATIVES
 from tests.support.requests import bits, random_ids, random_rules, random_search
+from tests.support.runners import SHORTEST
 
 NO_SHORTCUTS = {"enable_vocabulary_screening": False, "enable_speculation": False}
 SAMPLERS = [
@@ -87,15 +88,19 @@ def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
             "threads": rng.choice([1, 2, 3, 5]),
             "max_num_batched_tokens": rng.choice([1, 7, 16, 50, 512]),
             "max_num_seqs": 256 if trial < 4 else rng.choice([3, 16, 256]),
+            "max_step_seconds": SHORTEST if trial % 2 else None,  # Then the longer sources take several steps.
             "enable_prefix_caching": trial % 4 != 3,
             "kv_cache_memory_bytes": cache_bytes(model, 36 if trial < 6 else 2000) // (2 if dtype == "int8" else 1),
         }
         order = rng.sample(range(40), 40) + rng.sample(range(40, 46), 6)
         with LLM(model.name, **precision, **options) as llm:
             # Streams that are under way make the batch arrive among rows of every age.
-            early = [llm.stream(*requests[index]) for index in order[:4]]
+            early = [llm.stream(*requests[index], priority=rng.randint(-1, 1)) for index in order[:4]]
             pieces = [[next(stream)] for stream in early]
-            results = llm.generate(*map(list, zip(*(requests[index] for index in order), strict=True)))
+            priorities = rng.choices([0, 0, 1], k=len(order))
+            results = llm.generate(
+                *map(list, zip(*(requests[index] for index in order), strict=True)), priority=priorities
+            )
             for index, result in zip(order, results, strict=True):
                 assert bits(result) == alone[index], (options, requests[index])
             for index, first, rest in zip(order, pieces, early, strict=False):
@@ -152,3 +157,28 @@ def test_the_shortcuts_change_no_bit(tiny, monkeypatch, family):
             screened, accepted = shortcuts_taken(llm)
             assert screened > 100
             assert accepted > 20 or size > 1
+
+
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    [
+        *((family, {}) for family in ("t5", "umt5", "bart", "marian", "m2m_100", "pegasus")),
+        ("t5", {"quantization": "int8"}),
+    ],
+    ids=str,
+)
+def test_a_source_that_is_encoded_over_many_steps_gets_the_same_bits(tiny, family, precision):
+    model, rng = tiny(family), random.Random(family)
+    sources = [random_ids(rng, model.theirs.config.vocab_size, length) for length in (49, 97, 250)]
+    sources[2][3] = model.theirs.config.pad_token_id  # In M2M100 it shifts all the later positions.
+    prompts = [{"prompt_token_ids": ids, "attention_mask": [1] * len(ids)} for ids in sources]
+    settings = {"max_tokens": 2, "logprobs": 3}
+    with (
+        LLM(model.name, **precision) as whole,
+        LLM(model.name, max_step_seconds=SHORTEST, threads=3, **precision) as split,
+    ):
+        assert list(map(bits, split.generate(prompts, **settings))) == list(
+            map(bits, whole.generate(prompts, **settings))
+        )
+        assert inspect(split, lambda core: core.num_steps) > 8 > inspect(whole, lambda core: core.num_steps)
+        assert split.generate(prompts[2], **settings)[0].num_cached_tokens == 250

@@ -1,114 +1,25 @@
-"""The scheduler against runners of a few lines, whose logits are a hash of all that a sequence can see in its cache."""
+"""The scheduler gives each request its answer alone, whatever the schedule."""
 
-import zlib
-
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samewise import GenerationError, _native
-from samewise._native import PAGE_TOKENS
+from samewise import GenerationError
 from samewise.engine.core import EngineCore
-from samewise.engine.policy import FcfsPolicy
-from samewise.engine.sequence_group import SequenceGroup
-from samewise.frontend.input_processor import InputProcessor
-from samewise.settings.options import EngineConfig
-from tests.support.plans import sample
-
-DEVICE = _native.Device("portable", 1)
-
-
-def choose(contexts, requests):
-    rows = [np.random.default_rng(zlib.crc32(repr(context).encode())).normal(0, 3, 32) for context in contexts]
-    return sample(DEVICE, np.array(rows, np.float32).reshape(-1, 32), requests)
-
-
-class PagedRunner:
-    paged = True
-    memory_bound_tokens = 8
-
-    def __init__(self, pages, max_idle_pages=5):
-        self.num_pages, self.max_idle_pages = pages, max_idle_pages
-        self.slots, self.steps = np.full((pages, PAGE_TOKENS), -1), []
-
-    def read(self, pages, length):
-        return self.slots[pages].ravel()[:length].tolist()
-
-    def execute(self, plan):
-        decoder, contexts = plan.decoder, []
-        self.steps.append(len(decoder.tokens.values))
-        for source, target in zip(plan.copy_from, plan.copy_to, strict=True):
-            self.slots[target] = self.slots[source]
-        for spans in (plan.encoder, decoder):
-            for i, start in enumerate(spans.starts):
-                for position, token in enumerate(spans.tokens[i], start):
-                    self.slots[spans.pages[i][position // PAGE_TOKENS], position % PAGE_TOKENS] = token
-        for i, start in enumerate(decoder.starts):
-            source = self.read(decoder.source_pages[i], decoder.source_lengths[i]) if decoder.source_ids else None
-            contexts += [(source, self.read(decoder.pages[i], start + n + 1)) for n in range(len(decoder.tokens[i]))]
-        return choose(contexts, plan.samples)
-
-
-class UnpagedRunner:
-    paged = False
-    memory_bound_tokens = max_idle_pages = 0
-
-    def __init__(self, pages):
-        self.num_pages, self.held = pages, {}
-
-    def execute(self, plan):
-        for parent, child in plan.forks:
-            self.held[child] = self.held[parent].copy()
-        for released in plan.released:
-            del self.held[released]
-        self.held |= {source_id: plan.encoder.tokens[i] for i, source_id in enumerate(plan.encoder.sequence_ids)}
-        decoder, contexts = plan.decoder, []
-        for i, sequence_id in enumerate(decoder.sequence_ids):
-            seen = self.held.setdefault(sequence_id, [])
-            assert decoder.starts[i] == len(seen)
-            for token in decoder.tokens[i]:
-                seen.append(token)
-                contexts.append((self.held[decoder.source_ids[i]] if decoder.source_ids else None, seen.copy()))
-        return choose(contexts, plan.samples)
-
-
-class ShortestFirst(FcfsPolicy):
-    """Another order, which also changes as the groups grow."""
-
-    def rank(self, running):
-        return sorted(running, key=lambda group: group.request.max_tokens - len(group.search.sequences[0].token_ids))
-
-
-def limits(sequences, tokens, caches_prefixes=True, speculates=True):
-    return EngineConfig(
-        max_num_seqs=sequences,
-        max_num_batched_tokens=tokens,
-        enable_prefix_caching=caches_prefixes,
-        enable_speculation=speculates,
-    )
-
-
-def make_groups(model, calls):
-    processor, heard = InputProcessor(model.llm._spec), [[] for _ in calls]
-    requests = [processor.process([prompt], None, {"eos_token_id": 3, **given})[0] for prompt, given in calls]
-    return [SequenceGroup(request, inbox.append) for request, inbox in zip(requests, heard, strict=True)], heard
-
-
-def finish(core):
-    for _ in range(20_000):
-        if not core.has_work:
-            return
-        core.step()
-    raise AssertionError("the scheduler makes no progress")
-
+from tests.support.runners import SHORTEST, PagedRunner, UnpagedRunner, finish, limits, make_groups
 
 PROMPTS = st.builds(
     lambda stem, length, last: [stem] * length + [last], st.integers(4, 5), st.integers(0, 47), st.integers(4, 6)
 )
 SEARCHES = st.sampled_from([{}, {"num_beams": 3, "n": 2}, {"n": 4, "seed": 1}, {"prompt_logprobs": 0}])
 REQUESTS = st.tuples(
-    PROMPTS, st.builds(lambda search, most: {**search, "max_tokens": most}, SEARCHES, st.integers(0, 32))
+    PROMPTS,
+    st.builds(
+        lambda search, most, priority: {**search, "max_tokens": most, "priority": priority},
+        SEARCHES,
+        st.integers(0, 32),
+        st.sampled_from([0, 0, -1, 1]),
+    ),
 )
 
 
@@ -116,14 +27,22 @@ REQUESTS = st.tuples(
 @given(
     family=st.sampled_from(["gpt2", "t5"]),
     arrivals=st.lists(
-        st.tuples(REQUESTS, st.integers(0, 6), st.sampled_from(["", "", "", "abort", "forget"])), min_size=1, max_size=9
+        st.tuples(REQUESTS, st.integers(0, 6), st.sampled_from(["", "", "join", "join", "abort", "forget"])),
+        min_size=1,
+        max_size=9,
     ),
     paged=st.booleans(),
     pages=st.integers(20, 30),
-    policy=st.sampled_from([FcfsPolicy, ShortestFirst]),
-    config=st.builds(limits, st.integers(1, 30), st.sampled_from([1, 5, 16, 100]), st.booleans(), st.booleans()),
+    config=st.builds(
+        limits,
+        st.integers(1, 30),
+        st.sampled_from([1, 5, 16, 100]),
+        st.booleans(),
+        st.booleans(),
+        st.sampled_from([SHORTEST, 3600]),
+    ),
 )
-def test_any_schedule_gives_each_request_its_answer_alone(tiny, family, arrivals, paged, pages, policy, config):
+def test_any_schedule_gives_each_request_its_answer_alone(tiny, family, arrivals, paged, pages, config):
     requests = [request for request, _, _ in arrivals]
     alone, expected = make_groups(tiny(family), requests)
     for group in alone:
@@ -133,9 +52,13 @@ def test_any_schedule_gives_each_request_its_answer_alone(tiny, family, arrivals
 
     runner = PagedRunner(pages) if paged else UnpagedRunner(pages)
     core, (groups, heard) = EngineCore(runner, config), make_groups(tiny(family), requests)
-    core.scheduler.policy = policy()
+    call = []
     for index, (_, steps, event) in enumerate(arrivals):
-        core.add([groups[index]])
+        call.append(groups[index])
+        if event == "join" and index + 1 < len(arrivals):
+            continue
+        core.add(call)
+        call = []
         for _ in range(steps):
             core.step()
         if event == "abort":
@@ -150,6 +73,7 @@ def test_any_schedule_gives_each_request_its_answer_alone(tiny, family, arrivals
             assert heard[index] == expected[index]
             assert groups[index].search.prompt_logprobs == alone[index].search.prompt_logprobs
     assert core.kv_cache.pool.available == pages
+    assert not core.scheduler.queues.policy.calls
     assert paged or runner.held == {}
 
 

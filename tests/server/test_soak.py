@@ -30,6 +30,7 @@ KEY = {"authorization": "Bearer k"}
 @contextmanager
 def server(model, log):
     flags = ["--port", 0, "--api-key", "k", "--enable-weight-routes", "--kv-cache-memory-bytes", cache_bytes(model, 32)]
+    flags += ["--max-step-seconds", 0.001]  # A tiny model's steps are then split too.
     command = [sys.executable, "-m", "samewise", "serve", *map(str, [model.name, *flags])]
     with log.open("w") as file, subprocess.Popen(command, stderr=file) as process:
         try:
@@ -67,6 +68,9 @@ def test_answers_stay_equal_memory_flat_and_an_idle_server_still(tiny, tmp_path,
         prompt = random_ids(random.Random(number % 7), 80, 20) + random_ids(rng, 80, rng.randrange(50))
         settings = {"max_tokens": rng.choice([1, 5, 9, 17, 70]), "seed": number, "logprobs": 0, **rng.choice(SEARCHES)}
         body = {"prompt": prompt, "return_token_ids": True, "stream": rng.random() < 0.5, **settings}
+        body["priority"] = rng.choice([0, 0, -1, 1])
+        if rng.random() < 0.05:  # A larger call, whose first prompt is the one that is checked.
+            body["prompt"] = [prompt, *(random_ids(rng, 80, 40) for _ in range(3))]
         if rng.random() < 0.1:
             with served.begin("/v1/completions", body, headers=KEY) as connection:
                 if body["stream"]:

@@ -39,6 +39,24 @@ class EncodedSource(NamedTuple):
     pages: list[int]
 
 
+class PartialEncoding(Protocol):
+    """A source that is encoded over several steps. Dropping it frees its memory."""
+
+    def advance(self, end: int) -> None:
+        """Until `end` of its tokens' worth of work is done. Only at its length are its pages filled."""
+        ...
+
+
+class StepCosts(NamedTuple):
+    """What each part of a step costs, if a decoder token's matmuls cost 1. The defaults suit a mid-sized model."""
+
+    logits: float = 0.3
+    key: float = 1 / 4096
+    """For a decoder's token to attend to one, its own or the source's."""
+    source_token: float = 1.0
+    source_key: float = 1 / 4096
+
+
 class Spans:
     """The tokens of one forward pass. A span is consecutive tokens of one sequence, and has an entry in each field."""
 
@@ -104,6 +122,13 @@ class SampleRequests:
         self.masks.append(mask)
         self.targets.append(target)
 
+    def truncate(self, count: int) -> None:
+        """Keeps the first requests, even after an `add` that failed halfway."""
+        for field in (self.rows, self.params, self.noise_streams, self.beam_scores, self.masks, self.targets):
+            del field[count:]
+        del self.outputs.offsets[count + 1 :]
+        del self.outputs.values[self.outputs.offsets[-1] :]
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -125,6 +150,8 @@ class StepPlan:
         """Whole sources. Their pages take the keys and values of cross-attention."""
         self.decoder = Spans()
         self.samples = SampleRequests()
+        self.source_chunks: list[tuple[PartialEncoding, int]] = []
+        """Long sources, and how far to advance each. No span of this step reads their pages."""
 
 
 def plan_for_one(tokens: list[int], source: list[int] | None = None) -> StepPlan:
@@ -148,8 +175,13 @@ class Runner(Protocol):
     """How many of them may stay filled only for the prefix cache."""
     memory_bound_tokens: int
     """A step with this many tokens takes hardly longer than with one, and gives each the same bits. 0 if not."""
+    costs: StepCosts
 
     def execute(self, plan: StepPlan) -> list[SampleResult]: ...
+
+    def begin_source(self, tokens: list[int], pages: list[int]) -> PartialEncoding | None:
+        """It does no work yet. None if this runner can only encode a source whole."""
+        ...
 
     def check_weights(self, weights: Mapping[str, Any]) -> None:
         """Raises what `update_weights` would, on account of the names and shapes. It changes nothing."""

@@ -9,6 +9,7 @@ import samewise
 from samewise.cli.terminal import say
 from samewise.server.config import ServerConfig
 from samewise.settings.kinds import pop_options
+from samewise.settings.options import SHARED_STEP_SECONDS
 
 
 def serve(
@@ -45,6 +46,7 @@ def serve(
     key = os.environ.get("SAMEWISE_API_KEY") or os.environ.get("VLLM_API_KEY")
     options = {**(properties.SAGEMAKER_OPTIONS if sagemaker else {}), **({"api_key": key} if key else {}), **options}
     config = pop_options(ServerConfig, options)
+    options.setdefault("max_step_seconds", SHARED_STEP_SECONDS)  # Another client may come at any moment.
 
     log = logging.getLogger("samewise")
     log.setLevel(logging.INFO)

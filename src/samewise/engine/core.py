@@ -1,29 +1,35 @@
 """One step of the engine: schedule, fill the plan, execute it, postprocess. Only the engine's thread calls this."""
 
+import time
 from collections import deque
 from collections.abc import Collection
 
-from samewise.backends.runner import Runner, StepPlan
+from samewise.backends.runner import Runner
 from samewise.engine.control import ControlOp, EngineState
-from samewise.engine.policy import FcfsPolicy
-from samewise.engine.scheduler import ScheduledGroup, Scheduler, as_generation_error
+from samewise.engine.faults import as_generation_error
+from samewise.engine.scheduler import Scheduler
 from samewise.engine.sequence_group import SequenceGroup
+from samewise.engine.step import fill_plan, postprocess
 from samewise.errors import GenerationError
 from samewise.settings.options import EngineConfig
 
 
 class EngineCore:
     def __init__(self, runner: Runner, config: EngineConfig) -> None:
-        self.runner, self.scheduler = runner, Scheduler(runner, config, FcfsPolicy())
+        self.runner, self.scheduler = runner, Scheduler(runner, config)
         self.kv_cache = self.scheduler.kv_cache
         self.state = EngineState(runner, self.kv_cache)
-        self.blocked: deque[ControlOp | SequenceGroup] = deque()
-        """A control operation that waits for the groups before it to finish, and everything that came after it."""
+        self.blocked: deque[ControlOp | list[SequenceGroup]] = deque()
+        """A control operation that waits for the groups before it to finish, and the operations and calls after it."""
         self.num_steps = 0
 
     @property
     def has_work(self) -> bool:
         return bool(not self._is_idle or self.blocked or self.scheduler.outputs)
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self.scheduler.waiting) + sum(map(len, self._blocked_calls()))
 
     @property
     def _is_idle(self) -> bool:
@@ -33,6 +39,7 @@ class EngineCore:
     def step(self) -> None:
         if self.blocked:
             self._unblock()
+        start = time.perf_counter()
         try:
             scheduled = self.scheduler.schedule()
             plan = fill_plan(scheduled, self.kv_cache.take_plan())
@@ -47,11 +54,13 @@ class EngineCore:
             self._fail([*(self.scheduler.running or self.scheduler.waiting)], as_generation_error(cause))
             return
         self.num_steps += bool(scheduled)
-        self.scheduler.postprocess(scheduled, results)
+        postprocess(self.scheduler, scheduled, results)
+        self.scheduler.pacer.observe(self.scheduler.budget.work_done, time.perf_counter() - start)
 
     def add(self, groups: list[SequenceGroup]) -> None:
+        """They are one call."""
         if self.blocked:
-            self.blocked += groups
+            self.blocked.append(groups.copy())
         else:
             self._enqueue(groups)
 
@@ -66,29 +75,30 @@ class EngineCore:
 
     def abort(self, groups: Collection[SequenceGroup]) -> None:
         aborted = set(groups)
-        self.blocked = deque(entry for entry in self.blocked if entry not in aborted)
-        self.scheduler.abort(aborted)
+        for call in self._blocked_calls():
+            call[:] = [group for group in call if group not in aborted]
+        self.scheduler.queues.remove(groups)
 
     def fail_all(self, error: GenerationError) -> None:
-        blocked = [entry for entry in self.blocked if isinstance(entry, SequenceGroup)]
+        blocked = [group for call in self._blocked_calls() for group in call]
         self.abort(blocked)
         self._fail([*self.scheduler.running, *self.scheduler.waiting, *blocked], error)
 
+    def _blocked_calls(self) -> list[list[SequenceGroup]]:
+        # A copy, since `num_waiting` is read from other threads.
+        return [entry for entry in self.blocked.copy() if isinstance(entry, list)]
+
     def _unblock(self) -> None:
         while self.blocked:
-            entry = self.blocked[0]
-            if (
-                isinstance(entry, ControlOp)
-                and entry.needs_idle_engine
-                and not (self._is_idle or entry.future.cancelled())
-            ):
+            if isinstance(entry := self.blocked[0], list):
+                self.blocked.popleft()
+                self._enqueue(entry)
+            elif entry.needs_idle_engine and not (self._is_idle or entry.future.cancelled()):
                 return
-            self.blocked.popleft()
-            if isinstance(entry, ControlOp):
+            else:
+                self.blocked.popleft()
                 self._send_outputs()
                 entry.execute(self.state)
-            else:
-                self._enqueue([entry])
 
     def _enqueue(self, groups: list[SequenceGroup]) -> None:
         if refusal := self.state.refusal:
@@ -96,7 +106,7 @@ class EngineCore:
             return
         for group in groups:
             group.weights_version = self.state.weights_version  # No update overtakes a group that waits or runs.
-        self.scheduler.policy.add(groups)
+        self.scheduler.queues.add(groups)
 
     def _fail(self, groups: list[SequenceGroup], error: GenerationError) -> None:
         self.scheduler.fail(groups, error)
@@ -106,26 +116,3 @@ class EngineCore:
         while self.scheduler.outputs:
             group, output = self.scheduler.outputs.popleft()
             group.listener(output)
-
-
-def fill_plan(scheduled: list[ScheduledGroup], plan: StepPlan) -> StepPlan:
-    """Adds the groups' tokens to a plan that has the step's page operations, and asks each search what to sample."""
-    decoder, samples, row = plan.decoder, plan.samples, 0
-    for each in scheduled:
-        group, search, first_sample = each.group, each.group.search, len(samples.rows)
-        if each.encodes_source and group.source:
-            plan.encoder.add(group.source.id, 0, group.request.source_ids or [], group.source.pages)
-        for index, start, end in each.ranges:
-            table = group.page_tables[index]
-            tokens = search.tokens(index, start, end) + each.draft
-            decoder.add(table.sequence_id, start, tokens, table.pages, group.source)
-            if search.prompt_logprobs is not None:
-                each.num_prompt_results += search.request_prompt_logprobs(samples, start, end, row)
-            last_row = row + end - start - 1
-            if not each.is_partial_prefill:
-                search.request_next_token(samples, index, last_row)
-            if each.draft:
-                search.request_after_draft(samples, each.draft, last_row)
-            row += len(tokens)
-        each.num_results = len(samples.rows) - first_sample
-    return plan

@@ -57,9 +57,9 @@ class Engine:
         """Read without waiting for a step, so the numbers may be from different moments."""
         if (core := self._core) is None:
             raise GenerationError(self._closed_message)
-        pool, waiting = core.kv_cache.pool, len(core.scheduler.waiting) + len(core.blocked)
+        pool, scheduler = core.kv_cache.pool, core.scheduler
         return Stats(
-            len(core.scheduler.running), waiting, 1 - pool.available / pool.size, core.scheduler.num_preemptions
+            len(scheduler.running), core.num_waiting, 1 - pool.available / pool.size, scheduler.num_preemptions
         )
 
     def post(self, command: Command) -> None:

@@ -1,5 +1,6 @@
 """Page accounting: which pages hold each sequence's keys and values, with prefix caching and copy on write."""
 
+from collections.abc import Callable
 from itertools import count
 
 from samewise._native import PAGE_TOKENS
@@ -15,12 +16,15 @@ class KVCacheManager:
         self.pool = PagePool(runner.num_pages, runner.max_idle_pages)
         self.next_plan = StepPlan()
         """Holds only the page copies, forks and releases that the runner has yet to make. `fill_plan` adds the rest."""
+        self.newly_cached: list[int] = []
+        """The pages that have joined the prefix cache since the last plan was taken."""
         self._paged, self._caches_prefixes = runner.paged, caches_prefixes and runner.paged
         self._ids = count()
         self._epoch = 0
 
     def take_plan(self) -> StepPlan:
         plan, self.next_plan = self.next_plan, StepPlan()
+        self.newly_cached.clear()
         return plan
 
     def reset_prefix_cache(self) -> None:
@@ -28,29 +32,52 @@ class KVCacheManager:
         self._epoch += 1
         self.pool.uncache_all()
 
-    def admit(self, group: SequenceGroup) -> int:
-        """Gives the group empty page tables, and its source pages. Returns how many source tokens must be encoded."""
-        source, to_encode = group.request.source_ids, 0
+    def admit(self, group: SequenceGroup) -> None:
+        """Gives the group its page tables and its source's pages, with whatever the prefix cache has of them."""
+        source = group.request.source_ids
         root = chain_hash(b"epoch %d;" % self._epoch, source or ())
         if source is not None:
             # An encoder looks both ways, so only a whole source can be reused.
             hashes = [chain_hash(b"source" + root, [index]) for index in range(pages_for(len(source)))]
             pages = [page for page_hash in hashes if (page := self.pool.find(page_hash)) is not None]
-            if len(pages) == len(hashes):
+            if is_cached := len(pages) == len(hashes):
                 self.pool.share(pages)
             else:
-                pages, to_encode = [self.pool.allocate() for _ in hashes], len(source)
-                for page_hash, page in zip(hashes, pages, strict=True):
-                    self._cache(page_hash, page)
+                pages = [self.pool.allocate() for _ in hashes]
             group.source = EncodedSource(next(self._ids), len(source), pages)
+            group.source_hashes, group.num_encoded = hashes, len(source) if is_cached else 0
         group.page_tables = [PageTable(next(self._ids), root) for _ in group.search.sequences]
-        return to_encode
+        self.reuse_prefix(group, 0)
+
+    def cache_source(self, group: SequenceGroup) -> None:
+        assert group.source
+        for page_hash, page in zip(group.source_hashes, group.source.pages, strict=True):
+            self._cache(page_hash, page)
+
+    def uncache_since(self, count: int) -> None:
+        """The pages of `newly_cached` from that index on."""
+        while len(self.newly_cached) > count:
+            self.pool.uncache(self.newly_cached.pop())
 
     def free(self, group: SequenceGroup) -> None:
         self.fork(group, [])  # No sequence has a child, so all their pages are released.
         if group.source:
             self._release(group.source.id, group.source.pages)
-            group.source = None
+            group.source = group.source_encoding = None
+
+    def freed_page_counter(self) -> Callable[[SequenceGroup], int]:
+        """A function of a group: how many pages freeing it would gain, after the groups that it was given before."""
+        released: dict[int, int] = {}
+
+        def count_freed(group: SequenceGroup) -> int:
+            freed = 0
+            for holder in filter(None, [*group.page_tables, group.source]):
+                for page in holder.pages:
+                    released[page] = released.get(page, 0) + 1
+                    freed += released[page] == self.pool.references(page)
+            return freed
+
+        return count_freed
 
     def fork(self, group: SequenceGroup, parents: list[int]) -> None:
         """Follows the search: a parent's first child takes its page table, and the others share its pages."""
@@ -79,7 +106,9 @@ class KVCacheManager:
 
     def reuse_prefix(self, group: SequenceGroup, index: int) -> None:
         table, search = group.page_tables[index], group.search
-        while self._caches_prefixes and (end := table.num_computed + PAGE_TOKENS) <= search.first_position_to_run:
+        if not self._caches_prefixes or table.num_computed % PAGE_TOKENS:
+            return
+        while (end := table.num_computed + PAGE_TOKENS) <= search.first_position_to_run:
             page_hash = chain_hash(table.prefix_hash, search.tokens(index, table.num_computed, end))
             if (page := self.pool.find(page_hash)) is None:
                 return
@@ -90,7 +119,7 @@ class KVCacheManager:
     def allocate(self, group: SequenceGroup, index: int, end: int) -> None:
         """For that sequence's tokens up to `end`, which count as computed from now on."""
         table, pool = group.page_tables[index], self.pool
-        if table.num_computed % PAGE_TOKENS and pool.is_shared(table.pages[-1]):
+        if table.num_computed % PAGE_TOKENS and pool.references(table.pages[-1]) > 1:
             shared, table.pages[-1] = table.pages[-1], pool.allocate()
             self.next_plan.copy_from.append(shared)
             self.next_plan.copy_to.append(table.pages[-1])
@@ -125,6 +154,7 @@ class KVCacheManager:
     def _cache(self, page_hash: bytes, page: int) -> None:
         if self._caches_prefixes:
             self.pool.cache(page_hash, page)
+            self.newly_cached.append(page)
 
     def _release(self, owner_id: int, pages: list[int]) -> None:
         self.pool.release(pages)

@@ -60,8 +60,8 @@ class PagePool:
         while len(self._idle) > self._max_idle:
             self._evict()
 
-    def is_shared(self, page: int) -> bool:
-        return self._references[page] > 1
+    def references(self, page: int) -> int:
+        return self._references[page]
 
     def find(self, page_hash: bytes) -> int | None:
         return self._page_of.get(page_hash)
@@ -69,6 +69,11 @@ class PagePool:
     def cache(self, page_hash: bytes, page: int) -> None:
         if page_hash not in self._page_of and page not in self._hash_of:
             self._page_of[page_hash], self._hash_of[page] = page, page_hash
+
+    def uncache(self, page: int) -> None:
+        """One that is in use."""
+        if page_hash := self._hash_of.pop(page, None):
+            del self._page_of[page_hash]
 
     def uncache_all(self) -> None:
         self._free += self._idle

@@ -1,33 +1,114 @@
-"""The order in which groups are served. No output depends on it."""
+"""Which call is served next, and which gives way when there is no room. No output depends on it."""
 
-from collections import deque
-from collections.abc import Iterable, Set
+import heapq
+from collections import Counter
+from collections.abc import Callable, Iterator
 
+from samewise.engine.call_queue import CallQueue
 from samewise.engine.sequence_group import SequenceGroup
 
+AGING_STEPS = 8
+"""Once in this many steps, the call that has been passed over longest goes first, whatever its priority."""
+TIME_SLICE_STEPS = 64
+"""Once in this many, a call that has had no room for as long takes another's."""
+SHORT_QUEUE = 8
+"""Up to this many calls without room, a new one takes another's at once. Beyond it, that would only waste prefills."""
 
-class FcfsPolicy:
-    """First come, first served. It holds the groups that wait, and ranks those that run."""
+Footprint = Callable[[SequenceGroup], float]
 
+
+class FairPolicy:
     def __init__(self) -> None:
-        self.waiting: deque[SequenceGroup] = deque()
+        self.calls: dict[CallQueue, None] = {}
+        """In the order of arrival."""
+        self.step = 0
+        self._aged: CallQueue | None = None
+        self._last_time_slice = 0
 
-    def rank(self, running: list[SequenceGroup]) -> list[SequenceGroup]:
-        """The first is served first, and the last is preempted first. `running` is in the order of admission."""
-        return running
+    def begin_step(self) -> CallQueue | None:
+        """The call, if any, that is served before all others."""
+        self.step += 1
+        for call in self.calls:
+            call.num_scheduled = 0
+        self._aged = None
+        if self.step % AGING_STEPS == 0 and self.calls:
+            oldest = min(self.calls, key=lambda call: call.last_turn)
+            if self.step - oldest.last_turn >= AGING_STEPS:
+                self._aged = oldest
+        return self._aged
 
-    def add(self, groups: Iterable[SequenceGroup]) -> None:
-        self.waiting += groups
+    def turns(self) -> Iterator[tuple[CallQueue, int]]:
+        """The calls that want more of this step, each with how many of its priority are left to share the budget.
 
-    def add_preempted(self, group: SequenceGroup) -> None:
-        self.waiting.appendleft(group)
+        Those that were passed over come first. Then the smallest do, so that what they leave goes to the larger.
+        """
+        wanting = []
+        for call in self.calls:
+            if call.waiting or call.has_unscheduled:
+                wanting.append(call)
+            else:
+                call.last_turn = self.step
+        if len(wanting) == 1:
+            yield wanting[0], 1
+        elif wanting:
+            wanting.sort(key=lambda call: (call.priority, call.last_turn, call.demand))
+            priorities = [call.priority for call in wanting]
+            left = Counter(priorities)
+            for call, priority in zip(wanting, priorities, strict=True):
+                yield call, left[priority]
+                left[priority] -= 1
 
-    def peek(self) -> SequenceGroup:
-        """The group to admit next."""
-        return self.waiting[0]
+    def note_admission(self, call: CallQueue) -> None:
+        call.is_new = False
+        if self._is_due_a_time_slice(call):
+            self._last_time_slice = self.step
 
-    def pop(self) -> SequenceGroup:
-        return self.waiting.popleft()
+    def victim_for_growth(self, footprint: Footprint) -> SequenceGroup:
+        """When a running group needs a page and none is free. It may be that group itself."""
 
-    def remove(self, groups: Set[SequenceGroup]) -> None:
-        self.waiting = deque(group for group in self.waiting if group not in groups)
+        def expendability(call: CallQueue) -> tuple[bool, int, float]:
+            return not call.running[-1].is_recovering, call.priority, sum(map(footprint, call.running))
+
+        return max((call for call in reversed(self.calls) if call.has_unscheduled), key=expendability).running[-1]
+
+    def victims_for_admission(self, call: CallQueue, footprint: Footprint) -> Iterator[SequenceGroup]:
+        """The groups that may give way to the call's next one, in order: each call's youngest first.
+
+        A group gives way to a better priority, or if its call would still hold at least as much as the other. A call
+        with nothing running can also claim room whatever the others hold, if it is new or has waited long.
+        """
+        priority, is_overdue = call.priority, self._is_due_a_time_slice(call)
+        claims = is_overdue or (call.is_new and sum(not each.running for each in self.calls) <= SHORT_QUEUE)
+        rivals = [
+            other
+            for other in self.calls
+            if other is not call and other.running and (is_overdue or other.priority >= priority)
+            if claims or other.priority > priority or len(other.running) > 1
+        ]
+        if not rivals:
+            return
+        wanted = sum(map(footprint, [*call.running, call.waiting[0]]))
+        # The worst priority, then the largest holder, and then the one that has had its room for longest.
+        heap = [
+            (
+                -other.priority,
+                -sum(map(footprint, other.running)),
+                other.running[0].admission_step,
+                index,
+                [*other.running],
+            )
+            for index, other in enumerate(rivals)
+        ]
+        heapq.heapify(heap)
+        while heap:
+            minus_priority, minus_held, since, index, groups = heapq.heappop(heap)
+            group = groups.pop()
+            rest = -minus_held - footprint(group)
+            if not group.is_recovering and (claims or -minus_priority > priority or rest >= wanted):
+                yield group
+                if groups:
+                    heapq.heappush(heap, (minus_priority, -rest, since, index, groups))
+
+    def _is_due_a_time_slice(self, call: CallQueue) -> bool:
+        has_waited = self.step - max(call.last_turn, self._last_time_slice) >= TIME_SLICE_STEPS
+        return call is self._aged and has_waited and not call.running

@@ -1,21 +1,20 @@
-"""Decides which tokens each step computes, and hands the results back to the groups."""
+"""Decides which tokens each step computes."""
 
-import logging
-import time
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from samewise._native import PAGE_TOKENS, SampleResult
+from samewise._native import PAGE_TOKENS
 from samewise.backends.runner import Runner, pages_for
 from samewise.decoding.speculation import NgramProposer, Proposer
+from samewise.engine.budget import UNBOUNDED, Pacer, StepBudget
+from samewise.engine.call_queue import CallQueue
+from samewise.engine.faults import as_generation_error
 from samewise.engine.kv_cache import KVCacheManager
-from samewise.engine.policy import FcfsPolicy
+from samewise.engine.queues import Queues
 from samewise.engine.sequence_group import EngineOutput, SequenceGroup
-from samewise.errors import GenerationError, first_line
-from samewise.settings.options import EngineConfig
-
-_log = logging.getLogger("samewise")
+from samewise.errors import GenerationError
+from samewise.settings.options import SHARED_STEP_SECONDS, EngineConfig
 
 
 @dataclass(slots=True)
@@ -23,132 +22,156 @@ class ScheduledGroup:
     """A group's part in one step."""
 
     group: SequenceGroup
-    ranges: list[tuple[int, int, int]]
-    """(index, start, end): the sequence with that index runs its tokens from `start` to `end`."""
+    spans: list[tuple[int, int, list[int]]]
+    """(index, start, tokens): the sequence with that index runs these tokens, from that position."""
     is_partial_prefill: bool
     """If so, it stops short of the sequences' ends, and samples no token."""
     encodes_source: bool = False
+    """Whole, or with the group's `source_encoding` up to its `num_encoded`."""
     draft: list[int] = field(default_factory=list)
-    # `fill_plan` counts these. The group's results are the prompt's, the next tokens', and one for each draft token.
+    # `fill_plan` sets these. The group's results are the prompt's, the next tokens', and one for each draft token.
     num_prompt_results: int = 0
     num_results: int = 0
+    fault: Exception | None = None
 
 
 class Scheduler:
     """Prefill and decode are one case: a step computes the tokens that a sequence has and its pages lack."""
 
-    def __init__(self, runner: Runner, config: EngineConfig, policy: FcfsPolicy) -> None:
+    def __init__(self, runner: Runner, config: EngineConfig) -> None:
         self._runner, self._config = runner, config
         self.kv_cache = KVCacheManager(runner, caches_prefixes=config.enable_prefix_caching)
-        self._proposer: Proposer = NgramProposer()
-        self.policy = policy
-        self.running: list[SequenceGroup] = []
+        self.queues = Queues(self.kv_cache, config.max_num_seqs)
+        self.running, self.waiting = self.queues.running, self.queues.waiting
+        self.proposer: Proposer = NgramProposer()
+        self.pacer = Pacer()
+        self.budget = self._new_budget()
+        self._scheduled: list[ScheduledGroup] = []
         self.outputs: deque[tuple[SequenceGroup, EngineOutput]] = deque()
         """For the listeners."""
-        self.num_preemptions = self.num_accepted_drafts = 0
-        self._token_budget = 0
+        self.num_accepted_drafts = 0
 
     @property
-    def waiting(self) -> Collection[SequenceGroup]:
-        return self.policy.waiting
+    def num_preemptions(self) -> int:
+        return self.queues.num_preemptions
 
     def schedule(self) -> list[ScheduledGroup]:
-        """Running groups go first, and waiting ones are admitted with what is left of the token budget."""
-        self._token_budget = self._config.max_num_batched_tokens
-        draft_budget, has_preempted = self._draft_budget(), False
-        scheduled = []
-        ranked = deque(self.policy.rank(self.running))
-        while ranked and self._token_budget > 0:
-            if self.kv_cache.can_allocate(ranked[0], length := ranked[0].search.length):
-                scheduled.append(self._schedule_group(ranked.popleft(), length))
-            else:
-                self._preempt(ranked.pop())
-                has_preempted = True
-
-        if self.waiting and not has_preempted:
-            num_sequences = sum(group.request.params.num_sequences for group in self.running)
-            while self.waiting and self._token_budget > 0:
-                num_sequences += self.policy.peek().request.params.num_sequences
-                if self.running and not self._has_room(self.policy.peek(), num_sequences):  # Any group fits alone.
+        """Every call that is decoding gets its oldest group's next tokens. Then the calls share the step's budget."""
+        self.budget = budget = self._new_budget()
+        policy, draft_budget = self.queues.policy, self._draft_budget()
+        if (first := self.queues.begin_step()) and self._schedule_next(first):
+            first.last_turn = policy.step
+        for call in list(policy.calls):
+            if call.running and not call.num_scheduled and not call.running[0].is_prefilling:
+                self._schedule_next(call)
+        budget.begin_sharing()
+        for call, num_sharers in policy.turns():
+            if budget.is_spent:
+                break
+            budget.begin_turn(num_sharers)
+            while self._schedule_next(call):
+                call.last_turn = policy.step
+                if budget.turn_is_over:
                     break
-                scheduled.append(self._admit(self.policy.pop()))
-
+        scheduled, self._scheduled = self._scheduled, []
         # A draft is at most a page long, so it takes at most one new page.
         if draft_budget > 0 and self.kv_cache.pool.available > len(self.running):
             self._add_drafts([each for each in scheduled if not each.is_partial_prefill], draft_budget)
         return scheduled
 
-    def postprocess(self, scheduled: list[ScheduledGroup], results: list[SampleResult]) -> None:
-        end = 0
-        for each in scheduled:
-            start, end = end, end + each.num_results
-            try:
-                self._postprocess_group(each, results[start:end])
-            except Exception as cause:
-                self.fail([each.group], as_generation_error(cause))
-
-    def abort(self, groups: Collection[SequenceGroup]) -> None:
-        """Groups that have finished are passed over."""
-        aborted = set(groups)
-        self.policy.remove(aborted)
-        for group in aborted.intersection(self.running):
-            self._free(group)
-
-    def fail(self, groups: list[SequenceGroup], error: GenerationError) -> None:
-        self.abort(groups)
+    def fail(self, groups: Collection[SequenceGroup], error: GenerationError) -> None:
         self.outputs += [(group, EngineOutput([], True, error)) for group in groups]
+        self.queues.remove(groups)
 
-    def _has_room(self, group: SequenceGroup, num_sequences: int) -> bool:
-        """With a page to spare for each sequence that would then run, so that it is not preempted at once."""
-        search = group.search
-        pages = pages_for(len(group.request.source_ids or ())) + len(search.sequences) * pages_for(search.length)
-        return num_sequences <= self._config.max_num_seqs and pages + num_sequences <= self.kv_cache.pool.available
+    def _new_budget(self) -> StepBudget:
+        """A lone call holds up no one, so its steps are as large as the tokens allow."""
+        seconds = self._config.max_step_seconds or (SHARED_STEP_SECONDS if len(self.queues.policy.calls) > 1 else None)
+        work = self.pacer.work_in(seconds) if seconds else UNBOUNDED
+        return StepBudget(self._runner.costs, self._config.max_num_batched_tokens, work)
 
-    def _admit(self, group: SequenceGroup) -> ScheduledGroup:
-        self.running.append(group)
-        to_encode = self.kv_cache.admit(group)
-        # A source is never split, and may run over. One token stays, so that its decoder starts in this step too.
-        self._token_budget = max(self._token_budget - to_encode, 1)
-        self.kv_cache.reuse_prefix(group, 0)
-        if group.num_cached_tokens is None:
-            group.metrics.first_scheduled_time = time.monotonic()
-            source, table = group.source, group.page_tables[0]
-            group.num_cached_tokens = source.length - to_encode if source else table.num_computed
-        scheduled = self._schedule_group(group, group.search.length)
-        scheduled.encodes_source = to_encode > 0
+    def _schedule_next(self, call: CallQueue) -> bool:
+        """Gives the call's next group a part in the step, if it can have one. A fault fails that group alone."""
+        is_running = call.has_unscheduled
+        is_prefilling = call.running and call.running[-1].is_prefilling
+        if self.budget.tokens <= 0 or not (is_running or (call.waiting and not is_prefilling)):
+            return False
+        group = call.running[call.num_scheduled] if is_running else call.waiting[0]
+        num_cached = len(self.kv_cache.newly_cached)
+        try:
+            scheduled = self._continue(group) if is_running else self._admit(call, group)
+        except Exception as cause:
+            self.kv_cache.uncache_since(num_cached)  # Nothing will fill those pages now.
+            self.fail([group], as_generation_error(cause))
+            return False
+        if scheduled:
+            self._scheduled.append(scheduled)
+            call.num_scheduled += 1
+            if scheduled.is_partial_prefill or group.is_prefilling:
+                self.queues.set_prefilling(group, scheduled.is_partial_prefill)
+        return scheduled is not None
+
+    def _continue(self, group: SequenceGroup) -> ScheduledGroup | None:
+        if group.source_encoding:
+            return self._schedule_source_chunk(group)
+        length = group.search.length
+        if not (self.kv_cache.can_allocate(group, length) or self.queues.make_room_to_grow(group)):
+            return None
+        return self._schedule_prefill(group, length) if group.is_prefilling else self._schedule_decode(group, length)
+
+    def _admit(self, call: CallQueue, group: SequenceGroup) -> ScheduledGroup | None:
+        source = group.request.source_ids or []
+        is_long = self.budget.is_long_source(len(source))
+        if (is_long and self.queues.is_encoding_like(len(source))) or not self.queues.admit(call):
+            return None
+        if group.source and group.num_encoded < len(source):
+            if is_long and (encoding := self._runner.begin_source(source, group.source.pages)):
+                group.source_encoding = encoding
+                return self._schedule_source_chunk(group)
+            self.budget.spend_on_source(len(source), len(source))
+            self.kv_cache.cache_source(group)
+        scheduled = self._schedule_prefill(group, group.search.length)
+        scheduled.encodes_source = group.num_encoded < len(source)
         return scheduled
 
-    def _schedule_group(self, group: SequenceGroup, length: int) -> ScheduledGroup:
-        """A prefill runs in chunks. The sequences' last tokens share a step, since a search needs all their results."""
-        tables, uncomputed = group.page_tables, 0
-        for table in tables:
-            uncomputed += length - table.num_computed
-        is_decoding = uncomputed <= len(tables)
+    def _schedule_source_chunk(self, group: SequenceGroup) -> ScheduledGroup:
+        length = group.source_length
+        tokens = min(self.budget.source_tokens(length), length - group.num_encoded)
+        self.budget.spend_on_source(tokens, length)
+        group.num_encoded += tokens
+        return ScheduledGroup(group, [], is_partial_prefill=True, encodes_source=True)
+
+    def _schedule_decode(self, group: SequenceGroup, length: int) -> ScheduledGroup:
+        """The sequences' last tokens share a step, since a search needs all their results."""
+        spans = []
+        for index in range(len(group.page_tables)):
+            spans.append((index, length - 1, group.search.tokens(index, length - 1, length)))
+            self.kv_cache.allocate(group, index, length)
+        self.budget.spend_on_decode(len(spans), length + group.source_length)
+        return ScheduledGroup(group, spans, False)
+
+    def _schedule_prefill(self, group: SequenceGroup, length: int) -> ScheduledGroup:
+        """In chunks. After a preemption a group has several sequences to prefill, and does so one by one."""
+        tables, budget, with_logits = group.page_tables, self.budget, group.search.prompt_logprobs is not None
+        self.kv_cache.reuse_prefix(group, 0)  # Another call may have got further with the same prompt.
+        if (uncomputed := sum(length - table.num_computed for table in tables)) <= len(tables):
+            return self._schedule_decode(group, length)
+        start = min(table.num_computed for table in tables)
+        share = budget.prefill_tokens(start + group.source_length, with_logits=with_logits)
+        # A chunk ends with a page where it can, since only whole pages are shared.
+        allowed = min(pages_for(start + share) * PAGE_TOKENS - start, budget.tokens)
         # Only a paged runner can go on from the middle of a prompt.
-        is_partial = uncomputed > self._token_budget and not is_decoding and self._runner.paged
-        ranges = []
+        is_partial = uncomputed > allowed and self._runner.paged
+        spans = []
         for index, table in enumerate(tables):
-            if not table.num_computed:  # After a preemption, it may find what the sequences before it have filled.
-                self.kv_cache.reuse_prefix(group, index)
+            self.kv_cache.reuse_prefix(group, index)
             start = table.num_computed
-            end = min(length - 1, start + self._token_budget) if is_partial else length
+            end = min(length - 1, start + allowed) if is_partial else length
             if end > start:
+                spans.append((index, start, group.search.tokens(index, start, end)))
                 self.kv_cache.allocate(group, index, end)
-                ranges.append((index, start, end))
-                self._token_budget -= end - start
-        return ScheduledGroup(group, ranges, is_partial)
-
-    def _preempt(self, group: SequenceGroup) -> None:
-        """It loses its pages and nothing else. Its tokens are prefilled again when it is next admitted."""
-        if len(self.running) == 1:
-            raise GenerationError("The request does not fit the cache. Raise kv_cache_memory_bytes.")
-        self._free(group)
-        self.policy.add_preempted(group)
-        self.num_preemptions += 1
-
-    def _free(self, group: SequenceGroup) -> None:
-        self.running.remove(group)
-        self.kv_cache.free(group)
+                budget.spend_on_prefill(end - start, start + group.source_length, with_logits=with_logits)
+                allowed -= end - start
+        return ScheduledGroup(group, spans, is_partial)
 
     def _draft_budget(self) -> int:
         """How many more tokens the step can carry for next to nothing, as it waits for memory anyway."""
@@ -157,52 +180,15 @@ class Scheduler:
             return 0
         for group in self.running:
             spare -= len(group.page_tables)
-        return min(spare, PAGE_TOKENS, self._token_budget - 1)
+        return min(spare, PAGE_TOKENS, self.budget.tokens - 1)
 
     def _add_drafts(self, scheduled: list[ScheduledGroup], budget: int) -> None:
-        drafts = self._proposer.propose([each.group.search for each in scheduled], budget)
+        try:
+            drafts = self.proposer.propose([each.group.search for each in scheduled], budget)
+        except Exception as cause:
+            as_generation_error(cause)  # It is logged, and no request needs its drafts.
+            return
         for each, draft in zip(scheduled, drafts, strict=True):
             if draft:
                 each.draft = draft
                 self.kv_cache.allocate_draft(each.group, len(draft))
-
-    def _postprocess_group(self, scheduled: ScheduledGroup, results: list[SampleResult]) -> None:
-        group, search, drafts_start = scheduled.group, scheduled.group.search, len(results) - len(scheduled.draft)
-        if scheduled.num_prompt_results:
-            search.add_prompt_logprobs(results[: scheduled.num_prompt_results])
-        if not scheduled.is_partial_prefill:
-            self._append_token(group, results[scheduled.num_prompt_results : drafts_start])
-        if not scheduled.draft:
-            return
-        # The result after a draft token counts only if that token is the one that the sampler has just chosen.
-        for token, result in zip(scheduled.draft, results[drafts_start:], strict=True):
-            if not search.sequences or search.sequences[0].token_ids[-1] != token:
-                break
-            self.num_accepted_drafts += 1
-            self._proposer.on_accepted(search)
-            self.kv_cache.mark_computed(group, 0, search.length)
-            self._append_token(group, [result])
-        self.kv_cache.free_draft(group)
-
-    def _append_token(self, group: SequenceGroup, results: list[SampleResult]) -> None:
-        search = group.search
-        group.metrics.token_times.append(time.monotonic())
-        if (parents := search.advance(results)) is not None:
-            self.kv_cache.fork(group, parents)
-        if not search.sequences:
-            self.outputs.append((group, EngineOutput(search.take_deltas(), finished=True)))
-            self._free(group)
-        elif group.streams and (deltas := search.take_deltas()):
-            self.outputs.append((group, EngineOutput(deltas, finished=False)))
-
-
-def as_generation_error(cause: Exception) -> GenerationError:
-    if isinstance(cause, GenerationError):
-        return cause
-    if isinstance(cause, MemoryError):
-        error = GenerationError("The engine ran out of memory. Lower max_num_batched_tokens or kv_cache_memory_bytes.")
-    else:
-        _log.debug("The engine failed.", exc_info=cause)
-        error = GenerationError(f"The engine failed ({type(cause).__name__}: {first_line(cause)}).")
-    error.__cause__ = cause
-    return error

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from samewise.backends.runner import EncodedSource
+from samewise.backends.runner import EncodedSource, PartialEncoding
 from samewise.decoding.beam_search import BeamSearch
 from samewise.decoding.request import Request
 from samewise.decoding.sampling import ParallelSampling
@@ -43,7 +43,26 @@ class SequenceGroup:
         self.page_tables: list[PageTable] = []
         """One for each of the search's sequences, while the group runs."""
         self.source: EncodedSource | None = None
+        self.source_length = len(request.source_ids or ())
+        self.source_hashes: list[bytes] = []
+        """Of the source's pages."""
+        self.source_encoding: PartialEncoding | None = None
+        """While a long source is encoded over several steps."""
+        self.num_encoded = 0
+        """Of the source's tokens, how many were cached, or how many tokens' worth `source_encoding` has been given."""
+        self.is_prefilling = self.was_preempted = False
+        self.admission_step = 0
         self.num_cached_tokens: int | None = None
         """What the prefix cache gave when it was first scheduled."""
         self.weights_version = 0
         self.metrics = RequestMetrics(time.monotonic())
+
+    @property
+    def num_tokens(self) -> int:
+        """Of its source and of one sequence."""
+        return self.source_length + self.search.length
+
+    @property
+    def is_recovering(self) -> bool:
+        """Prefilling after a preemption. Another before its next token might keep it from ever finishing."""
+        return self.is_prefilling and self.was_preempted

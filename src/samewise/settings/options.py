@@ -8,9 +8,23 @@ from typing import Any
 
 from samewise.errors import InputError, brief, suggestion
 from samewise.settings.fields import BY_ANY_NAME, LOGPROBS_MODE, SEED
-from samewise.settings.kinds import DEVICE, FLAG, MAPPING, Kind, declare, fields_of, integer, one_of, pop_options, text
+from samewise.settings.kinds import (
+    DEVICE,
+    FLAG,
+    MAPPING,
+    Kind,
+    declare,
+    fields_of,
+    integer,
+    number,
+    one_of,
+    pop_options,
+    text,
+)
 from samewise.settings.layers import SYSTEMS
 from samewise.settings.vllm_options import HARMLESS, IDLE_TASKS, LACKING, refuse_lacking
+
+SHARED_STEP_SECONDS = 0.08
 
 _DTYPES = {"float": "float32", "fp32": "float32", "bf16": "bfloat16", "half": "float16", "fp16": "float16"}
 _DTYPES |= {f"torch.{name}": name for name in ("float32", "bfloat16", "float16")}
@@ -77,6 +91,9 @@ class RunOptions:
         "Compute threads. Unset: the cores that this process may use.")
     max_num_seqs: int = declare(integer(1), 256, "The most sequences that run at once.")
     max_num_batched_tokens: int = declare(_size(1 << 16), 512, "The tokens in one step.")
+    max_step_seconds: float | None = declare(number(gt=0, le=3600), None,
+        f"About how long a step may take beyond one token for each call. Unset: {SHARED_STEP_SECONDS} in a server or "
+        "while calls share the engine, and otherwise no limit.")
     kv_cache_memory_bytes: int | None = declare(_size(1 << 60), None,
         "The cache's limit. Unset: a quarter of the RAM, or half a GPU's.")
     enable_prefix_caching: bool = declare(FLAG, True, "Reuse the work on prompts and sources that come again.")

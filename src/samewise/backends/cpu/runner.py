@@ -5,7 +5,7 @@ from samewise.backends import machine
 from samewise.backends.cpu.recorder import Recorder
 from samewise.backends.cpu.weights import PackedWeights
 from samewise.backends.machine import usable_cores
-from samewise.backends.runner import StepPlan
+from samewise.backends.runner import StepCosts, StepPlan
 from samewise.backends.weight_loader import WeightLoader
 from samewise.backends.weight_schema import Arrays
 from samewise.checkpoint.tensors import TensorReader
@@ -45,7 +45,14 @@ class CpuRunner:
 
     def execute(self, plan: StepPlan) -> list[_native.SampleResult]:
         assert self._executor
-        return self._executor.execute(plan)
+        results = self._executor.execute(plan)
+        for encoding, end in plan.source_chunks:
+            encoding.advance(end)
+        return results
+
+    def begin_source(self, tokens: list[int], pages: list[int]) -> _native.SourceEncoding:
+        assert self._executor
+        return _native.SourceEncoding(self._executor, tokens, pages)
 
     def check_weights(self, weights: Arrays) -> None:
         self._weights.without(self._weights.loader.schema.validate(weights, whole=False))
@@ -82,6 +89,8 @@ class CpuRunner:
         decoder.finish(hidden)
         head.finish(model.logits(Recorder(head, weights), head.input(decoder.width(hidden))))
         executor = _native.Executor(encoder if has_encoder else None, decoder, head, self.num_pages, self._screens)
+        (token, key), (logits, _), (source_token, source_key) = decoder.work(), head.work(), encoder.work()
+        self.costs = StepCosts(logits / token, key / token, source_token / token, source_key / token)
         self.storage = sorted({matrix.storage.name for matrix in weights.matrices.values()})
         wait_factor = 2 if self.storage == ["float32"] else 1
         self.memory_bound_tokens = MEMORY_BOUND_TOKENS.get(self.instruction_set, 0) * wait_factor

@@ -10,7 +10,7 @@ import torch
 
 from samewise._native import PAGE_TOKENS, SampleResult, SamplerParams
 from samewise.backends import machine, torch_support
-from samewise.backends.runner import StepPlan, plan_for_one
+from samewise.backends.runner import StepCosts, StepPlan, plan_for_one
 from samewise.backends.torch import plain_kernels
 from samewise.backends.torch.forward_batch import ForwardBatch
 from samewise.backends.torch.ops import TorchOps
@@ -34,6 +34,7 @@ class TorchRunner:
 
     paged = True
     memory_bound_tokens = 0
+    costs = StepCosts()
 
     def __init__(self, model: Model, tensors: TensorReader, options: RunOptions) -> None:
         self._model, self._sampler, dims, dtype = model, torch_support.HostSampler(), model.dims, options.dtype
@@ -60,6 +61,9 @@ class TorchRunner:
 
     def execute(self, plan: StepPlan) -> list[SampleResult]:
         return self._run(plan, self._weights, self._pool)
+
+    def begin_source(self, tokens: list[int], pages: list[int]) -> None:
+        """It encodes a source whole."""
 
     def check_weights(self, weights: Arrays) -> None:
         self._weights.loader.schema.validate(weights, whole=False)

@@ -10,7 +10,7 @@ import torch
 
 from samewise._native import PAGE_TOKENS, SampleResult
 from samewise.backends import torch_support
-from samewise.backends.runner import Spans, StepPlan, plan_for_one
+from samewise.backends.runner import Spans, StepCosts, StepPlan, plan_for_one
 from samewise.backends.transformers.adapter import merge_adapter
 from samewise.backends.transformers.loading import load_checkpoint
 from samewise.backends.transformers.positions import dynamic_ropes, forget_lengths, restart_length
@@ -35,6 +35,7 @@ class TransformersRunner:
 
     paged = False
     max_idle_pages = memory_bound_tokens = 0
+    costs = StepCosts()
 
     def __init__(self, checkpoint: Checkpoint, dims: ModelDims, options: RunOptions) -> None:
         self._device = torch_support.open_device(options.device or "cpu", options.threads)
@@ -64,6 +65,9 @@ class TransformersRunner:
             for index, source_id in enumerate(plan.encoder.sequence_ids):
                 self._sources[source_id] = self.model.get_encoder()(input_ids=self._tensor(plan.encoder.tokens[index]))
             return [result for index in range(len(plan.decoder)) for result in self._run_span(plan, index)]
+
+    def begin_source(self, tokens: list[int], pages: list[int]) -> None:
+        """It encodes a source whole."""
 
     def check_weights(self, weights: Arrays) -> None:
         self._weights.schema.validate(weights, whole=False)
