@@ -73,7 +73,7 @@ def test_any_schedule_gives_each_request_its_answer_alone(tiny, family, arrivals
             assert heard[index] == expected[index]
             assert groups[index].search.prompt_logprobs == alone[index].search.prompt_logprobs
     assert core.kv_cache.pool.available == pages
-    assert not core.scheduler.queues.policy.calls
+    assert not core.scheduler.queues.policy.num_calls
     assert paged or runner.held == {}
 
 

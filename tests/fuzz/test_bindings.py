@@ -157,3 +157,7 @@ class Builder:
         model.execute(
             plan_of([], [SOURCE] * (self.rng.random() < 0.3), [span], [SampleRequest(0, SamplerParams(), [])])
         )
+        with suppress(*REFUSALS):
+            encoding = _native.SourceEncoding(model, [5] * self.rng.choice([0, 1, 60]), [0, 1, 2, self.index()])
+            for _ in range(3):
+                encoding.advance(self.rng.choice([20, 40, 60, *NUMBERS]))

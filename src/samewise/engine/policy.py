@@ -1,8 +1,10 @@
 """Which call is served next, and which gives way when there is no room. No output depends on it."""
 
+import bisect
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import count, islice
 
 from samewise.engine.call_queue import CallQueue
 from samewise.engine.sequence_group import SequenceGroup
@@ -15,35 +17,59 @@ SHORT_QUEUE = 8
 """Up to this many calls without room, a new one takes another's at once. Beyond it, that would only waste prefills."""
 
 Footprint = Callable[[SequenceGroup], float]
+_Place = tuple[int, int, int, int, CallQueue]  # A call's rank, a number that breaks ties, and the call.
+
+
+def _rank(call: CallQueue) -> tuple[int, int, int]:
+    """Calls that were passed over come first. Then the smallest do, so that what they leave goes to the larger."""
+    return call.priority, call.last_turn, call.demand
 
 
 class FairPolicy:
+    """A step's time grows with the calls that run, and not with those that queue, of which there may be thousands."""
+
     def __init__(self) -> None:
-        self.calls: dict[CallQueue, None] = {}
-        """In the order of arrival."""
-        self.step = 0
+        self.active: dict[CallQueue, None] = {}
+        """The calls that have a running group."""
+        self._queued: dict[CallQueue, _Place] = {}  # The others, in the order in which they began to wait.
+        self._queue: list[_Place] = []  # The same, in the order in which they are served.
+        self._arrivals = count()
+        self.step = self._last_time_slice = 0
         self._aged: CallQueue | None = None
-        self._last_time_slice = 0
+
+    @property
+    def num_calls(self) -> int:
+        return len(self.active) + len(self._queued)
+
+    def update(self, call: CallQueue) -> None:
+        """After its groups have changed."""
+        if call.running:
+            self.active[call] = None
+        else:
+            self.active.pop(call, None)
+        is_queued = call.waiting and not call.running
+        if is_queued and call not in self._queued:
+            self._queued[call] = place = (*_rank(call), next(self._arrivals), call)
+            bisect.insort(self._queue, place)
+        elif not is_queued and call in self._queued:
+            del self._queue[bisect.bisect_left(self._queue, self._queued.pop(call))]
 
     def begin_step(self) -> CallQueue | None:
         """The call, if any, that is served before all others."""
         self.step += 1
-        for call in self.calls:
-            call.num_scheduled = 0
         self._aged = None
-        if self.step % AGING_STEPS == 0 and self.calls:
-            oldest = min(self.calls, key=lambda call: call.last_turn)
+        for call in self.active:
+            call.num_scheduled = 0
+        if self.step % AGING_STEPS == 0 and self.num_calls:
+            oldest = min([*self.active, *islice(self._queued, 1)], key=lambda call: call.last_turn)
             if self.step - oldest.last_turn >= AGING_STEPS:
                 self._aged = oldest
         return self._aged
 
-    def turns(self) -> Iterator[tuple[CallQueue, int]]:
-        """The calls that want more of this step, each with how many of its priority are left to share the budget.
-
-        Those that were passed over come first. Then the smallest do, so that what they leave goes to the larger.
-        """
-        wanting = []
-        for call in self.calls:
+    def turns(self, free_slots: int) -> Iterator[tuple[CallQueue, int]]:
+        """The calls that want more of this step, each with how many of its priority are left to share the budget."""
+        wanting = [place[-1] for place in self._queue[: max(free_slots, 0) + SHORT_QUEUE]]
+        for call in self.active:
             if call.waiting or call.has_unscheduled:
                 wanting.append(call)
             else:
@@ -51,7 +77,7 @@ class FairPolicy:
         if len(wanting) == 1:
             yield wanting[0], 1
         elif wanting:
-            wanting.sort(key=lambda call: (call.priority, call.last_turn, call.demand))
+            wanting.sort(key=_rank)
             priorities = [call.priority for call in wanting]
             left = Counter(priorities)
             for call, priority in zip(wanting, priorities, strict=True):
@@ -59,7 +85,10 @@ class FairPolicy:
                 left[priority] -= 1
 
     def note_admission(self, call: CallQueue) -> None:
+        """Before the group starts."""
         call.is_new = False
+        if not call.running:
+            call.num_scheduled = 0
         if self._is_due_a_time_slice(call):
             self._last_time_slice = self.step
 
@@ -69,7 +98,7 @@ class FairPolicy:
         def expendability(call: CallQueue) -> tuple[bool, int, float]:
             return not call.running[-1].is_recovering, call.priority, sum(map(footprint, call.running))
 
-        return max((call for call in reversed(self.calls) if call.has_unscheduled), key=expendability).running[-1]
+        return max((call for call in reversed(self.active) if call.has_unscheduled), key=expendability).running[-1]
 
     def victims_for_admission(self, call: CallQueue, footprint: Footprint) -> Iterator[SequenceGroup]:
         """The groups that may give way to the call's next one, in order: each call's youngest first.
@@ -78,11 +107,11 @@ class FairPolicy:
         with nothing running can also claim room whatever the others hold, if it is new or has waited long.
         """
         priority, is_overdue = call.priority, self._is_due_a_time_slice(call)
-        claims = is_overdue or (call.is_new and sum(not each.running for each in self.calls) <= SHORT_QUEUE)
+        claims = is_overdue or (call.is_new and len(self._queued) <= SHORT_QUEUE)
         rivals = [
             other
-            for other in self.calls
-            if other is not call and other.running and (is_overdue or other.priority >= priority)
+            for other in self.active
+            if other is not call and (is_overdue or other.priority >= priority)
             if claims or other.priority > priority or len(other.running) > 1
         ]
         if not rivals:

@@ -21,11 +21,15 @@ class Queues:
         """A call whose victims were already scheduled. They give way when the next step begins."""
         self._num_sequences = self._num_refused = self.num_preemptions = 0
 
+    @property
+    def free_slots(self) -> int:
+        return self._max_num_seqs - self._num_sequences
+
     def add(self, groups: list[SequenceGroup]) -> None:
         """They are one call."""
         if groups:
             call = CallQueue(groups, self.policy.step)
-            self.policy.calls[call] = None
+            self.policy.update(call)
             self.waiting |= dict.fromkeys(groups, call)
 
     def remove(self, groups: Iterable[SequenceGroup]) -> None:
@@ -41,8 +45,7 @@ class Queues:
             call.waiting.clear()
             call.waiting += left
         for call in calls | shortened:
-            if not (call.running or call.waiting):
-                del self.policy.calls[call]
+            self.policy.update(call)
 
     def begin_step(self) -> CallQueue | None:
         """The call, if any, that is served before all others."""
@@ -70,6 +73,7 @@ class Queues:
         self.policy.note_admission(call)
         call.running.append(call.waiting.popleft())
         self.running[group] = self.waiting.pop(group)
+        self.policy.update(call)
         self._num_sequences += group.request.params.num_sequences
         group.admission_step = self.policy.step
         self.set_prefilling(group, True)
@@ -131,6 +135,7 @@ class Queues:
         self.waiting[group] = call = self._free(group)
         call.waiting.appendleft(group)
         call.last_preemption, group.was_preempted = self.policy.step, True
+        self.policy.update(call)
         self.num_preemptions += 1
 
     def _free(self, group: SequenceGroup) -> CallQueue:

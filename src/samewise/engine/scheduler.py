@@ -61,11 +61,11 @@ class Scheduler:
         policy, draft_budget = self.queues.policy, self._draft_budget()
         if (first := self.queues.begin_step()) and self._schedule_next(first):
             first.last_turn = policy.step
-        for call in list(policy.calls):
+        for call in list(policy.active):
             if call.running and not call.num_scheduled and not call.running[0].is_prefilling:
                 self._schedule_next(call)
         budget.begin_sharing()
-        for call, num_sharers in policy.turns():
+        for call, num_sharers in policy.turns(self.queues.free_slots):
             if budget.is_spent:
                 break
             budget.begin_turn(num_sharers)
@@ -85,7 +85,7 @@ class Scheduler:
 
     def _new_budget(self) -> StepBudget:
         """A lone call holds up no one, so its steps are as large as the tokens allow."""
-        seconds = self._config.max_step_seconds or (SHARED_STEP_SECONDS if len(self.queues.policy.calls) > 1 else None)
+        seconds = self._config.max_step_seconds or (SHARED_STEP_SECONDS if self.queues.policy.num_calls > 1 else None)
         work = self.pacer.work_in(seconds) if seconds else UNBOUNDED
         return StepBudget(self._runner.costs, self._config.max_num_batched_tokens, work)
 
