@@ -51,6 +51,8 @@ def run(core, steps):
         pytest.param("gpt2", [distinct(40)], {"sequences": 8}, id="one call has every slot"),
         pytest.param("gpt2", [[each] for each in distinct(4)], {"sequences": 4}, id="four calls have every slot"),
         pytest.param("gpt2", [distinct(1, n=16, seed=0)], {"sequences": 16}, id="one group has every slot"),
+        pytest.param("gpt2", [distinct(20)] * 8, {"sequences": 8}, id="eight large calls have a slot each"),
+        pytest.param("t5", [[([5] * 600, ENDLESS)]] * 20, {"sequences": 8}, id="long sources wait for each other"),
         pytest.param("gpt2", [distinct(9, 10)], {"pages": 14}, id="one call has every page"),
         pytest.param("gpt2", [distinct(40, 20)], {"tokens": 8, "seconds": 3600}, id="few tokens in a step"),
     ],
@@ -151,6 +153,42 @@ def test_a_call_that_needs_every_slot_is_not_starved_by_small_ones(tiny, priorit
         submit(core, tiny("gpt2"), SHORT)
         core.step()
     assert not large.search.sequences
+
+
+def test_a_call_that_cannot_run_keeps_no_other_from_aging(tiny):
+    """The second source waits for the first, which gets only the turns that its age earns it."""
+    core = engine()
+    calls = []
+    for token in (4, 5):
+        calls += submit(core, tiny("t5"), ([token] * 100, {"max_tokens": 1}))
+        core.step()
+    submit(core, tiny("t5"), *distinct(250, priority=-1))
+    steps_until(core, lambda: num_tokens(calls) == 2, most=40 * AGING_STEPS)
+
+
+def test_the_room_that_is_made_for_a_call_goes_to_it(tiny):
+    core = engine()
+    for each in distinct(4, n=128, seed=0):
+        submit(core, tiny("gpt2"), each)
+        run(core, 3)
+    short = submit(core, tiny("gpt2"), SHORT)
+    assert steps_until(core, lambda: num_tokens(short)) <= 2
+
+
+def test_a_prompt_that_is_prefilled_again_shields_no_other_of_its_call(tiny):
+    core = engine(sequences=4)
+    submit(core, tiny("gpt2"), *distinct(3), ([5] * 250, {"max_tokens": 2}))
+    for _ in range(3):
+        run(core, 2)
+        short = submit(core, tiny("gpt2"), SHORT)
+        assert steps_until(core, lambda short=short: num_tokens(short)) <= 2
+
+
+def test_more_calls_than_a_step_has_tokens_all_advance(tiny):
+    core = engine(tokens=16)
+    calls = [submit(core, tiny("gpt2"), each) for each in distinct(24)]
+    run(core, 20)
+    assert min(map(num_tokens, calls)) >= 5
 
 
 def test_a_long_queue_is_served_in_order_without_preemptions(tiny):

@@ -33,9 +33,9 @@ class StepBudget:
         self._turn_work, self._turn_tokens = 0.0, tokens
         self._step_work = work
 
-    def begin_sharing(self) -> None:
-        """What has been scheduled so far does not count against the allowance."""
-        self._step_work = self.work_done + self.allowance
+    def exempt(self, work: float) -> None:
+        """So much of what has been scheduled does not count against the allowance."""
+        self._step_work += work
 
     def begin_turn(self, num_sharers: int) -> None:
         self._turn_work = self.work_done + (self._step_work - self.work_done) / num_sharers

@@ -54,21 +54,24 @@ class FairPolicy:
         elif not is_queued and call in self._queued:
             del self._queue[bisect.bisect_left(self._queue, self._queued.pop(call))]
 
-    def begin_step(self) -> CallQueue | None:
-        """The call, if any, that is served before all others."""
+    def begin_step(self) -> list[CallQueue]:
+        """Calls that have been passed over for long. The first that can run is served before all others.
+
+        One is not enough, since the oldest may be waiting for the next oldest to get on.
+        """
         self.step += 1
-        self._aged = None
         for call in self.active:
             call.num_scheduled = 0
-        if self.step % AGING_STEPS == 0 and self.num_calls:
-            oldest = min([*self.active, *islice(self._queued, 1)], key=lambda call: call.last_turn)
-            if self.step - oldest.last_turn >= AGING_STEPS:
-                self._aged = oldest
-        return self._aged
+        calls = [] if self.step % AGING_STEPS else [*self.active, *islice(self._queued, 1)]
+        aged = [call for call in calls if self.step - call.last_turn >= AGING_STEPS]
+        aged.sort(key=lambda call: call.last_turn)
+        self._aged = aged[0] if aged else None
+        return aged
 
-    def turns(self, free_slots: int) -> Iterator[tuple[CallQueue, int]]:
+    def turns(self, free_slots: int, can_start: Callable[[CallQueue], bool]) -> Iterator[tuple[CallQueue, int]]:
         """The calls that want more of this step, each with how many of its priority are left to share the budget."""
-        wanting = [place[-1] for place in self._queue[: max(free_slots, 0) + SHORT_QUEUE]]
+        queued = filter(can_start, (place[-1] for place in self._queue))
+        wanting = list(islice(queued, max(free_slots, 0) + SHORT_QUEUE))
         for call in self.active:
             if call.waiting or call.has_unscheduled:
                 wanting.append(call)
@@ -132,11 +135,14 @@ class FairPolicy:
         while heap:
             minus_priority, minus_held, since, index, groups = heapq.heappop(heap)
             group = groups.pop()
-            rest = -minus_held - footprint(group)
-            if not group.is_recovering and (claims or -minus_priority > priority or rest >= wanted):
+            rest = -minus_held
+            if not group.is_recovering:
+                rest -= footprint(group)
+                if not (claims or -minus_priority > priority or rest >= wanted):
+                    continue
                 yield group
-                if groups:
-                    heapq.heappush(heap, (minus_priority, -rest, since, index, groups))
+            if groups:
+                heapq.heappush(heap, (minus_priority, -rest, since, index, groups))
 
     def _is_due_a_time_slice(self, call: CallQueue) -> bool:
         has_waited = self.step - max(call.last_turn, self._last_time_slice) >= TIME_SLICE_STEPS

@@ -1,6 +1,7 @@
 """Which groups run and which wait: admission to the sequence slots and the pages, and preemption from them."""
 
 import time
+from collections import Counter
 from collections.abc import Collection, Iterable
 
 from samewise.backends.runner import pages_for
@@ -19,7 +20,9 @@ class Queues:
         self._prefilling: set[SequenceGroup] = set()
         self._claimant: CallQueue | None = None
         """A call whose victims were already scheduled. They give way when the next step begins."""
-        self._num_sequences = self._num_refused = self.num_preemptions = 0
+        self._num_refused = Counter[bool]()
+        """In this step. Calls that run nothing are counted apart, so that those that do cannot shut them out."""
+        self._num_sequences = self.num_preemptions = 0
 
     @property
     def free_slots(self) -> int:
@@ -47,29 +50,20 @@ class Queues:
         for call in calls | shortened:
             self.policy.update(call)
 
-    def begin_step(self) -> CallQueue | None:
-        """The call, if any, that is served before all others."""
-        aged = self.policy.begin_step()
-        claimant, self._claimant, self._num_refused = self._claimant, None, 0
-        if claimant and claimant.waiting:
-            for victim in self._victims_for(claimant, claimant.waiting[0]) or ():
-                self._preempt(victim)
-        return aged
+    def begin_step(self) -> list[CallQueue]:
+        self._num_refused.clear()
+        return self.policy.begin_step()
+
+    def settle_claim(self) -> CallQueue | None:
+        """Makes room for a call that could not have it in the last step. It must be served before another takes it."""
+        claimant, self._claimant = self._claimant, None
+        return claimant if claimant and claimant.waiting and self._make_room(claimant) else None
 
     def admit(self, call: CallQueue) -> bool:
         """Starts the call's next group, if there is room or the policy makes some."""
         group = call.waiting[0]
-        # A call that has just given way must not take the room back. Behind a long queue, asking is a waste of time.
-        if call.last_preemption == self.policy.step or self._num_refused >= SHORT_QUEUE:
+        if not self._make_room(call):
             return False
-        if (victims := self._victims_for(call, group)) is None:
-            self._num_refused += 1
-            return False
-        if any(map(self._is_scheduled, victims)):
-            self._claimant = self._claimant or call
-            return False
-        for victim in victims:
-            self._preempt(victim)
         self.policy.note_admission(call)
         call.running.append(call.waiting.popleft())
         self.running[group] = self.waiting.pop(group)
@@ -104,6 +98,21 @@ class Queues:
         """
         lengths = (group.source_length for group in self._prefilling if group.source_encoding)
         return any(other.bit_length() == length.bit_length() for other in lengths)
+
+    def _make_room(self, call: CallQueue) -> bool:
+        """For its next group."""
+        # A call that has just given way must not take the room back. Behind a long queue, asking is a waste of time.
+        if call.last_preemption == self.policy.step or self._num_refused[not call.running] >= SHORT_QUEUE:
+            return False
+        if (victims := self._victims_for(call, call.waiting[0])) is None:
+            self._num_refused[not call.running] += 1
+            return False
+        if any(map(self._is_scheduled, victims)):
+            self._claimant = self._claimant or call
+            return False
+        for victim in victims:
+            self._preempt(victim)
+        return True
 
     def _victims_for(self, call: CallQueue, group: SequenceGroup) -> Collection[SequenceGroup] | None:
         """The groups whose preemption makes room for this one. None if those that may give way are not enough."""

@@ -16,6 +16,9 @@ from samewise.engine.sequence_group import EngineOutput, SequenceGroup
 from samewise.errors import GenerationError
 from samewise.settings.options import SHARED_STEP_SECONDS, EngineConfig
 
+# A call that is served out of turn gets one in so many parts of the budget, and one part of the tokens stays for turns.
+_PARTS = 4
+
 
 @dataclass(slots=True)
 class ScheduledGroup:
@@ -59,13 +62,13 @@ class Scheduler:
         """Every call that is decoding gets its oldest group's next tokens. Then the calls share the step's budget."""
         self.budget = budget = self._new_budget()
         policy, draft_budget = self.queues.policy, self._draft_budget()
-        if (first := self.queues.begin_step()) and self._schedule_next(first):
-            first.last_turn = policy.step
-        for call in list(policy.active):
-            if call.running and not call.num_scheduled and not call.running[0].is_prefilling:
-                self._schedule_next(call)
-        budget.begin_sharing()
-        for call, num_sharers in policy.turns(self.queues.free_slots):
+        for call in self.queues.begin_step():
+            if self._serve_out_of_turn(call):
+                break
+        if claimant := self.queues.settle_claim():
+            self._serve_out_of_turn(claimant)
+        self._schedule_oldest_groups()
+        for call, num_sharers in policy.turns(self.queues.free_slots, self._can_start):
             if budget.is_spent:
                 break
             budget.begin_turn(num_sharers)
@@ -88,6 +91,26 @@ class Scheduler:
         seconds = self._config.max_step_seconds or (SHARED_STEP_SECONDS if self.queues.policy.num_calls > 1 else None)
         work = self.pacer.work_in(seconds) if seconds else UNBOUNDED
         return StepBudget(self._runner.costs, self._config.max_num_batched_tokens, work)
+
+    def _serve_out_of_turn(self, call: CallQueue) -> bool:
+        self.budget.begin_turn(_PARTS)
+        if is_served := self._schedule_next(call):
+            call.last_turn = self.queues.policy.step
+        return is_served
+
+    def _schedule_oldest_groups(self) -> None:
+        budget, work_before = self.budget, self.budget.work_done
+        for call in list(self.queues.policy.active):
+            if budget.tokens - 1 < self._config.max_num_batched_tokens / _PARTS:
+                break
+            if call.running and not call.num_scheduled and not call.running[0].is_prefilling:
+                self._schedule_next(call)
+        budget.exempt(budget.work_done - work_before)
+
+    def _can_start(self, call: CallQueue) -> bool:
+        """Not while its next source has to wait for another's encoding."""
+        length = call.waiting[0].source_length
+        return not (self.budget.is_long_source(length) and self.queues.is_encoding_like(length))
 
     def _schedule_next(self, call: CallQueue) -> bool:
         """Gives the call's next group a part in the step, if it can have one. A fault fails that group alone."""
@@ -120,10 +143,10 @@ class Scheduler:
 
     def _admit(self, call: CallQueue, group: SequenceGroup) -> ScheduledGroup | None:
         source = group.request.source_ids or []
-        is_long = self.budget.is_long_source(len(source))
-        if (is_long and self.queues.is_encoding_like(len(source))) or not self.queues.admit(call):
+        if not (self._can_start(call) and self.queues.admit(call)):
             return None
         if group.source and group.num_encoded < len(source):
+            is_long = self.budget.is_long_source(len(source))
             if is_long and (encoding := self._runner.begin_source(source, group.source.pages)):
                 group.source_encoding = encoding
                 return self._schedule_source_chunk(group)
