@@ -13,6 +13,7 @@ from samewise.engine.engine import Engine
 from samewise.engine.sequence_group import SequenceGroup
 from samewise.errors import ContextLengthError, InputError
 from samewise.frontend.lanes import HEAVY, LIGHT, weight_of
+from samewise.tokenization import StopChecker
 
 MEGABYTE = "one fish " * 111_111
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -151,3 +152,9 @@ def test_a_ctrl_c_that_wakes_no_wait_still_ends_the_call(tiny, call):
         ended.set()
         assert llm.generate("a", max_tokens=1)
     assert was_in_time == [True]
+
+
+def test_an_output_is_not_searched_for_stop_strings_again_at_its_end(tiny, monkeypatch):
+    searches = record(monkeypatch, StopChecker, "_push_token")
+    tiny("gpt2").llm.generate("one", max_tokens=50, ignore_eos=True, stop="never written")
+    assert len(searches) == 50 + 1

@@ -6,6 +6,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from samewise.batch.tasks import join_sentences, split_sentences
+from samewise.engine.queues import Queues
 
 
 def test_a_bad_row_gets_its_error_in_its_place(batch, jsonl, answer):
@@ -142,3 +143,16 @@ def test_a_mistake_is_refused_before_anything_is_written(batch, jsonl, tmp_path,
     status, err = batch("in.jsonl", "out.jsonl", *flags)
     assert (status, words in err) == (2, True), err
     assert [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]
+
+
+def test_a_files_rows_are_one_call_and_so_preempt_no_other(batch, jsonl, monkeypatch):
+    seen, begin_step = set(), Queues.begin_step
+
+    def watched(queues):
+        seen.add((queues.policy.num_calls, queues.num_preemptions))
+        return begin_step(queues)
+
+    monkeypatch.setattr(Queues, "begin_step", watched)
+    jsonl("in.jsonl", [{"prompt": f"fish {i}"} for i in range(12)])
+    assert batch("in.jsonl", "out.jsonl", "--max-num-seqs", 2)[0] == 0
+    assert seen - {(0, 0)} == {(1, 0)}

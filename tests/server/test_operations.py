@@ -16,12 +16,20 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from samewise.engine import policy
 from samewise.server import connection as limits
 from tests.support.engines import cache_bytes, inspect, is_empty
 from tests.support.http import ENDLESS, Served
 
 COMPLETIONS = "/v1/completions"
 LONG = {"max_model_len": 300_000}
+
+
+@pytest.fixture
+def blocking(monkeypatch):
+    """The settings of a request that never ends, and never gives its slot to a later one."""
+    monkeypatch.setattr(policy, "TIME_SLICE_STEPS", 1 << 60)
+    return {"priority": -1, **ENDLESS}
 
 
 def metrics(served):
@@ -46,6 +54,7 @@ def metrics(served):
         ({"prompt": ["a"] * 257}, 400, "--max-prompts"),
         ({"prompt": ["a"] * 9, "n": 128}, 400, "--max-queue"),
         ({"prompt": "a", "n": 128, "logprobs": 20}, 400, "--max-total-logprobs"),
+        ({"prompt": "a", "num_beams": 32, "stop_token_ids": list(range(65))}, 400, "Beams times stop tokens is 2080"),
         ({"prompt": "a", "best_of": 129}, 400, "--max-n"),
         ({"prompt": "a", "beam_width": 33}, 400, "--max-beams"),
         ({"prompt": "a", "use_beam_search": True, "n": 33}, 400, "--max-beams"),
@@ -119,9 +128,9 @@ def test_metrics_count_the_work(serve):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_hangs_up_stops_its_work_running_or_queued(serve, stream):
+def test_a_client_that_hangs_up_stops_its_work_running_or_queued(serve, blocking, stream):
     served = serve("t5", max_num_seqs=1, allowed_origins=["*"], **LONG)
-    first = served.begin(COMPLETIONS, {"prompt": "a", "stream": stream, **ENDLESS})
+    first = served.begin(COMPLETIONS, {"prompt": "a", "stream": stream, **blocking})
     served.wait_for(running=1)
     second = served.begin("/invocations", {"inputs": "a", "stream": stream, "parameters": ENDLESS})
     served.wait_for(running=1, waiting=1)
@@ -144,16 +153,16 @@ def test_a_slow_reader_holds_nobody_up_and_is_dropped_in_the_end(serve, monkeypa
         assert served.call(COMPLETIONS, {"prompt": "a"}).status == 200
         # The engine finishes it, though the sockets' buffers hold only a part of its 10 MB.
         served.wait_for(running=0)
-        assert served.call(COMPLETIONS, {"prompt": ["a"] * 2}).status == 200
+        assert served.call(COMPLETIONS, {"prompt": ["a"] * 64, "max_tokens": 1}).status == 200
         deadline = time.monotonic() + 30
         while served.server.server_state.tasks:
             assert time.monotonic() < deadline
             time.sleep(0.05)
 
 
-def test_past_the_queue_limit_requests_are_refused_and_the_accepted_ones_finish(serve):
+def test_past_the_queue_limit_requests_are_refused_and_the_accepted_ones_finish(serve, blocking):
     served = serve("t5", max_queue=4, max_num_seqs=1, **LONG)
-    blocker = served.begin(COMPLETIONS, {"prompt": "a", **ENDLESS})
+    blocker = served.begin(COMPLETIONS, {"prompt": "a", **blocking})
     served.wait_for(running=1)
     with ThreadPoolExecutor() as pool:
         accepted = [pool.submit(served.call, COMPLETIONS, {"prompt": "one"}) for _ in range(3)]
@@ -173,6 +182,14 @@ def test_past_the_queue_limit_requests_are_refused_and_the_accepted_ones_finish(
     assert served.call(COMPLETIONS, {"prompt": ["a"] * 4}).status == 200
 
 
+def test_one_request_that_fills_the_queue_shuts_out_no_smaller_one(serve):
+    served = serve("t5", max_queue=4, **LONG)
+    with served.begin(COMPLETIONS, {"prompt": ["a"] * 4, **ENDLESS}):
+        served.wait_for(running=4)
+        assert [served.call(COMPLETIONS, {"prompt": ["a"] * count}).status for count in (1, 3, 4)] == [200, 200, 503]
+    served.wait_for(running=0)
+
+
 def test_a_head_has_a_limit_on_its_size_and_its_time(serve, monkeypatch):
     served = serve("t5")
     with socket.create_connection(("127.0.0.1", served.port), 30) as connection, pytest.raises(ConnectionError):
@@ -184,10 +201,10 @@ def test_a_head_has_a_limit_on_its_size_and_its_time(serve, monkeypatch):
     assert served.call(COMPLETIONS, {"prompt": "a", "max_tokens": 3000, "ignore_eos": True}).status == 200
 
 
-def test_a_dead_engine_fails_health_and_every_waiting_request(serve):
+def test_a_dead_engine_fails_health_and_every_waiting_request(serve, blocking):
     served = serve("t5", max_num_seqs=1, threads=1, **LONG)
     with ThreadPoolExecutor() as pool:
-        streamed = pool.submit(served.call, COMPLETIONS, {"prompt": "a", "stream": True, **ENDLESS})
+        streamed = pool.submit(served.call, COMPLETIONS, {"prompt": "a", "stream": True, **blocking})
         served.wait_for(running=1)
         queued = pool.submit(served.call, COMPLETIONS, {"prompt": "a"})
         served.wait_for(running=1, waiting=1)

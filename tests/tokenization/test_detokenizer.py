@@ -58,6 +58,10 @@ def test_pieces_join_to_the_text_cut_at_a_stop_string(tiny, family, data, stops,
     whole = model.tokenizer.decode(used, skip_special_tokens=True)
     start, stop = min(((whole.find(stop), stop) for stop in stops if stop in whole), default=(len(whole), ""))
     assert "".join(pieces) + text.take(last=True) == whole[:start] + stop * keeps
+    at_once = checker(model, stops, keeps_stop=keeps)
+    at_once.push_unchecked(used[:-1])
+    at_once.push(used[-1:])
+    assert at_once.take(last=True) == whole[:start] + stop * keeps
 
 
 def test_a_stop_string_may_begin_in_the_prompt(tiny):

@@ -102,7 +102,8 @@ class BatchWorker(BaseLLM):
         requests = [_seeded(request, seed, task.position, index) for index, request in enumerate(requests)]
         entry = _PendingTask(lambda results: self._counted(finish(results), results))
         entry.submission = Submission(self._engine, requests, lambda i, output: put((entry, i, output)), streams=False)
-        entry.submission.start()
+        # As calls of their own, the rows would preempt each other, and have the short steps of a shared engine.
+        entry.submission.start(call_key="rows")
         return entry
 
     def _row_requests(self, task: Task) -> tuple[list[Request], Finish]:

@@ -91,7 +91,10 @@ class OutputCursor:
             return None
         delta = CompletionOutput(self._index, "", tokens)
         if self._stop_checker:
-            self._stop_checker.push(tokens[:-1] if is_last and tokens and tokens[-1] in self._hidden_tokens else tokens)
+            # The sequence has checked each token as it came. To check a whole output again would hold up the step.
+            self._stop_checker.push_unchecked(tokens[:-1] if is_last else tokens)
+            if is_last and tokens and tokens[-1] not in self._hidden_tokens:
+                self._stop_checker.push(tokens[-1:])
             if is_last or not self._gives_label:
                 delta.text = self._stop_checker.take(last=is_last)
             if is_last and self._gives_label and (label := sequence.label()) is not None:

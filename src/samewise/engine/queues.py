@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable
+from weakref import WeakValueDictionary
 
 from samewise.backends.runner import pages_for
 from samewise.engine.call_queue import CallQueue
@@ -18,6 +19,7 @@ class Queues:
         self.running: dict[SequenceGroup, CallQueue] = {}
         self.waiting: dict[SequenceGroup, CallQueue] = {}
         self._prefilling: set[SequenceGroup] = set()
+        self._keyed_calls: WeakValueDictionary[object, CallQueue] = WeakValueDictionary()
         self._claimant: CallQueue | None = None
         """A call whose victims were already scheduled. They give way when the next step begins."""
         self._num_refused = Counter[bool]()
@@ -29,11 +31,17 @@ class Queues:
         return self._max_num_seqs - self._num_sequences
 
     def add(self, groups: list[SequenceGroup]) -> None:
-        """They are one call."""
-        if groups:
+        """They are one call, or the next part of the one that has their key."""
+        if not groups:
+            return
+        if call := self._keyed_calls.get(key := groups[0].call_key):
+            call.waiting += groups
+        else:
             call = CallQueue(groups, self.policy.step)
-            self.policy.update(call)
-            self.waiting |= dict.fromkeys(groups, call)
+            if key is not None:
+                self._keyed_calls[key] = call
+        self.policy.update(call)
+        self.waiting |= dict.fromkeys(groups, call)
 
     def remove(self, groups: Iterable[SequenceGroup]) -> None:
         """Groups that have finished are passed over."""

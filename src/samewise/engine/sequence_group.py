@@ -40,6 +40,8 @@ class SequenceGroup:
         self.listener = listener
         """Called on the engine's thread: at the end, or if it `streams` at every token."""
         self.streams = streams
+        self.call_key: object = None
+        """Groups with one key are one call, even if they are submitted apart. They must have one priority."""
         self.page_tables: list[PageTable] = []
         """One for each of the search's sequences, while the group runs."""
         self.source: EncodedSource | None = None

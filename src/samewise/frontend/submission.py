@@ -26,7 +26,10 @@ class Submission:
             for index, request in enumerate(requests)
         }
 
-    def start(self) -> None:
+    def start(self, call_key: object = None) -> None:
+        """Submissions with one key are scheduled as one call."""
+        for group in self.unfinished.values():
+            group.call_key = call_key
         self._engine.submit(list(self.unfinished.values()))
 
     def receive(self, index: int, output: EngineOutput) -> Outcome | None:

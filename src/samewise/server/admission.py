@@ -42,6 +42,8 @@ class Admission:
         beams = max(asked.num_beams, samples if asked.use_beam_search else 1)
         ticket, logprobs = Ticket(prompts, max(samples, beams)), [asked.logprobs or 0, asked.prompt_logprobs or 0]
         settings_bytes = _settings_bytes(dialect) * (ticket.load if dialect.explains else prompts)
+        # Each beam keeps a candidate for every token that could end it, and one prompt's beams cannot be split.
+        candidates = beams * (len(asked.stop_token_ids or ()) + len(asked.eos_token_id or ())) if beams > 1 else 0
         for what, value, limit, flag in (
             ("The number of prompts", prompts, config.max_prompts, "max-prompts"),
             ("n or best_of", samples, config.max_n, "max-n"),
@@ -49,6 +51,7 @@ class Admission:
             ("The number of sequences over all prompts", ticket.load, config.max_queue, "max-queue"),
             *(("The number of logprobs", count, config.max_logprobs, "max-logprobs") for count in logprobs),
             ("Sequences times logprobs", ticket.load * max(logprobs), config.max_total_logprobs, "max-total-logprobs"),
+            ("Beams times stop tokens", candidates, config.max_total_logprobs, "max-total-logprobs"),
             (
                 "The size of the settings' copies",
                 settings_bytes,
@@ -61,7 +64,10 @@ class Admission:
         return ticket
 
     def check_room(self, dialect: Dialect, ticket: Ticket) -> None:
-        if ticket.load + sum(other.load for other in self._tickets) > self._config.max_queue:
+        """The largest request does not count against smaller ones, or one could fill the queue and shut all out."""
+        loads = [other.load for other in self._tickets]
+        largest = max(loads, default=0)
+        if ticket.load + sum(loads) - largest * (largest > ticket.load) > self._config.max_queue:
             message = f"The queue is full, at {self._config.max_queue} sequences. Try again shortly."
             raise HttpError(dialect.overloaded_status, message, retry_after=_RETRY_SECONDS)
 

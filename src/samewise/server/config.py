@@ -40,7 +40,7 @@ class ServerConfig:
     max_beams: int = declare(integer(1), 32, "The most beams.")
     max_logprobs: int = declare(integer(0), 20, "The most logprobs for a token.")
     max_total_logprobs: int = declare(integer(1), 2048,
-        "The most logprobs for a position, over all a request's sequences.")
+        "The most logprobs for a position, over all a request's sequences. Also the most beams times stop tokens.")
     max_total_settings_bytes: int = declare(integer(1, 1 << 50), 128 << 20,
         "The most bytes of a request's settings, counted once for each prompt, or with explain for each sequence.")
     max_queue: int = declare(integer(1), 1024, "The most sequences (prompts times n or beams) running or waiting.")

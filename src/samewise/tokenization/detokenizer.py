@@ -74,12 +74,17 @@ class StopChecker:
     def push(self, token_ids: Sequence[int]) -> str | None:
         """Returns the stop string that these tokens complete."""
         if not self._stops:
-            self._settled += self._detokenizer.push(token_ids)
+            self.push_unchecked(token_ids)
             return None
         for token in token_ids:
             if stop := self._push_token(token):
                 return stop
         return None
+
+    def push_unchecked(self, token_ids: Sequence[int]) -> None:
+        """Tokens that are known to complete no stop string. Later ones are still checked against the text."""
+        self._settled += self._detokenizer.push(token_ids)
+        self._spelling = ""
 
     def take(self, *, last: bool) -> str:
         """The text since the last call that no later token can change."""
