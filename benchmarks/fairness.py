@@ -79,11 +79,11 @@ def short_waits(port: int, load: Load, draw: random.Random) -> list[float]:
 
 
 def longest_gap(port: int, load: Load) -> float:
+    """Until the heavy work or the stream's 1,000 tokens end."""
     with post(port, _STREAM) as stream:
         stream.readline()
         heavy, times = begin(port, load), [time.perf_counter()]
-        while not all(each.done() for each in heavy):
-            assert stream.readline(), "the stream ended before the heavy work did"
+        while not all(each.done() for each in heavy) and stream.readline():
             times.append(time.perf_counter())
     seconds_of(heavy)
     return max(b - a for a, b in pairwise(times))

@@ -1,6 +1,7 @@
 """Priorities, long texts and lists, and Ctrl-C."""
 
 import asyncio
+import json
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from samewise.engine.sequence_group import SequenceGroup
 from samewise.errors import ContextLengthError, InputError
 from samewise.frontend.lanes import HEAVY, LIGHT, weight_of
 from samewise.tokenization import StopChecker
+from tests.support.models import edit_json
 
 MEGABYTE = "one fish " * 111_111
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -80,9 +82,13 @@ def test_a_text_far_beyond_the_context_is_refused_by_its_start(tiny, monkeypatch
     [("bart", "a" + " " * 20_000 + "<mask>"), ("t5", "a" + " " * 80_000 + "b"), ("marian", f">>{'a b ' * 5000}<< a")],
     ids=["swallowed spaces", "dropped spaces", "a language's code"],
 )
-def test_a_long_text_of_few_tokens_is_taken(tiny, family, text):
-    [result] = tiny(family).llm.generate(text, max_tokens=1)
-    assert result.prompt_token_ids == tiny(family).llm.get_tokenizer().encode(text)
+def test_a_long_text_of_few_tokens_is_taken(tiny, tmp_path, family, text):
+    model = tiny(family).copy(tmp_path)
+    if family == "bart":  # As in the published models, the mask takes the spaces before it.
+        added = json.loads((file := model.name / "tokenizer.json").read_text())["added_tokens"]
+        edit_json(file, added_tokens=[token | {"lstrip": token["content"] == "<mask>"} for token in added])
+    [result] = model.llm.generate(text, max_tokens=1)
+    assert result.prompt_token_ids == model.tokenizer(text).input_ids
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

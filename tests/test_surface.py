@@ -53,6 +53,7 @@ def described(name, value):
 def routes():
     info = ModelInfo("m", "cpu", 9, 9, False, False)
     llm = SimpleNamespace(model_info=info, get_tokenizer=lambda: None, get_stats=lambda: Stats(0, 0, 0, 0))
+    llm._spec = SimpleNamespace(max_model_len=9)
     waiting = list(app.build_app(llm, ServerConfig(api_key=["k"], enable_weight_routes=True))._app.routes)
     while waiting:
         if hasattr(route := waiting.pop(), "original_router"):

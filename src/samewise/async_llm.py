@@ -116,13 +116,15 @@ class AsyncLLM(BaseLLM):
 
     async def _submit(self, make: MakeRequests, *arguments: Any, streams: bool) -> tuple[list[Request], Call]:
         mailbox = self._mailbox()
+        made: list[Call] = []  # As a future's result, a call that its caller drops would live on, and not be aborted.
 
-        def prepare() -> tuple[list[Request], Call]:
+        def prepare() -> list[Request]:
             requests = make(*arguments)
-            return requests, Call(self, self._engine, mailbox, requests, streams)
+            made.append(Call(self, self._engine, mailbox, requests, streams))
+            return requests
 
-        requests, call = await run_in_lane(weight_of(*arguments), prepare, compiles=_has_constraint(*arguments[1:]))
-        return requests, call._start()
+        requests = await run_in_lane(weight_of(*arguments), prepare, compiles=_has_constraint(*arguments[1:]))
+        return requests, made.pop()._start()
 
     def _mailbox(self) -> Mailbox:
         loop = asyncio.get_running_loop()
