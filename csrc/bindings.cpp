@@ -231,7 +231,7 @@ void fill(Matrix& matrix,
           const std::vector<std::pair<nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>, Storage>>& given) {
   std::vector<WeightView> parts;
   for (const auto& [array, storage] : given) {
-    require(storage != Storage::int8 &&
+    require(storage != Storage::int8 && storage != Storage::int4 &&
                 array.dtype() == (storage == Storage::float32 ? nb::dtype<float>() : nb::dtype<uint16_t>()),
             "weights are float32, or uint16 with the bits of a 16-bit type");
     require(is_extent(array.shape(0)) && is_extent(array.shape(1)), "the weights do not fit the matrix");
@@ -252,6 +252,12 @@ void unpack(const Matrix& matrix, int first, nb::ndarray<float, nb::ndim<2>, nb:
   for (size_t i = 0; i < out.shape(0); ++i) matrix.read(first + static_cast<int>(i), out.data() + i * matrix.k);
 }
 
+std::shared_ptr<Matrix> rounded(const Matrix& matrix, Storage storage) {
+  require(storage == Storage::int8 || storage == Storage::int4, "a matrix is rounded to int8 or int4");
+  Device::Lock lock(*matrix.device);
+  return matrix.rounded(storage);
+}
+
 void observe(Graph& graph, int x, nb::callable observer) {
   graph.observe(x, [observer](const Graph::Floats& values) {
     nb::gil_scoped_acquire acquire;
@@ -269,7 +275,8 @@ void bind_weights(nb::module_& m) {
       .value("float32", Storage::float32)
       .value("bfloat16", Storage::bfloat16)
       .value("float16", Storage::float16)
-      .value("int8", Storage::int8);
+      .value("int8", Storage::int8)
+      .value("int4", Storage::int4);
   const auto narrowest = [](Device& device, const FloatArray& x) {
     return narrowest_storage(device, x.data(), x.size());
   };
@@ -280,8 +287,10 @@ void bind_weights(nb::module_& m) {
       .def(nb::init<std::shared_ptr<Device>, int, int, Storage, bool>(), "device"_a, "outputs"_a, "k"_a, "storage"_a,
            "gated"_a)
       .def_prop_ro("bytes", &Matrix::bytes)
+      .def_prop_ro("size", [](const Matrix& matrix) { return 1LL * matrix.columns() * matrix.k; })
       .def_ro("storage", &Matrix::storage)
       .def("fill", fill, "parts"_a)
+      .def("rounded", rounded, "storage"_a, WithoutGil())
       .def("unpack", unpack, "first"_a, "out"_a.noconvert());
 }
 
@@ -320,6 +329,7 @@ void bind_graphs(nb::module_& m) {
   nb::class_<Executor>(m, "Executor")
       .def(nb::init<std::shared_ptr<Graph>, std::shared_ptr<Graph>, std::shared_ptr<Graph>, int, bool>(),
            "encoder"_a.none(), "decoder"_a, "head"_a, "num_pages"_a, "screens"_a)
+      .def("with_graphs", &Executor::with_graphs, "decoder"_a, "head"_a)
       .def_prop_ro("num_screened", &Executor::num_screened)
       .def("execute", execute, "plan"_a);
   nb::class_<SourceEncoding>(m, "SourceEncoding")

@@ -14,8 +14,17 @@ Executor::Executor(std::shared_ptr<Graph> encoder, std::shared_ptr<Graph> decode
             "a model's graphs share one device and one page layout");
   }
   require(is_extent(num_pages), "the pool must have from 1 to 2**24 pages");
-  pages_ = Mapping(num_pages * layout.page_floats * sizeof(float));
+  pages_ = std::make_shared<Mapping>(num_pages * layout.page_floats * sizeof(float));
   head_.emplace(std::move(head), screens);
+}
+
+std::shared_ptr<Executor> Executor::with_graphs(std::shared_ptr<Graph> decoder, std::shared_ptr<Graph> head) const {
+  require(decoder && decoder->device == decoder_->device && decoder->layout.page_floats == decoder_->layout.page_floats,
+          "a model's graphs share one device and one page layout");
+  auto other = std::make_shared<Executor>(encoder_, std::move(decoder), std::move(head), 1, false);
+  other->num_pages_ = num_pages_;
+  other->pages_ = pages_;
+  return other;
 }
 
 void Executor::check_page(int page) const { require(page >= 0 && page < num_pages_, "a page is outside the pool"); }
@@ -28,7 +37,7 @@ void Executor::check_pages(IdView pages, long long tokens) const {
 
 ForwardBatch Executor::make_batch(const Spans& spans, bool with_sources) const {
   ForwardBatch batch;
-  batch.pages = pages_.floats();
+  batch.pages = pages_->floats();
   batch.tokens = spans.tokens.values;
   for (size_t i = 0; i < spans.starts.size(); ++i) {
     const int start = spans.starts[i], count = static_cast<int>(spans.tokens[i].size());
@@ -65,8 +74,9 @@ std::vector<SampleResult> Executor::execute(const StepPlan& plan) {
   Device::Lock lock(*decoder_->device);
   if (!plan.copy_from.empty()) copy_pages(plan.copy_from, plan.copy_to);
   if (encoder.num_tokens) encoder_->run(encoder);
-  if (!decoder.num_tokens) return {};
-  return head_->sample(plan.samples, decoder_->run(decoder), decoder_->result_width());
+  if (plan.samples.size()) return head_->sample(plan.samples, decoder_->run(decoder), decoder_->result_width());
+  if (decoder.num_tokens) decoder_->run_for_effects(decoder);
+  return {};
 }
 
 // Layer by layer, each in the plan's order: a page that one copy reads may be the next one's target.
@@ -77,7 +87,7 @@ void Executor::copy_pages(const Ids& from, const Ids& to) {
   const Profiler::Section section(device.profiler, kName);
   device.profiler.count(2.0 * from.size() * layout.page_floats * sizeof(float), 0);
   device.pool.run(layout.layers, [&](int layer, int) {
-    float* const start = layout.head(pages_.floats(), layer, 0).data;
+    float* const start = layout.head(pages_->floats(), layer, 0).data;
     for (size_t i = 0; i < from.size(); ++i) {
       std::memmove(start + to[i] * layout.page_floats, start + from[i] * layout.page_floats,
                    layout.heads * layout.head_floats * sizeof(float));

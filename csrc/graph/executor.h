@@ -11,6 +11,9 @@ class Executor {
   Executor(std::shared_ptr<Graph> encoder, std::shared_ptr<Graph> decoder, std::shared_ptr<Graph> head, int num_pages,
            bool screens);
 
+  // One that runs other graphs over the same pages, such as those of a self-draft.
+  std::shared_ptr<Executor> with_graphs(std::shared_ptr<Graph> decoder, std::shared_ptr<Graph> head) const;
+
   std::vector<SampleResult> execute(const StepPlan& plan);
 
   bool has_encoder() const { return encoder_ != nullptr; }
@@ -30,7 +33,7 @@ class Executor {
   std::shared_ptr<Graph> encoder_, decoder_;
   std::optional<Head> head_;
   int num_pages_;
-  Mapping pages_;
+  std::shared_ptr<const Mapping> pages_;
 };
 
 }  // namespace samewise

@@ -214,6 +214,7 @@ void Graph::record_write() {
     record("cache write", {write->keys, write->values}, [=](const ForwardBatch& batch) {
       write_kv(*device, {layout, batch.pages, write->layer, batch.own}, rows_of(write->keys), rows_of(write->values));
     });
+    effects_end_ = nodes_.size();
   }
 }
 
@@ -235,6 +236,7 @@ int Graph::paged_attention(int queries, int layer, Keys keys, float scale, const
   };
   record(is_own ? "attention" : "cross-attention", {queries, write.keys, write.values}, attend,
          is_own ? attention_work(width(queries)) : Work{});
+  if (write.keys) effects_end_ = nodes_.size();
   return y;
 }
 
@@ -281,6 +283,7 @@ void Graph::observe(int x, std::function<void(const Floats&)> observer) {
       values.insert(values.end(), row_of(x, row), row_of(x, row) + count);
     observer(values);
   });
+  effects_end_ = nodes_.size();
 }
 
 // The widest buffers go first, each to the lowest place that is free for all its life.

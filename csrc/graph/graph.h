@@ -72,6 +72,9 @@ class Graph {
   // Returns the result, which lasts until the next run. The caller holds the device's lock.
   Rows run(const ForwardBatch& batch);
 
+  // For rows whose result nobody wants. It leaves out what follows the last write to the cache, or the last observer.
+  void run_for_effects(const ForwardBatch& batch) { run_first(effects_end_, batch); }
+
   // One operation, for the rows of `workspace` from `first_row` on. `part` holds just those rows' tokens.
   void run_part(size_t index, const ForwardBatch& part, Workspace& workspace, int first_row);
 
@@ -136,7 +139,7 @@ class Graph {
   LastLayer last_layer_{};
   std::optional<int> result_;
   bool finished_ = false;
-  size_t floats_per_row_ = 0;
+  size_t floats_per_row_ = 0, effects_end_ = 0;
   Workspace own_workspace_;
   // Where the values of the operation that is running are.
   Workspace* workspace_ = nullptr;

@@ -1,12 +1,13 @@
-// A task is one key-value head of a block of one segment's tokens. A query's keys are never split between tasks.
+// A task is one key-value head of a block of one segment's tokens. Where the tasks are too few for the threads and have
+// many keys, all the threads share each stage of them.
 #include "graph/pages.h"
 
 namespace samewise {
 namespace {
 
 // Tokens in a task. Smaller tasks spread a long prompt over more threads, and larger ones cost less to hand out. The
-// first is in whole query tiles, and the second in whole pages.
-constexpr int kAttentionTokens = 4 * kQueryTile, kWriteTokens = 4 * kPageTokens;
+// first is in whole query blocks, and the second in whole pages.
+constexpr int kAttentionTokens = kQueryBlock, kWriteTokens = 4 * kPageTokens;
 
 struct HeadTask {
   const Segment* segment;
@@ -49,6 +50,33 @@ void write(const KernelSet& kernels, const PagedLayer& to, const HeadTask& task,
   if (to.layout.is_half) return write_as<uint16_t>(to, task, keys, values, kernels.round_to_half);
   write_as<float>(to, task, keys, values,
                   [](const float* from, int count, float* out) { std::copy_n(from, count, out); });
+}
+
+// With few tasks, some threads would idle during the last ones. Sharing them costs three more barriers.
+bool should_share(const std::vector<HeadTask>& tasks, int group, int threads) {
+  constexpr int kLeastKeys = 512, kEnoughTasksEach = 8;
+  const int count = static_cast<int>(tasks.size());
+  const auto suits = [&](const HeadTask& task) {
+    return task.count * group <= kQueryBlock && task.segment->num_keys >= kLeastKeys;
+  };
+  return count % threads != 0 && count < kEnoughTasksEach * threads && std::all_of(tasks.begin(), tasks.end(), suits);
+}
+
+// Each task is cut into a part for each thread, and a thread takes consecutive parts.
+void share_stages(Device& device, const std::vector<AttentionArgs>& tasks) {
+  using Stage = AttentionStage;
+  const int parts = device.pool.threads(), count = static_cast<int>(tasks.size());
+  for (const AttentionArgs& args : tasks) device.kernels.attention_stage(args, Stage::prepare, 0, 1, 1);
+  for (Stage stage : {Stage::score, Stage::softmax, Stage::sum_values}) {
+    device.pool.run(parts, [&](int index, int) {
+      const int begin = index * count, end = begin + count;
+      for (int task = begin / parts; task * parts < end; ++task) {
+        const int start = task * parts;
+        device.kernels.attention_stage(tasks[task], stage, std::max(begin - start, 0), std::min(end - start, parts),
+                                       parts);
+      }
+    });
+  }
 }
 
 }  // namespace
@@ -100,20 +128,30 @@ void attention_over_pages(Device& device, const PagedLayer& from, const Attentio
                           2 * mean_keys * segment.num_tokens * spec.heads * layout.head_dim);
   }
   // In whole 4 KiB, so that no two threads write to one page of memory.
-  const size_t thread_floats =
-      round_up(size_t{kQueryTile} * (round_up(max_keys, kPageTokens) + 2 * layout.value_stride), 1024);
+  const size_t scratch_floats =
+      round_up(size_t{kQueryBlock} * (round_up(max_keys, kPageTokens) + kLanes + 2 * layout.value_stride), 1024);
 
   const int group = spec.heads / layout.heads;  // Query heads for each key-value head.
   const std::vector<HeadTask> tasks = split_into_tasks(from, kAttentionTokens);
-  device.run_with_scratch(static_cast<int>(tasks.size()), thread_floats, [&](int index, float* scratch) {
-    const auto& [segment, head, first, count] = tasks[index];
-    if (keys.data) write(device.kernels, from, tasks[index], keys, values);
+  const auto begin_task = [&](const HeadTask& task, float* scratch) -> AttentionArgs {
+    const auto& [segment, head, first, count] = task;
+    if (keys.data) write(device.kernels, from, task, keys, values);
     const size_t row = segment->first_token + first, first_head = head * group, column = first_head * layout.head_dim;
     const float* bias = spec.bias.empty() ? nullptr : spec.bias.data() + first_head * 2 * (spec.max_distance + kLanes);
-    device.kernels.attention({offset(queries, row, column), offset(out, row, column), count, group,
-                              layout.head(from.pages, from.layer, head), segment->page_table,
-                              segment->first_position + first, segment->num_keys, spec.causal, spec.window, spec.scale,
-                              bias, spec.max_distance, scratch});
+    // clang-format off
+    return {offset(queries, row, column), offset(out, row, column), count, group,
+            layout.head(from.pages, from.layer, head), segment->page_table, segment->first_position + first,
+            segment->num_keys, spec.causal, spec.window, spec.scale, bias, spec.max_distance, scratch};
+    // clang-format on
+  };
+  if (should_share(tasks, group, device.pool.threads())) {
+    float* const scratch = device.scratch.reserve_floats(tasks.size() * scratch_floats);
+    std::vector<AttentionArgs> shared;
+    for (const HeadTask& task : tasks) shared.push_back(begin_task(task, scratch + shared.size() * scratch_floats));
+    return share_stages(device, shared);
+  }
+  device.run_with_scratch(static_cast<int>(tasks.size()), scratch_floats, [&](int index, float* scratch) {
+    device.kernels.attention(begin_task(tasks[index], scratch));
   });
 }
 

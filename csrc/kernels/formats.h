@@ -7,14 +7,18 @@
 //   float32, float16   w(0,0) w(0,1) ... w(0,15) | w(1,0) w(1,1) ... w(1,15) | ...
 //   bfloat16           w(0,0) w(1,0)  w(0,1) w(1,1) ... w(0,15) w(1,15) | w(2,0) w(3,0) ...
 //   int8               w(0,0) w(1,0) w(2,0) w(3,0)  w(0,1) w(1,1) w(2,1) w(3,1) ... w(3,15) | w(4,0) ...
+//   int4               as int8, with rows 0 to 3 in the low halves of the bytes and rows 4 to 7 in the high halves.
+//                      Before each block of 64 rows come the scales of its two groups, laid out as bfloat16.
 //
 // A format has:
-//   Element        what holds one weight
-//   kInterleave    how many consecutive rows of a column lie side by side
 //   kRowMultiple   what k is padded to
 //   kQuantized     whether it has scales, and takes quantized activations (matmul_int8.h)
-//   pack, unpack   one weight from and to float32, for weights/matrix.cpp
 //   widen          a panel's bytes to registers, for the matmul. Unless quantized, row 0 or 1 of a pair of rows.
+//
+// and, if each weight has bytes of its own:
+//   Element        what holds one weight
+//   kInterleave    how many consecutive rows of a column lie side by side
+//   pack, unpack   one weight from and to float32, for weights/packing.h
 #pragma once
 
 #include "kernels/kernels.h"
@@ -73,13 +77,28 @@ struct Int8Format {
   static SAMEWISE_INLINE WeightQuads widen(const char* four_rows) { return load_quads(four_rows); }
 };
 
+// 4.5 bits for each weight. matmul_int4.h says what they mean, and packs them.
+struct Int4Format {
+  static constexpr int kRowMultiple = kQuantBlock, kZeroPoint = 8;
+  static constexpr int kBlockBytes = kLanes * (2 * sizeof(uint16_t) + kQuantBlock / 2);
+  static constexpr bool kQuantized = true;
+
+  // Which of its eight rows a lane has in this nibble, from the lowest.
+  static constexpr int row_of(int nibble) { return nibble / 2 + nibble % 2 * 4; }
+  static SAMEWISE_INLINE WeightQuads widen(const char* eight_rows, int half) {
+    const Vec bytes = load(reinterpret_cast<const float*>(eight_rows));
+    return to_quads(bit_and(half == 0 ? bytes : shift_right<4>(bytes), splat_bits(0x0f0f0f0f)));
+  }
+};
+
 // Calls f with a value of the storage's format.
 template <class F>
 SAMEWISE_INLINE auto with_format(Storage storage, F f) {
   if (storage == Storage::float32) return f(Float32Format{});
   if (storage == Storage::bfloat16) return f(Bfloat16Format{});
   if (storage == Storage::float16) return f(Float16Format{});
-  return f(Int8Format{});
+  if (storage == Storage::int8) return f(Int8Format{});
+  return f(Int4Format{});
 }
 
 }  // namespace samewise::SAMEWISE_SET

@@ -11,10 +11,10 @@ namespace samewise {
 using namespace SAMEWISE_SET;
 
 const KernelSet SAMEWISE_SET_TABLE = {SAMEWISE_SET_NAME, sizeof(QuantizedBlock), kPairsStrips,
-                                      // matmul.h, matmul_int8.h
-                                      matmul, matmul_panel, quantize,
+                                      // matmul.h, matmul_int8.h, matmul_int4.h
+                                      matmul, matmul_panel, quantize, pack_int4,
                                       // norm_rope.h, attention.h
-                                      norm, rope, round_to_half, attention,
+                                      norm, rope, round_to_half, attention, attention_stage,
                                       // logits.h
                                       copy_finite, log_softmax, maximum, log_sum_exp, find_above, softmax,
                                       add_gumbel_noise, upper_bounds,

@@ -16,14 +16,19 @@ constexpr int kLanes = 16;
 constexpr int kPageTokens = kLanes;
 // A strip is two panels (formats.h), and the least that a matmul computes: a gated one needs a gate and an up panel.
 constexpr int kStripColumns = 2 * kLanes;
-// The most queries that attention takes at once. They share each load of a key or value, but each needs scratch for a
-// score per key. Six fill a register tile on AVX2 (6 x 1 Vecs) and on AVX-512 (6 x 4).
+// The queries that share each load of a key or value. Six fill a register tile on AVX2 (6 x 1 Vecs) and on AVX-512
+// (6 x 4).
 constexpr int kQueryTile = 6;
-// How many activations share a scale in an int8 matmul. Smaller blocks round more finely, but each block ends in a
-// conversion to float.
+// The most queries that attention takes at once. They share each trip of a page from memory, but each needs scratch for
+// a score per key, which should stay in the second-level cache.
+constexpr int kQueryBlock = 4 * kQueryTile;
+// How many activations share a scale in an int8 or int4 matmul. Smaller blocks round more finely, but each block ends
+// in a conversion to float.
 constexpr int kQuantBlock = 4 * kLanes;
+// How many weights of a column share a scale in int4.
+constexpr int kInt4Group = kQuantBlock / 2;
 
-enum class Storage { float32, bfloat16, float16, int8 };  // Of weights. Each has a type in formats.h.
+enum class Storage { float32, bfloat16, float16, int8, int4 };  // Of weights. Each has a type in formats.h.
 enum class Activation { none, relu, gelu, gelu_tanh, silu };
 
 // A row-major matrix of activations. Each row can be read for a whole strip past its last column.
@@ -48,7 +53,7 @@ struct MatmulArgs {
   const float* bias;
   Activation activation;
   bool gated;
-  QuantizedActivations quantized_x;  // For int8, in place of x.
+  QuantizedActivations quantized_x;  // For int8 and int4, in place of x.
   const float* scales;               // For int8, one for each column.
 };
 
@@ -89,8 +94,10 @@ struct AttentionArgs {
   // max_distance + 15, constant beyond +-max_distance.
   const float* bias;
   int max_distance;
-  float* scratch;  // kQueryTile * (num_keys rounded up to a page + 2 * value_stride) floats.
+  float* scratch;  // kQueryBlock * (num_keys rounded up to a page + kLanes + 2 * value_stride) floats.
 };
+
+enum class AttentionStage { prepare, score, softmax, sum_values };
 
 // Each function is described where it is defined.
 struct KernelSet {
@@ -98,16 +105,18 @@ struct KernelSet {
   int quantized_block_bytes;
   bool pairs_strips;  // Whether a matmul goes faster through two strips at once.
 
-  // matmul.h, matmul_int8.h
+  // matmul.h, matmul_int8.h, matmul_int4.h
   void (*matmul)(const MatmulArgs&, int first_row, int rows, int strip, int strips, const char* next);
   void (*matmul_panel)(const MatmulArgs&, int row, int panel, float* y);
   void (*quantize)(const float* x, const float* smoothing, int k, QuantizedActivations, int row, float* errors);
+  void (*pack_int4)(const float* weights, int rows, char* panel);
 
   // norm_rope.h, attention.h
   void (*norm)(const NormArgs&, const float* x, float* y);
   void (*rope)(const float* x, const float* cos_sin, int heads, int head_dim, float* y);
   void (*round_to_half)(const float* x, int count, uint16_t* y);
   void (*attention)(const AttentionArgs&);
+  void (*attention_stage)(const AttentionArgs&, AttentionStage, int begin, int end, int parts);
 
   // logits.h
   float (*copy_finite)(const float* x, int count, float* y);

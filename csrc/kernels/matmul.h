@@ -10,7 +10,7 @@
 // k is never split, so each output is a single chain of fused multiply-adds.
 #pragma once
 
-#include "kernels/matmul_int8.h"
+#include "kernels/matmul_int4.h"
 #include "simd/math.h"
 
 namespace samewise::SAMEWISE_SET {
@@ -115,7 +115,9 @@ void matmul_strips(const MatmulArgs& args, int first_row, int rows, int strip, c
       for (int c = 0; c < kPanels; c += kWidth) {
         const char* const panels = args.panels + (2 * strip + c) * args.panel_bytes;
         const TileArgs part{row, panels, next + c * args.panel_bytes, index, num_tiles, sums + c * kLanes};
-        if constexpr (Format::kQuantized) {
+        if constexpr (std::is_same_v<Format, Int4Format>) {
+          matmul_int4_tile<kHeight, kWidth>(args, part);
+        } else if constexpr (Format::kQuantized) {
           matmul_int8_tile<kHeight, kWidth>(args, part);
         } else {
           matmul_float_tile<Format, kHeight, kWidth>(args, part);
@@ -136,7 +138,7 @@ inline void matmul(const MatmulArgs& args, int first_row, int rows, int strip, i
   });
 }
 
-// 16 outputs of one row, with the bits that `matmul` gives them. Not for int8, and with no epilogue but the bias.
+// 16 outputs of one row, with the bits that `matmul` gives them. Not if quantized, and with no epilogue but the bias.
 inline void matmul_panel(const MatmulArgs& args, int row, int panel, float* y) {
   // Nothing has prefetched this panel, and the next is unknown, so the tile prefetches 16 cache lines ahead of itself.
   constexpr int kLeadBytes = 16 * kCacheLine;

@@ -19,7 +19,8 @@ namespace samewise::SAMEWISE_SET {
 struct QuantizedBlock {
   Quant quants[kQuantBlock];
   float scale;
-  int32_t compensation;  // What a sum starts from, to take the weights' zero point back out of it.
+  int32_t compensation;            // What a sum starts from, to take the weights' zero point back out of it.
+  int32_t group_compensations[2];  // The same for int4.
 };
 
 // Quantizes x * smoothing into one row of `to`. `errors`, unless null, gets what rounding took from each value.
@@ -28,7 +29,7 @@ inline void quantize(const float* x, const float* smoothing, int k, QuantizedAct
   QuantizedBlock* block = reinterpret_cast<QuantizedBlock*>(to.data) + row;
   for (int start = 0; start < k; start += kQuantBlock, block += to.rows) {
     // The floor on the magnitude keeps the inverse scale finite in a block of zeros.
-    Vec values[kVecs], largest = splat(1e-30f), total = splat(0);
+    Vec values[kVecs], largest = splat(1e-30f), totals[2] = {splat(0), splat(0)};
     for (int i = 0, at = start; i < kVecs; ++i, at += kLanes) {
       values[i] = at < k ? load_up_to(x + at, k - at, 0) * load(smoothing + at) : splat(0);
       largest = max(abs(values[i]), largest);
@@ -38,13 +39,15 @@ inline void quantize(const float* x, const float* smoothing, int k, QuantizedAct
       const Vec rounded = fma(values[i], splat(inverse), splat(kRounder)) - splat(kRounder);
       store_quants(block->quants + i * kLanes, rounded);
       if (errors) store(errors + start + i * kLanes, fma(rounded, splat(-scale), values[i]));
-      total = total + rounded;
+      totals[2 * i / kVecs] = totals[2 * i / kVecs] + rounded;
     }
     // A value that is not finite makes the sum NaN, which the scale passes on.
-    const float sum = sum_lanes(total);
+    const float sums[2] = {sum_lanes(totals[0]), sum_lanes(totals[1])}, sum = sums[0] + sums[1];
     const bool is_finite = sum == sum;
     block->scale = is_finite ? scale : sum;
     block->compensation = is_finite ? -Int8Format::kZeroPoint * static_cast<int32_t>(sum) : 0;
+    for (int group = 0; group < 2; ++group)
+      block->group_compensations[group] = is_finite ? -Int4Format::kZeroPoint * static_cast<int32_t>(sums[group]) : 0;
   }
 }
 

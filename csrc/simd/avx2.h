@@ -84,10 +84,7 @@ SAMEWISE_INLINE IntVec splat_int(int32_t x) { return {Int32s(_mm256_set1_epi32(x
 SAMEWISE_INLINE Vec to_floats(IntVec a) {
   return {_mm256_cvtepi32_ps(__m256i(a.lo)), _mm256_cvtepi32_ps(__m256i(a.hi))};
 }
-SAMEWISE_INLINE Bytes load_bytes(const char* p) {
-  const auto* words = reinterpret_cast<const __m256i*>(p);
-  return {_mm256_loadu_si256(words), _mm256_loadu_si256(words + 1)};
-}
+SAMEWISE_INLINE Bytes as_bytes(Vec a) { return {_mm256_castps_si256(a.lo), _mm256_castps_si256(a.hi)}; }
 SAMEWISE_INLINE __m256i splat_word(const void* p) { return _mm256_set1_epi32(read_as<int32_t>(p)); }
 SAMEWISE_INLINE __m256i to_shorts(__m256 lo, __m256 hi) {
   return _mm256_permute4x64_epi64(_mm256_packs_epi32(_mm256_cvtps_epi32(lo), _mm256_cvtps_epi32(hi)), 0xd8);
@@ -104,7 +101,7 @@ SAMEWISE_INLINE void store_quants(Quant* p, Vec a) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p),
                    _mm_packs_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1)));
 }
-SAMEWISE_INLINE WeightQuads load_quads(const char* p) { return load_bytes(p); }
+SAMEWISE_INLINE WeightQuads to_quads(Vec a) { return as_bytes(a); }
 SAMEWISE_INLINE IntVec dot4(IntVec sums, WeightQuads w, const Quant* x) {
   return {Int32s(_mm256_dpbusd_avx_epi32(__m256i(sums.lo), w.lo, splat_word(x))),
           Int32s(_mm256_dpbusd_avx_epi32(__m256i(sums.hi), w.hi, splat_word(x)))};
@@ -125,8 +122,8 @@ SAMEWISE_INLINE void store_quants(Quant* p, Vec a) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(p),
                       to_shorts(_mm256_permute_ps(a.lo, 0xd8), _mm256_permute_ps(a.hi, 0xd8)));
 }
-SAMEWISE_INLINE WeightQuads load_quads(const char* p) {
-  const Bytes bytes = load_bytes(p);
+SAMEWISE_INLINE WeightQuads to_quads(Vec a) {
+  const Bytes bytes = as_bytes(a);
   const __m256i low = _mm256_set1_epi16(0xff);
   return {{_mm256_and_si256(bytes.lo, low), _mm256_and_si256(bytes.hi, low)},
           {_mm256_srli_epi16(bytes.lo, 8), _mm256_srli_epi16(bytes.hi, 8)}};
@@ -144,5 +141,7 @@ SAMEWISE_INLINE IntVec dot4(IntVec sums, WeightQuads w, const Quant* x) {
 }
 
 #endif
+
+SAMEWISE_INLINE WeightQuads load_quads(const char* p) { return to_quads(load(reinterpret_cast<const float*>(p))); }
 
 }  // namespace samewise::SAMEWISE_SET

@@ -79,7 +79,7 @@ using WeightQuads = __m512i;
 SAMEWISE_INLINE void store_quants(Quant* p, Vec a) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(a.v)));
 }
-SAMEWISE_INLINE WeightQuads load_quads(const char* p) { return _mm512_loadu_si512(p); }
+SAMEWISE_INLINE WeightQuads to_quads(Vec a) { return as_bits(a); }
 SAMEWISE_INLINE IntVec dot4(IntVec sums, WeightQuads w, const Quant* x) {
   return {Int32s(_mm512_dpbusd_epi32(__m512i(sums.v), w, splat_word(x)))};
 }
@@ -97,8 +97,8 @@ SAMEWISE_INLINE void store_quants(Quant* p, Vec a) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(p),
                       _mm512_cvtepi32_epi16(_mm512_cvtps_epi32(_mm512_permute_ps(a.v, 0xd8))));
 }
-SAMEWISE_INLINE WeightQuads load_quads(const char* p) {
-  const __m512i bytes = _mm512_loadu_si512(p);
+SAMEWISE_INLINE WeightQuads to_quads(Vec a) {
+  const __m512i bytes = as_bits(a);
   return {_mm512_and_si512(bytes, _mm512_set1_epi16(0xff)), _mm512_srli_epi16(bytes, 8)};
 }
 SAMEWISE_INLINE IntVec dot4(IntVec sums, WeightQuads w, const Quant* x) {
@@ -107,5 +107,7 @@ SAMEWISE_INLINE IntVec dot4(IntVec sums, WeightQuads w, const Quant* x) {
 }
 
 #endif
+
+SAMEWISE_INLINE WeightQuads load_quads(const char* p) { return to_quads(as_floats(_mm512_loadu_si512(p))); }
 
 }  // namespace samewise::SAMEWISE_SET

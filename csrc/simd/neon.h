@@ -106,6 +106,11 @@ SAMEWISE_INLINE WeightQuads load_quads(const char* p) {
   }
   return w;
 }
+SAMEWISE_INLINE WeightQuads to_quads(Vec a) {
+  float lanes[16];
+  store(lanes, a);
+  return load_quads(reinterpret_cast<const char*>(lanes));
+}
 SAMEWISE_INLINE IntVec dot4(IntVec sums, WeightQuads w, const Quant* x) {
   for (int k = 0; k < 4; ++k) {
     sums = {{vmlal_n_s16(sums.q[0], vget_low_s16(w.low[k]), x[k]), vmlal_high_n_s16(sums.q[1], w.low[k], x[k]),

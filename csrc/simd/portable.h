@@ -83,7 +83,9 @@ inline float reduce(Vec x, Combine combine) {
 
 constexpr int kInt8Accumulators = 2, kInt8TileRows = 2;
 using Quant = int8_t;
-using WeightQuads = const unsigned char*;
+struct WeightQuads {
+  unsigned char lane[16][4];
+};
 struct IntVec {
   int32_t lane[16];
 };
@@ -101,9 +103,13 @@ inline Vec to_floats(const IntVec& a) {
 inline void store_quants(Quant* p, const Vec& a) {
   for (int i = 0; i < 16; ++i) p[i] = static_cast<Quant>(std::isnan(a.lane[i]) ? 0 : a.lane[i]);
 }
-inline WeightQuads load_quads(const char* p) { return reinterpret_cast<WeightQuads>(p); }
-inline IntVec dot4(IntVec sums, WeightQuads w, const Quant* x) {
-  for (int i = 0; i < 16; ++i, w += 4) sums.lane[i] += w[0] * x[0] + w[1] * x[1] + w[2] * x[2] + w[3] * x[3];
+inline WeightQuads load_quads(const char* p) { return read_as<WeightQuads>(p); }
+inline WeightQuads to_quads(const Vec& a) { return read_as<WeightQuads>(a.lane); }
+inline IntVec dot4(IntVec sums, const WeightQuads& quads, const Quant* x) {
+  for (int i = 0; i < 16; ++i) {
+    const unsigned char* const w = quads.lane[i];
+    sums.lane[i] += w[0] * x[0] + w[1] * x[1] + w[2] * x[2] + w[3] * x[3];
+  }
   return sums;
 }
 

@@ -9,10 +9,11 @@
 //   shift_left<N>, shift_right<N>, bit_and, bit_or   on the lanes' bits
 //   reduce(x, combine)         lane i with lane i + 8, then i + 4, i + 2 and i + 1: the one tree of every reduction
 //
-// and for the int8 matmul, whose sums are exact on every set:
+// and for the int8 and int4 matmuls, whose sums are exact on every set:
 //   kInt8Accumulators, kInt8TileRows
 //   Quant, store_quants        how this set keeps a quantized activation, from -127 to 127
 //   WeightQuads, load_quads    four unsigned bytes of weights for each lane
+//   to_quads                   the same from the bits of a Vec
 //   IntVec, splat_int, to_floats
 //   dot4(sums, quads, quants)  adds to each lane the products of its four weights with four quants
 //

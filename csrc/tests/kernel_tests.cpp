@@ -1,5 +1,6 @@
 // Checks each kernel set that this processor runs against double precision, and against the other sets bit for bit.
-// Prints a digest of all results, which must be the same on every processor.
+// Prints digests of the results, which must be the same on every processor, and in every release.
+#include <array>
 #include <cstdio>
 #include <cstdlib>
 
@@ -21,7 +22,7 @@ class Suite {
       for (int rows = 1; rows <= 27; ++rows)
         float_matmul(storage, rows, static_cast<Activation>(rows % 5), rows % 3 == 0);
     }
-    for (int rows = 1; rows <= 27; ++rows) int8_matmul(rows, rows % 3 == 0);
+    for (int rows = 1; rows <= 27; ++rows) quantized_matmul(Storage::int8, rows, rows % 3 == 0);
     for (Storage storage : {Storage::float32, Storage::bfloat16, Storage::float16}) {
       for (int k : {1, 63, 200})
         for (float scale : {1.0f, 1e-36f, 3e9f}) screening(storage, k, scale);
@@ -37,6 +38,16 @@ class Suite {
     }
     half_rounding();
     for (int count : {1, 16, 1001}) logits(count);
+    return digest_;
+  }
+
+  // A digest of its own, so that the first can be compared with any earlier release's.
+  uint64_t run_int4_and_long_attention() {
+    for (int rows = 1; rows <= 27; ++rows) quantized_matmul(Storage::int4, rows, rows % 3 == 0);
+    // The three threads share the stages of up to 12 tokens.
+    for (int tokens : {1, 5, 12, 30}) {
+      for (int window : {0, 100}) attention(tokens % 2 ? 64 : 40, tokens, true, tokens == 5, window, 600);
+    }
     return digest_;
   }
 
@@ -94,14 +105,14 @@ class Suite {
   }
 
   // Against the weights and activations as they were rounded. The extremes would saturate a 16-bit sum of products.
-  void int8_matmul(int rows, bool gated) {
+  void quantized_matmul(Storage storage, int rows, bool gated) {
     const int outputs = 45 + rows, k = 7 * rows, columns = gated ? 2 * outputs : outputs;
     const size_t stride = 256;
     Floats weights = random(columns * k, 0.25f), x = random(rows * stride, 0.37f), y(rows * stride), errors(y);
     for (int i = 0; i < columns; ++i) weights[i * k + 2] /= 64;
     std::fill_n(weights.begin(), k, 0.5f);
     std::fill_n(x.begin(), k, -0.125f);
-    const auto linear = layer(weights, outputs, k, Storage::int8, gated, {}, Activation::none);
+    const auto linear = layer(weights, outputs, k, storage, gated, {}, Activation::none);
     linear->run({x.data(), stride}, rows, {}, {y.data(), stride}, {errors.data(), stride});
     const float* const smoothing = linear->matrix->smoothing();
     Floats rounded(k);
@@ -109,19 +120,23 @@ class Suite {
       const auto sum = [&](int column) {
         linear->matrix->read(column, rounded.data());
         double total = 0;
+        float largest = 0;
+        for (int j = 0; j < k; ++j) largest = std::max(largest, std::fabs(weights[column * k + j]) / smoothing[j]);
         for (int j = 0; j < k; ++j) {
           const float weight = weights[column * k + j], error = errors[row * stride + j];
-          expect("a rounded weight", rounded[j], std::clamp(rounded[j], weight - 0.01f, weight + 0.01f));
+          const float step = storage == Storage::int8 ? 0.01f : largest * smoothing[j] / 7.7f;
+          expect("a rounded weight", rounded[j], std::clamp(rounded[j], weight - step, weight + step));
           expect("a rounding error", error, std::clamp(error, -0.003f, 0.003f));
           total += (x[row * stride + j] - 1.0 * error / smoothing[j]) * rounded[j];
         }
         return total;
       };
-      for (int i = 0; i < outputs; ++i) expect("int8", y[row * stride + i], sum(i) * (gated ? sum(outputs + i) : 1));
+      for (int i = 0; i < outputs; ++i)
+        expect("a product", y[row * stride + i], sum(i) * (gated ? sum(outputs + i) : 1));
     }
     x[k - 1] = rows % 2 ? NAN : INFINITY;
     linear->run({x.data(), stride}, 1, {}, {y.data(), stride});
-    expect("int8 on a value that is not finite", std::isnan(y[0]), 1);
+    expect("a product of a value that is not finite", std::isnan(y[0]), 1);
   }
 
   // No logit is above its bound, even for a row that lines up with a token's rounding errors, and few are far below.
@@ -190,12 +205,13 @@ class Suite {
   }
 
   // Two query heads share one key head. Every slot that is not written holds NaN.
-  void attention(int head_dim, int tokens, bool causal, bool is_half, int window) {
-    const int keys = tokens + 19, max_distance = 4, per_head = 2 * (max_distance + kLanes);
+  void attention(int head_dim, int tokens, bool causal, bool is_half, int window, int start = 19) {
+    const int keys = start + tokens, max_distance = 4, per_head = 2 * (max_distance + kLanes);
     const size_t stride = 192;
     const PageLayout layout(1, 1, head_dim, is_half);
-    const std::vector<int32_t> page_table{4, 0, 3, 5, 1};
-    Floats pages(6 * layout.page_floats, from_bits(0x7fff7fff)), out(tokens * stride);
+    std::vector<int32_t> page_table;
+    for (int page = 0; page * kPageTokens < keys; ++page) page_table.push_back((4 + 7 * page) % 43);
+    Floats pages(43 * layout.page_floats, from_bits(0x7fff7fff)), out(tokens * stride);
     Floats q = random(tokens * stride, 0.7f), k = random(keys * stride), v = random(keys * stride),
            bias = random(2 * per_head);
     for (int head = 0; head < 2; ++head) {
@@ -204,12 +220,12 @@ class Suite {
         centre[i] = centre[std::clamp(i, -max_distance, max_distance)];
     }
     const std::vector<Segment> written{{0, keys, 0, page_table.data(), keys}},
-        read{{0, tokens, 19, page_table.data(), keys}};
+        read{{0, tokens, start, page_table.data(), keys}};
     write_kv(*device_, {layout, pages.data(), 0, written}, {k.data(), stride}, {v.data(), stride});
     attention_over_pages(*device_, {layout, pages.data(), 0, read}, {2, 0.25f, causal, bias, max_distance, window},
                          {q.data(), stride}, {out.data(), stride});
     for (int query = 0; query < 2 * tokens; ++query) {
-      const int token = query / 2, head = query % 2, position = 19 + token;
+      const int token = query / 2, head = query % 2, position = start + token;
       const size_t at = token * stride + head * head_dim;
       std::vector<double> sums(head_dim);
       double total = 0;
@@ -261,12 +277,12 @@ class Suite {
 }  // namespace samewise
 
 int main() {
-  std::vector<uint64_t> digests;
+  std::vector<std::array<unsigned long long, 2>> digests;
   for (const samewise::KernelSet* kernels : samewise::supported_kernel_sets()) {
-    digests.push_back(samewise::Suite(*kernels).run());
+    digests.push_back({samewise::Suite(*kernels).run(), samewise::Suite(*kernels).run_int4_and_long_attention()});
     const bool same = digests.back() == digests.front();
     std::fprintf(stderr, "%s: %s\n", kernels->name, same ? "passed" : "its bits differ from the first set's");
     if (!same) return 1;
   }
-  std::printf("%016llx\n", static_cast<unsigned long long>(digests.front()));
+  std::printf("%016llx %016llx\n", digests.front()[0], digests.front()[1]);
 }

@@ -50,18 +50,19 @@ QuantizedActivations Linear::quantize(Rows x, int rows, Rows errors) const {
 
 void Linear::run(Rows x, int rows, Rows residual, Rows y, Rows errors) const {
   Device& device = *matrix->device;
-  const bool is_int8 = matrix->storage == Storage::int8;
+  const bool is_quantized = matrix->is_quantized();
   MatmulArgs args = matmul_args(x, residual, y);
-  if (is_int8) args.quantized_x = quantize(x, rows, errors);
+  if (is_quantized) args.quantized_x = quantize(x, rows, errors);
 
-  const int block_rows = rows_per_block(rows, is_int8 ? quantized_row_bytes(*matrix) : args.k * sizeof(float));
+  const int block_rows = rows_per_block(rows, is_quantized ? quantized_row_bytes(*matrix) : args.k * sizeof(float));
   const int blocks = ceil_div(rows, block_rows), strips = matrix->strips();
   require(1LL * blocks * strips <= INT32_MAX, "too many rows for this matrix");
   const bool pairs = device.kernels.pairs_strips && divides_evenly(blocks * ceil_div(strips, 2), device.pool.threads());
   const int task_strips = pairs ? 2 : 1, tasks_per_block = ceil_div(strips, task_strips),
             tasks = blocks * tasks_per_block;
   const auto first_strip = [&](int task) { return task % tasks_per_block * task_strips; };
-  device.profiler.count(static_cast<double>(matrix->bytes()), 1.0 * rows * strips * kStripColumns * args.k, is_int8);
+  device.profiler.count(static_cast<double>(matrix->bytes()), 1.0 * rows * strips * kStripColumns * args.k,
+                        is_quantized);
   device.pool.run(tasks, [&](int task, int) {
     const int row = task / tasks_per_block * block_rows, strip = first_strip(task);
     // A thread's last task prefetches its own weights, since the next ones are another thread's.

@@ -1,70 +1,50 @@
-// Packing a checkpoint's weights into panels, and reading them back, one output column at a time.
+// Packing a checkpoint's weights into panels, and reading them back. A panel is gathered in float32, and then rounded.
 #include "weights/matrix.h"
 
 #include <atomic>
 
-#include "kernels/formats.h"
+#include "weights/packing.h"
 
 namespace samewise {
 namespace {
 
-// Packing is the same for every instruction set.
 using portable::with_format;
 
-template <class Format>
-using Element = typename Format::Element;
-
-size_t count_panel_bytes(Storage storage, int k) {
-  return with_format(storage, [=](auto format) {
-    return round_up<size_t>(k, format.kRowMultiple) * kLanes * sizeof(Element<decltype(format)>);
-  });
-}
-
-// A column's weights are strided, so they are converted in contiguous pieces, which the compiler vectorises, and
-// moved in runs of kInterleave. Any multiple of the longest run would do for a piece.
-constexpr int kPiece = 64;
-
-template <class Format>
-void pack_column(const float* values, int k, char* panel, int lane) {
-  constexpr int kRun = Format::kInterleave;
-  auto* const column = reinterpret_cast<Element<Format>*>(panel) + lane * kRun;
-  for (int start = 0; start < k; start += kPiece) {
-    const int count = std::min(kPiece, k - start);
-    Element<Format> piece[kPiece] = {};
-    for (int i = 0; i < count; ++i) piece[i] = Format::pack(values[start + i]);
-    for (int i = 0; i < count; i += kRun) std::memcpy(column + (start + i) * kLanes, piece + i, kRun * sizeof *piece);
-  }
-}
-
-template <class Format>
-void unpack_column(const char* panel, int lane, int k, float* values) {
-  constexpr int kRun = Format::kInterleave;
-  const auto* const column = reinterpret_cast<const Element<Format>*>(panel) + lane * kRun;
-  for (int start = 0; start < k; start += kPiece) {
-    const int count = std::min(kPiece, k - start);
-    Element<Format> piece[kPiece];
-    for (int i = 0; i < count; i += kRun) std::memcpy(piece + i, column + (start + i) * kLanes, kRun * sizeof *piece);
-    for (int i = 0; i < count; ++i) values[start + i] = Format::unpack(piece[i]);
-  }
-}
-
-// One output's weights in float32: the checkpoint's own memory if it has them so, or else `scratch`.
-const float* as_float32(const WeightView& weights, int output, float* scratch) {
-  const ptrdiff_t first = output * weights.output_step, step = weights.k_step;
-  if (weights.storage == Storage::float32 && step == 1) return static_cast<const float*>(weights.data) + first;
+void read_block(const WeightView& weights, int output, int start, int count, float* values) {
   with_format(weights.storage, [&](auto format) {
-    const auto* const from = static_cast<const Element<decltype(format)>*>(weights.data) + first;
-    for (int i = 0, k = weights.k; i < k; ++i) scratch[i] = format.unpack(from[i * step]);
+    if constexpr (!decltype(format)::kQuantized) {
+      const ptrdiff_t step = weights.k_step;
+      const auto* const from = static_cast<const typename decltype(format)::Element*>(weights.data) +
+                               output * weights.output_step + start * step;
+      portable::prefetch(from, 4 * kQuantBlock * sizeof *from);
+      // The usual case has a loop of its own, which the compiler vectorises.
+      if (step == 1) {
+        for (int i = 0; i < count; ++i) values[i] = format.unpack(from[i]);
+      } else {
+        for (int i = 0; i < count; ++i) values[i] = format.unpack(from[i * step]);
+      }
+    }
   });
-  return scratch;
 }
 
-// NaN if a value is not finite, so that the column's outputs say so. Magnitudes order as their bits do, with infinity
-// and NaN on top, and the floor keeps the inverse finite for a column of zeros.
-float scale_for(const float* values, int count) {
-  int32_t largest = static_cast<int32_t>(to_bits(1e-30f));
-  for (int i = 0; i < count; ++i) largest = std::max(largest, static_cast<int32_t>(to_bits(values[i]) & 0x7fffffff));
-  return largest < 0x7f800000 ? from_bits(largest) / 127 : NAN;
+// Divides each column of a panel by a scale that puts its largest weight at 127. A scale is NaN if a weight is not
+// finite, so that the column's outputs say so. Magnitudes order as their bits do, with infinity and NaN on top, and the
+// floor keeps the inverse finite for a column of zeros.
+void scale_columns(float* weights, int rows, float* scales) {
+  int32_t largest[kLanes];
+  std::fill_n(largest, kLanes, static_cast<int32_t>(to_bits(1e-30f)));
+  for (const float* row = weights; row != weights + rows * kLanes; row += kLanes) {
+    for (int i = 0; i < kLanes; ++i)
+      largest[i] = std::max(largest[i], static_cast<int32_t>(to_bits(row[i]) & 0x7fffffff));
+  }
+  float inverses[kLanes];
+  for (int i = 0; i < kLanes; ++i) {
+    scales[i] = largest[i] < 0x7f800000 ? from_bits(largest[i]) / 127 : NAN;
+    inverses[i] = 1 / scales[i];
+  }
+  for (float* row = weights; row != weights + rows * kLanes; row += kLanes) {
+    for (int i = 0; i < kLanes; ++i) row[i] *= inverses[i];
+  }
 }
 
 template <class Format>
@@ -96,13 +76,12 @@ Matrix::Matrix(std::shared_ptr<Device> owner, int outputs, int k, Storage storag
       k(k),
       storage(storage),
       gated(gated),
-      panel_bytes(count_panel_bytes(storage, k)) {
+      panel_bytes(with_format(storage, [=](auto format) { return count_panel_bytes(format, k); })) {
   require(device && is_extent(outputs) && is_extent(k),
           "a matrix needs a device, and from 1 to 2**24 rows and columns");
   data_ = device->weights.allocate(bytes());
-  if (storage != Storage::int8) return;
-  scales_.resize(strips() * kStripColumns);
-  smoothing_.resize(round_up(k, kLanes));
+  if (storage == Storage::int8) scales_.resize(strips() * kStripColumns);
+  if (is_quantized()) smoothing_.resize(round_up(k, kLanes));
 }
 
 int Matrix::strips() const { return ceil_div(outputs, gated ? kLanes : kStripColumns); }
@@ -113,31 +92,69 @@ int Matrix::column_of(int output) const {
   return index / kLanes * kStripColumns + half * kLanes + index % kLanes;
 }
 
-// Halves a row's factor until its energy, the sum of its squared weights, is at least half of the median row's.
-void Matrix::choose_smoothing(const ReadWeights& read_weights) {
-  constexpr int kSampled = 256;        // A factor is only a power of two, so a sample of the columns is enough.
+// A row's energy is the sum of its squared weights. In int4 each row is lifted to the median's. In int8 a factor is
+// halved until the row has half of that, since screening needs factors that round nothing.
+void Matrix::choose_smoothing(const ReadBlock& read) {
+  constexpr int kSampled = 256;        // Of the columns, which is enough for a rough factor.
   constexpr float kLowest = 0x1p-10f;  // Or a row of zeros would be lifted for ever.
   std::vector<double> energy(k);
-  std::vector<float> scratch(k);
   for (int output = 0; output < columns(); output += ceil_div(columns(), kSampled)) {
-    const float* const values = read_weights(output, scratch.data());
-    for (int i = 0; i < k; ++i) energy[i] += std::isfinite(values[i]) ? 1.0 * values[i] * values[i] : 0;
+    for (int start = 0; start < k; start += kQuantBlock) {
+      const int count = std::min(kQuantBlock, k - start);
+      float values[kQuantBlock];
+      read(output, start, count, values);
+      for (int i = 0; i < count; ++i) energy[start + i] += std::isfinite(values[i]) ? 1.0 * values[i] * values[i] : 0;
+    }
   }
   std::vector<double> ranked = energy;
   std::nth_element(ranked.begin(), ranked.begin() + k / 2, ranked.end());
+  const double median = ranked[k / 2];
   smoothing_.assign(round_up(k, kLanes), 1);
   for (int i = 0; i < k; ++i) {
-    for (double lifted = energy[i]; 2 * lifted < ranked[k / 2] && smoothing_[i] > kLowest; lifted *= 4)
-      smoothing_[i] /= 2;
+    if (storage == Storage::int8) {
+      for (double lifted = energy[i]; 2 * lifted < median && smoothing_[i] > kLowest; lifted *= 4) smoothing_[i] /= 2;
+    } else if (energy[i] < median) {
+      smoothing_[i] = std::max(kLowest, static_cast<float>(std::sqrt(energy[i] / median)));
+    }
   }
 }
 
-void Matrix::fill(const ReadWeights& read_weights) {
-  if (storage == Storage::int8) choose_smoothing(read_weights);
-  device->run_with_scratch(ceil_div(columns(), kLanes), round_up(k, kLanes), [&](int task, float* scratch) {
-    for (int output = task * kLanes; output < std::min(columns(), (task + 1) * kLanes); ++output) {
-      write(output, read_weights(output, scratch), scratch);
+// Block by block, so that the transposition happens in the first-level cache. What lies outside the matrix is zero.
+void Matrix::gather_panel(const ReadBlock& read, int panel, float* weights) const {
+  const int first = (gated ? panel / 2 : panel) * kLanes, lanes = std::clamp(outputs - first, 0, kLanes);
+  const int first_output = gated && panel % 2 ? outputs + first : first;
+  for (int start = 0; start < k; start += kQuantBlock, weights += kQuantBlock * kLanes) {
+    const int count = std::min(kQuantBlock, k - start);
+    float block[kLanes][kQuantBlock];
+    if (count < kQuantBlock || lanes < kLanes) std::memset(block, 0, sizeof block);
+    for (int lane = 0; lane < lanes; ++lane) read(first_output + lane, start, count, block[lane]);
+    for (int i = 0; i < kQuantBlock; ++i) {
+      for (int lane = 0; lane < kLanes; ++lane) weights[i * kLanes + lane] = block[lane][i];
     }
+  }
+}
+
+void Matrix::write_panel(int panel, float* weights) {
+  for (int row = 0; is_quantized() && row < k; ++row) {
+    const float inverse = 1 / smoothing_[row];
+    for (int lane = 0; lane < kLanes; ++lane) weights[row * kLanes + lane] *= inverse;
+  }
+  if (storage == Storage::int8) scale_columns(weights, k, &scales_[panel * kLanes]);
+  with_format(storage, [&](auto format) {
+    const int rows = round_up(k, format.kRowMultiple);
+    if constexpr (std::is_same_v<decltype(format), portable::Int4Format>) {
+      device->kernels.pack_int4(weights, rows, panel_of(panel * kLanes));
+    } else {
+      pack_panel(format, weights, rows, panel_of(panel * kLanes));
+    }
+  });
+}
+
+void Matrix::fill(const ReadBlock& read) {
+  if (is_quantized()) choose_smoothing(read);
+  device->run_with_scratch(2 * strips(), round_up<size_t>(k, kQuantBlock) * kLanes, [&](int panel, float* scratch) {
+    gather_panel(read, panel, scratch);
+    write_panel(panel, scratch);
   });
 }
 
@@ -148,33 +165,32 @@ void Matrix::fill(const std::vector<WeightView>& parts) {
     total += part.outputs;
   }
   require(total == columns(), "the weights do not fit the matrix");
-  fill([&](int output, float* scratch) {
+  fill([&](int output, int start, int count, float* values) {
     auto part = parts.begin();
     for (; output >= part->outputs; ++part) output -= part->outputs;
-    return as_float32(*part, output, scratch);
+    read_block(*part, output, start, count, values);
   });
 }
 
-void Matrix::write(int output, const float* values, float* scratch) {
+std::shared_ptr<Matrix> Matrix::rounded(Storage to) const {
+  auto copy = std::make_shared<Matrix>(device, outputs, k, to, gated);
+  copy->fill([this](int output, int start, int count, float* values) { read(output, start, count, values); });
+  return copy;
+}
+
+void Matrix::read(int output, int start, int count, float* values) const {
   const int column = column_of(output);
-  if (storage == Storage::int8) {
-    for (int i = 0; i < k; ++i) scratch[i] = values[i] / smoothing_[i];
-    scales_[column] = scale_for(scratch, k);
-    const float inverse = 1 / scales_[column];
-    for (int i = 0; i < k; ++i) scratch[i] *= inverse;
-    values = scratch;
-  }
-  with_format(storage,
-              [&](auto format) { pack_column<decltype(format)>(values, k, panel_of(column), column % kLanes); });
+  with_format(storage, [&](auto format) {
+    unpack_block(format, panel_of(column), column % kLanes, start / kQuantBlock, count, values);
+  });
+  if (!is_quantized()) return;
+  const float scale = scales_.empty() ? 1 : scales_[column];
+  for (int i = 0; i < count; ++i) values[i] = values[i] * scale * smoothing_[start + i];
 }
 
 void Matrix::read(int output, float* values) const {
-  const int column = column_of(output);
-  with_format(storage,
-              [&](auto format) { unpack_column<decltype(format)>(panel_of(column), column % kLanes, k, values); });
-  if (storage != Storage::int8) return;
-  const float scale = scales_[column];
-  for (int i = 0; i < k; ++i) values[i] = values[i] * scale * smoothing_[i];
+  for (int start = 0; start < k; start += kQuantBlock)
+    read(output, start, std::min(kQuantBlock, k - start), values + start);
 }
 
 }  // namespace samewise

@@ -18,8 +18,8 @@ Storage narrowest_storage(Device& device, const float* values, size_t count);
 
 // A gated matrix alternates panels of its gate and of its up projection, so that a strip holds both for 16 outputs.
 //
-// In int8, each column has a scale that puts its largest weight at 127. Each row has a smoothing factor too, in the
-// manner of SmoothQuant but from the weights alone: a power of two that divides the row's weights and multiplies its
+// In int8, each column has a scale that puts its largest weight at 127. In int8 and int4 each row has a smoothing
+// factor, in the manner of SmoothQuant but from the weights alone: it divides the row's weights and multiplies its
 // activation. Models meet an outlier among the activations with small weights, so lifting those rows to the usual size
 // flattens both sides.
 class Matrix {
@@ -27,12 +27,12 @@ class Matrix {
   // A gated matrix has `outputs` outputs in each half.
   Matrix(std::shared_ptr<Device> device, int outputs, int k, Storage storage, bool gated);
 
-  // Gives one output's weights, in `scratch` or elsewhere. Those of a gated matrix's second half start at `outputs`.
-  using ReadWeights = std::function<const float*(int output, float* scratch)>;
-
-  // An int8 matrix rounds the weights, and any other must hold them exactly. The caller holds the device's lock.
-  void fill(const ReadWeights& read_weights);
+  // A quantized matrix rounds the weights, and any other must hold them exactly. The caller holds the device's lock,
+  // here and for `rounded`.
   void fill(const std::vector<WeightView>& parts);
+
+  // A copy in a quantized format.
+  std::shared_ptr<Matrix> rounded(Storage to) const;
 
   // The weights of one output, such as a row of an embedding table.
   void read(int output, float* values) const;
@@ -40,6 +40,7 @@ class Matrix {
   // Where an output lies among the packed columns.
   int column_of(int output) const;
 
+  bool is_quantized() const { return storage == Storage::int8 || storage == Storage::int4; }
   int strips() const;
   const char* panels() const { return data_.get(); }
   const float* scales() const { return scales_.empty() ? nullptr : scales_.data(); }
@@ -54,9 +55,15 @@ class Matrix {
   const size_t panel_bytes;
 
  private:
+  // Gives an output's weights in one block of rows. Those of a gated matrix's second half start at `outputs`.
+  using ReadBlock = std::function<void(int output, int start, int count, float* values)>;
+
   char* panel_of(int column) const { return data_.get() + column / kLanes * panel_bytes; }
-  void choose_smoothing(const ReadWeights& read_weights);
-  void write(int output, const float* values, float* scratch);
+  void read(int output, int start, int count, float* values) const;
+  void fill(const ReadBlock& read);
+  void choose_smoothing(const ReadBlock& read);
+  void gather_panel(const ReadBlock& read, int panel, float* weights) const;
+  void write_panel(int panel, float* weights);
 
   std::shared_ptr<char> data_;
   std::vector<float> scales_, smoothing_;

@@ -30,16 +30,10 @@ float norm_above(int count, Value value) {
 
 Screen::Screen(std::shared_ptr<const Linear> layer)
     : exact(std::move(layer)),
-      quantized_(std::make_shared<Matrix>(exact->matrix->device, exact->matrix->outputs, exact->matrix->k,
-                                          Storage::int8, false),
-                 {}, Activation::none),
+      quantized_(exact->matrix->rounded(Storage::int8), {}, Activation::none),
       errors_(round_up(exact->matrix->outputs, kLanes)),
       norms_(errors_.size()) {
   const Matrix& weights = *exact->matrix;
-  quantized_.matrix->fill([&](int token, float* values) {
-    weights.read(token, values);
-    return values;
-  });
   const float* const smoothing = quantized_.matrix->smoothing();
   const int k = weights.k;
   weights.device->run_with_scratch(ceil_div(weights.outputs, kLanes), 2 * k, [&](int panel, float* scratch) {
