@@ -16,6 +16,7 @@ import typer.main
 
 from samewise.cli import _app
 from samewise.engine.engine import Stats
+from samewise.engine.speculation.speculator import DraftStats
 from samewise.errors import Notice
 from samewise.frontend.async_call import Call
 from samewise.frontend.base_llm import ModelInfo
@@ -53,7 +54,7 @@ def described(name, value):
 def routes():
     info = ModelInfo("m", "cpu", 9, 9, False, False)
     llm = SimpleNamespace(model_info=info, get_tokenizer=lambda: None, get_stats=lambda: Stats(0, 0, 0, 0))
-    llm._spec = SimpleNamespace(max_model_len=9)
+    llm._spec, llm.get_draft_stats = SimpleNamespace(max_model_len=9), DraftStats
     waiting = list(app.build_app(llm, ServerConfig(api_key=["k"], enable_weight_routes=True))._app.routes)
     while waiting:
         if hasattr(route := waiting.pop(), "original_router"):

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from samewise import LLM, GenerationError, InputError, _native
+from samewise import LLM, GenerationError, InputError, LoadError, _native
 from samewise._native import SamplerParams
 from samewise.backends import machine
 from samewise.backends.runner import EncodedSource
 from tests.support.engines import inspect
-from tests.support.models import ALL_FAMILIES, edit_tensors
+from tests.support.models import ALL_FAMILIES, edit_json, edit_tensors
 from tests.support.plans import SampleRequest, Span, plan_of
 
 
@@ -161,28 +161,62 @@ def test_screening_gives_a_tie_to_the_lowest_id(tiny, tmp_path):
     assert runner_of(model.llm).num_screened >= 50 or not runner_of(model.llm).memory_bound_tokens
 
 
+@pytest.mark.parametrize(("quantization", "tolerance"), [("int8", 0.1), ("int4", 0.8)])
 @pytest.mark.parametrize("family", ALL_FAMILIES)
-def test_int8_stays_near_float32(tiny, family):
+def test_quantization_stays_near_float32(tiny, family, quantization, tolerance):
     model, ids = tiny(family), list(range(5, 45))
-    with LLM(model.name, quantization="int8") as llm:
-        assert "int8" in runner_of(llm).storage
+    with LLM(model.name, quantization=quantization) as llm:
+        assert quantization in runner_of(llm).storage
         rounded, exact = (each.score([ids], [ids[::-1]])[0].outputs[0] for each in (llm, model.llm))
     errors = [
         abs(a[t].logprob - b[t].logprob) for t, a, b in zip(ids[::-1], rounded.logprobs, exact.logprobs, strict=True)
     ]
     # mT5 alone does not scale its output down, so its logits, and their errors, are that much larger.
     scale = model.theirs.config.d_model**0.5 if family == "mt5" else 1
-    assert 0 < np.mean(errors) / scale < 0.1
+    assert 0 < np.mean(errors) / scale < tolerance
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
-def test_int8_does_not_hide_a_weight_that_is_not_finite(tiny, tmp_path, bad):
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_quantization_does_not_hide_a_weight_that_is_not_finite(tiny, tmp_path, quantization, bad):
     model = tiny("llama").copy(tmp_path)
     edit_tensors(model.name, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"][3, 3].fill_(bad))
     with pytest.raises(GenerationError, match="not finite"):
-        LLM(model.name, quantization="int8").generate("one")
+        LLM(model.name, quantization=quantization).generate("one")
 
 
 def test_int8_is_refused_on_the_other_backends(tiny):
     with pytest.raises(InputError, match="Only the cpu backend has int8"):
         LLM(tiny("gpt2").name, quantization="int8", backend="torch")
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "words"),
+    [
+        (
+            9,
+            r"take 13.3 GB, .* 9.0 GB in all.* fit with quantization int8 \(6.6 GB\) or quantization int4 \(3.7",
+        ),
+        (2, "Even in int4 they take 3.7 GB"),
+    ],
+)
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_looked_for(
+    tiny, tmp_path, monkeypatch, gigabytes, words
+):
+    model = tiny("llama").copy(tmp_path)
+    sizes = {"hidden_size": 4096, "intermediate_size": 12800, "num_hidden_layers": 32, "head_dim": 1024}
+    edit_json(model.name / "config.json", **sizes)
+    (model.name / "model.safetensors").unlink()
+    monkeypatch.setattr(machine, "usable_memory", lambda: gigabytes * 10**9)
+    with pytest.raises(LoadError, match=words):
+        LLM(model.name)
+
+
+def test_available_memory_is_the_least_of_the_machines_and_the_containers(tmp_path):
+    files = {"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n", "proc/self/cgroup": "0::/\n"}
+    group = {"sys/fs/cgroup/memory.max": "5000000\n", "sys/fs/cgroup/memory.stat": "anon 1000000\nfile 3000000\n"}
+    for some, available in ((files, 8000 * 1024), (group, 4_000_000)):
+        for name, text in some.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        assert machine.available_memory(tmp_path) == available

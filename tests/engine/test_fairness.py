@@ -250,7 +250,7 @@ def test_a_fault_in_one_requests_planning_fails_it_alone(tiny, family, method):
 
 def test_a_fault_in_drafting_fails_no_one(tiny):
     core, (groups, heard) = EngineCore(PagedRunner(100), limits(8, 512)), make_groups(tiny("gpt2"), [SHORT])
-    core.scheduler.proposer.propose = lambda *_: 1 / 0
+    core.scheduler.speculator._look_up = lambda *_: 1 / 0
     core.add(groups)
     finish(core)
     assert len(heard[0][0].deltas[0].token_ids) == 2

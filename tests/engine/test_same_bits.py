@@ -7,6 +7,7 @@ import pytest
 
 from samewise import LLM, GenerationError, SamplingParams, _native
 from samewise.backends.cpu.runner import MEMORY_BOUND_TOKENS
+from tests.support.drafts import draft_at_random, spoil_proposals
 from tests.support.engines import cache_bytes, inspect, is_empty
 from tests.support.models import FAMILIES, RELATIVES
 from tests.support.requests import bits, random_ids, random_rules, random_search
@@ -37,7 +38,7 @@ def instruction_sets(count):
 
 def shortcuts_taken(llm):
     """How many tokens were screened, and how many draft tokens accepted."""
-    return inspect(llm, lambda core: (core.runner.num_screened, core.scheduler.num_accepted_drafts))
+    return inspect(llm, lambda core: (core.runner.num_screened, llm.get_draft_stats().accepted_tokens))
 
 
 def random_requests(rng, config, count):
@@ -62,13 +63,16 @@ def random_requests(rng, config, count):
         *((f, d) for f in FAMILIES for d in ("float32", "int8")),
         *((f, "float32") for f in RELATIVES),
         ("t5", "bfloat16"),
+        ("bart", "int4"),
+        ("llama", "int4"),
         ("llama", "float16"),
     ],
 )
 def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
     model, rng = tiny(family), random.Random(family + dtype)
     requests = list(random_requests(rng, model.theirs.config, 40))
-    precision = {"quantization" if dtype == "int8" else "dtype": dtype}
+    is_quantized = dtype in ("int8", "int4")
+    precision = {"quantization" if is_quantized else "dtype": dtype}
     # These start small and grow, so they are all admitted and then cannot all stay.
     growing = {"do_sample": True, "temperature": 3.0, "max_tokens": 100, "ignore_eos": True, "logprobs": 0}
     requests += [
@@ -82,6 +86,7 @@ def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
         alone = [bits(plain.generate([prompt], params)[0]) for prompt, params in requests]
 
     preemptions = hits = 0
+    draft_at_random(monkeypatch, rng)
     for trial, name in enumerate(instruction_sets(9)):
         monkeypatch.setenv("SAMEWISE_ISA", name)
         options = {
@@ -90,8 +95,9 @@ def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
             "max_num_seqs": 256 if trial < 4 else rng.choice([3, 16, 256]),
             "max_step_seconds": SHORTEST if trial % 2 else None,  # Then the longer sources take several steps.
             "enable_prefix_caching": trial % 4 != 3,
-            "kv_cache_memory_bytes": cache_bytes(model, 36 if trial < 6 else 2000) // (2 if dtype == "int8" else 1),
+            "kv_cache_memory_bytes": cache_bytes(model, 36 if trial < 6 else 2000) // (2 if is_quantized else 1),
         }
+        options |= {"speculative_config": {"model": model.name}} if trial % 3 == 1 else {}
         order = rng.sample(range(40), 40) + rng.sample(range(40, 46), 6)
         with LLM(model.name, **precision, **options) as llm:
             # Streams that are under way make the batch arrive among rows of every age.
@@ -108,7 +114,7 @@ def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
                 assert tokens == alone[index][0][0][0]
             screenable = llm.generate(*map(list, zip(*requests[46:], strict=True)))
             assert list(map(bits, screenable)) == alone[46:], options
-            assert (shortcuts_taken(llm)[0] > 0) == (dtype != "int8")  # Whose output layer has 8 bits already.
+            assert (shortcuts_taken(llm)[0] > 0) != is_quantized  # Whose output layer has 8 bits already.
             assert inspect(llm, is_empty)
             preemptions += inspect(llm, lambda core: core.scheduler.num_preemptions)
             hits += sum(result.num_cached_tokens for result in results)
@@ -150,6 +156,7 @@ def test_the_shortcuts_change_no_bit(tiny, monkeypatch, family):
     with LLM(model.name, **NO_SHORTCUTS) as plain:
         expected = run(plain, requests)
         assert shortcuts_taken(plain) == (0, 0)
+    draft_at_random(monkeypatch, rng)
     for name, size in zip(instruction_sets(5), (1, 2, 4, 150, 3), strict=True):
         monkeypatch.setenv("SAMEWISE_ISA", name)
         with LLM(model.name, threads=2) as llm:
@@ -182,3 +189,47 @@ def test_a_source_that_is_encoded_over_many_steps_gets_the_same_bits(tiny, famil
         )
         assert inspect(split, lambda core: core.num_steps) > 8 > inspect(whole, lambda core: core.num_steps)
         assert split.generate(prompts[2], **settings)[0].num_cached_tokens == 250
+
+
+@pytest.mark.parametrize("proposer", ["ngram", "self", "good", "another", "always wrong"])
+@pytest.mark.parametrize("family", ["t5", "llama"])
+def test_no_proposer_changes_a_bit(tiny, monkeypatch, family, proposer):
+    model, rng = tiny(family), random.Random(family + proposer)
+    vocab_size, requests = model.theirs.config.vocab_size, []
+    for index in range(48):
+        settings = {"max_tokens": rng.randint(30, 70), "logprobs": rng.choice([None, 1])}
+        settings |= rng.choice([{}, {"seed": index, "temperature": 0.5}, {"seed": index, "top_p": 0.8}])
+        settings |= [
+            random_rules(rng, vocab_size, range(4, 90)),
+            {"repetition_penalty": 1.3, "frequency_penalty": 0.2, "presence_penalty": -0.4},
+            {"structured_outputs": {"regex": "(one|two|red)( fish| blue| [a-f]{2,9}){3,20}"}},
+            {"structured_outputs": {"choice": ["one fish two fish", "one fish red fish", "blue"]}},
+            {"stop": ["ee", "a b"], "stop_token_ids": rng.sample(range(4, 90), 3)},
+            {"ignore_eos": True, "allowed_token_ids": [5, 6, 7]},
+        ][index % 6]
+        requests.append((random_ids(rng, vocab_size, rng.choice([1, 15, 40])), SamplingParams(**settings)))
+
+    def run(llm, size):
+        calls = (requests[start : start + size] for start in range(0, len(requests), size))
+        return [bits(result) for call in calls for result in llm.generate(*map(list, zip(*call, strict=True)))]
+
+    with LLM(model.name, **NO_SHORTCUTS) as plain:
+        expected = run(plain, 48)
+    draft_at_random(monkeypatch, rng, ngrams=proposer == "ngram")
+    if proposer == "always wrong":
+        spoil_proposals(monkeypatch)
+    config = {
+        "ngram": {"method": "ngram"},
+        "self": None,
+        "another": {"model": tiny(family, vocab_size=vocab_size + 20).name, "quantization": "int4"},
+    }.get(proposer, {"model": model.name, "quantization": "none"})
+    with LLM(model.name, speculative_config=config, kv_cache_memory_bytes=cache_bytes(model, 9), threads=2) as llm:
+        assert run(llm, 1) == expected
+        _, drafted, accepted = llm.get_draft_stats()
+        assert run(llm, 3) == expected
+        assert inspect(llm, lambda core: core.scheduler.num_preemptions) > 0
+        assert inspect(llm, is_empty)
+    assert drafted > 200
+    # A model that drafts for itself is right every time, which shows that it has the request's rules and noise.
+    least, most = {"good": (0.9, 1), "self": (0.3, 0.99), "ngram": (0.05, 0.9)}.get(proposer, (0, 0.5))
+    assert least <= accepted / drafted <= (0 if proposer == "always wrong" else most)

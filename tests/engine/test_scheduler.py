@@ -121,34 +121,10 @@ def test_a_failed_step_fails_its_groups_and_leaves_no_stale_page(tiny, monkeypat
     assert groups[1].num_cached_tokens == 0
 
 
-def test_accepted_drafts_save_steps_and_their_pages_are_found_again(tiny):
-    runner, forced = PagedRunner(100), {"allowed_token_ids": [5], "max_tokens": 70}
-    core = EngineCore(runner, limits(8, 512))
-    groups, heard = make_groups(tiny("gpt2"), [([5] * 3, forced), ([5] * 70, forced)])
-    groups[0].streams = True
-    core.add(groups[:1])
-    finish(core)
-    assert [delta.token_ids for output in heard[0] for delta in output.deltas] == [[5]] * 70
-    assert len(runner.steps) < 15
-    assert max(runner.steps) == runner.memory_bound_tokens
-    core.add(groups[1:])
-    finish(core)
-    assert groups[1].num_cached_tokens == 64
-
-
-def test_text_that_does_not_repeat_soon_stops_drafting(tiny):
-    runner = PagedRunner(100)
-    core = EngineCore(runner, limits(8, 512))
-    settings = {"temperature": 100.0, "seed": 0, "max_tokens": 250, "ignore_eos": True}
-    core.add(make_groups(tiny("gpt2"), [([5], settings)])[0])
-    finish(core)
-    assert sum(runner.steps) - 250 <= 16 + 0.1 * 250 + 12 * core.scheduler.num_accepted_drafts < 250
-
-
 def test_a_fault_before_any_group_runs_fails_the_waiting_ones(tiny):
     core = EngineCore(PagedRunner(100), limits(8, 512))
     groups, heard = make_groups(tiny("gpt2"), [([5], {})])
     core.add(groups)
-    core.scheduler._draft_budget = lambda *_: 1 / 0
+    core.scheduler._new_budget = lambda *_: 1 / 0
     finish(core)
     assert "ZeroDivisionError" in str(heard[0][0].error)

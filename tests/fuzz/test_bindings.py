@@ -64,7 +64,7 @@ def test_the_sampler(instruction_set):
     assert answered > 300
 
 
-@pytest.mark.parametrize("options", [{}, {"quantization": "int8"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"quantization": "int8"}, {"quantization": "int4"}], ids=str)
 @pytest.mark.parametrize("family", ["t5", "m2m_100", "gemma3_text"])
 def test_steps(tiny, family, options):
     llm = LLM(tiny(family).name, kv_cache_memory_bytes=cache_bytes(tiny(family), 4), threads=2, **options)

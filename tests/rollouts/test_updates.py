@@ -32,6 +32,7 @@ def parameters(model, only=""):
             for options in ({}, {"backend": "torch"}, {"quantization": "int8"})
         ),
         *((family, {"backend": "transformers"}) for family in FAMILIES),
+        *((family, {"quantization": "int4"}) for family in FAMILIES),
         *(("llama", {"backend": backend, "dtype": "bfloat16"}) for backend in ("cpu", "torch", "transformers")),
     ],
     ids=str,

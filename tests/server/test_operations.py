@@ -16,8 +16,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from samewise.backends.cpu.runner import MEMORY_BOUND_TOKENS
+from samewise.backends.machine import instruction_set
 from samewise.engine import policy
+from samewise.engine.speculation.speculator import DraftStats
 from samewise.server import connection as limits
+from tests.support.drafts import draft_at_random
 from tests.support.engines import cache_bytes, inspect, is_empty
 from tests.support.http import ENDLESS, Served
 
@@ -107,6 +111,18 @@ def test_a_request_id_is_in_the_reply_and_the_log_and_the_prompt_is_not(serve, c
     serve("gpt2", log_prompts=True).call(COMPLETIONS, {"prompt": "shown\nline"})
     assert "job-7 POST '/v1/completions' 200" in caplog.text
     assert ("secret" in caplog.text, "shown\\nline" in caplog.text, "\nforged" in caplog.text) == (False, True, False)
+
+
+def test_metrics_count_the_drafts(serve, monkeypatch):
+    monkeypatch.setitem(MEMORY_BOUND_TOKENS, instruction_set(), 6)
+    draft_at_random(monkeypatch, random.Random(0))
+    served = serve("llama", threads=2)
+    served.call(COMPLETIONS, {"prompt": "one", "max_tokens": 60, "allowed_token_ids": [5, 6]})
+    metrics(served)  # To read them counts nothing twice.
+    found = metrics(served)
+    drafts, tokens, accepted = (found[f"spec_decode_num_{name}_total", None] for name in DraftStats._fields)
+    assert 0 < accepted < 60
+    assert tokens >= max(drafts, accepted)
 
 
 def test_metrics_count_the_work(serve):

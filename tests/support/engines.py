@@ -9,8 +9,8 @@ def inspect(llm, read):
 
 
 def is_empty(core):
-    pool = core.kv_cache.pool
-    return not core.scheduler.running and not core.scheduler.waiting and pool.available == pool.size
+    pools = [cache.pool for cache in (core.kv_cache, core.kv_cache.draft_cache) if cache]
+    return not (core.scheduler.running or core.scheduler.waiting) and all(pool.available == pool.size for pool in pools)
 
 
 def cache_bytes(model, pages):

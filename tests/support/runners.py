@@ -38,6 +38,7 @@ class SlowEncoding:
 class PagedRunner:
     costs = StepCosts()
     paged = True
+    self_draft = draft_model = None
     memory_bound_tokens = 8
 
     def __init__(self, pages, max_idle_pages=5):
@@ -70,6 +71,7 @@ class PagedRunner:
 class UnpagedRunner:
     costs = StepCosts()
     paged = False
+    self_draft = draft_model = None
     memory_bound_tokens = max_idle_pages = 0
 
     def __init__(self, pages):

@@ -42,6 +42,18 @@ def usable_memory(root: Path = Path("/")) -> int:
     return memory
 
 
+def available_memory(root: Path = Path("/")) -> int:
+    """What this process could take on top of what it has. Where the system does not say, a quarter of all."""
+    found = _fields(root / "proc/meminfo").get("MemAvailable:")
+    available = usable_memory(root) // 4 if found is None else found * 1024
+    for group in _control_groups(root, "memory"):
+        stat = _fields(group / "memory.stat")  # The usage there would count cached files, which give way.
+        held = stat.get("anon", stat.get("total_rss", 0)) + stat.get("shmem", stat.get("total_shmem", 0))
+        for limit in (*_numbers(group / "memory.max"), *_numbers(group / "memory.limit_in_bytes")):
+            available = min(available, limit - held)
+    return available
+
+
 def count_pages(cache_bytes: int | None, page_bytes: int, memory: int, share: float = 0.25) -> int:
     if cache_bytes is not None and not page_bytes <= cache_bytes <= memory:
         raise InputError(
@@ -70,6 +82,11 @@ def _numbers(path: Path) -> list[int]:
     """Empty if the file is missing or says "max"."""
     words = _read(path).split()
     return [int(word) for word in words] if all(word.lstrip("-").isdigit() for word in words) else []
+
+
+def _fields(path: Path) -> dict[str, int]:
+    """Of a file with a name and a number on each line."""
+    return {name: int(number) for name, number, *_ in map(str.split, _read(path).splitlines())}
 
 
 def _read(path: Path) -> str:

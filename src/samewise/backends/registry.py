@@ -1,13 +1,11 @@
 """Which backend runs a model, and the loading of its runner. Each backend is imported only when it is chosen."""
 
 import importlib.util
-from contextlib import closing
 from typing import NamedTuple
 
 from samewise.backends.runner import Runner
-from samewise.backends.weight_schema import check_complete
+from samewise.backends.weight_schema import open_checked
 from samewise.checkpoint import Checkpoint
-from samewise.checkpoint.tensors import open_tensors
 from samewise.errors import InputError, LoadError
 from samewise.models.ops import Model, ModelDims
 from samewise.models.registry import obstacle
@@ -44,27 +42,30 @@ def choose_backend(options: EngineConfig, checkpoint: Checkpoint) -> Backend:
         require_torch(feature)
     if options.quantization and backend.name != "cpu":
         raise InputError(
-            f"Only the cpu backend has int8, and this model runs on {backend.name}, {backend.reason}. "
-            "Leave out `quantization`."
+            f"Only the cpu backend has {options.quantization}, and this model runs on {backend.name}, "
+            f"{backend.reason}. Leave out `quantization`."
         )
     return backend
 
 
 def load_runner(
-    backend: Backend, checkpoint: Checkpoint, model: Model | None, dims: ModelDims, options: RunOptions
+    backend: Backend,
+    checkpoint: Checkpoint,
+    model: Model | None,
+    dims: ModelDims,
+    options: RunOptions,
+    drafts_for: Runner | None = None,
 ) -> Runner:
     """`model` is None on the transformers backend, which has its own code for it."""
     if model is None:
         from samewise.backends.transformers.runner import TransformersRunner
 
         return TransformersRunner(checkpoint, dims, options)
-    adapter = checkpoint.open_adapter(model.tensor_prefix, model.embedding_ties)
-    with closing(open_tensors(checkpoint.files, model.tensor_prefix, adapter)) as tensors:
-        check_complete(checkpoint.files.name, model, tensors)
-        if backend.name == "torch":
-            from samewise.backends.torch.runner import TorchRunner
+    if backend.name == "cpu":
+        from samewise.backends.cpu.loading import load_cpu_runner
 
-            return TorchRunner(model, tensors, options)
-        from samewise.backends.cpu.runner import CpuRunner
+        return load_cpu_runner(checkpoint, model, options, drafts_for)
+    from samewise.backends.torch.runner import TorchRunner
 
-        return CpuRunner(model, tensors, options)
+    with open_checked(checkpoint, model) as tensors:
+        return TorchRunner(model, tensors, options)

@@ -164,6 +164,22 @@ def plan_for_one(tokens: list[int], source: list[int] | None = None) -> StepPlan
     return plan
 
 
+class SelfDraft(Protocol):
+    """A cheaper copy of a runner's model, over the same pages. It is made only when it is wanted."""
+
+    def prepare(self) -> bool:
+        """Call it in each step that would use it. Does a share of the making, and says whether it is ready."""
+        ...
+
+    def execute(self, plan: StepPlan) -> list[SampleResult]: ...
+
+
+class DraftModel(NamedTuple):
+    runner: "Runner"
+    vocab_size: int
+    max_positions: int
+
+
 class Runner(Protocol):
     """Runs a model's forward passes and the sampler."""
 
@@ -176,6 +192,14 @@ class Runner(Protocol):
     memory_bound_tokens: int
     """A step with this many tokens takes hardly longer than with one, and gives each the same bits. 0 if not."""
     costs: StepCosts
+
+    @property
+    def self_draft(self) -> SelfDraft | None:
+        """An update of the weights replaces it."""
+        ...
+
+    @property
+    def draft_model(self) -> DraftModel | None: ...
 
     def execute(self, plan: StepPlan) -> list[SampleResult]: ...
 

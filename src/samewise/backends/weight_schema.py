@@ -1,14 +1,16 @@
 """The names and shapes of a model's tensors, and the checks of a checkpoint or an update against them."""
 
 import logging
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from samewise.checkpoint.tensors import TensorReader
+from samewise.checkpoint import Checkpoint
+from samewise.checkpoint.tensors import TensorReader, open_tensors
 from samewise.errors import InputError, LoadError, brief, suggestion
 from samewise.models.ops import LinearSpec, Model, Ops, RelativeBias
 
@@ -78,6 +80,7 @@ class _TensorLister:
 
     def __init__(self) -> None:
         self.wanted: list[Sequence[str]] = []
+        self.layers: list[LinearSpec] = []
 
     def rms_norm(self, x: None, name: str, *_: Any, **__: Any) -> None:
         self.wanted.append([f"{name}.weight"])
@@ -102,14 +105,38 @@ class _TensorLister:
             elif isinstance(each, LinearSpec) and not each.formula:
                 self.wanted.append([f"{name}.weight" for name in (each.name, *each.tied)])
                 self.wanted += [[f"{each.name}.bias"]] * each.bias
+                self.layers.append(each)
 
 
-def check_complete(name: str, model: Model, tensors: TensorReader) -> None:
+def _list_tensors(model: Model) -> _TensorLister:
     lister = _TensorLister()
     ops = cast(Ops[None], lister)
     if model.dims.has_encoder:
         model.encode(ops)
     model.logits(ops, model.decode(ops))
+    return lister
+
+
+def list_layers(model: Model) -> list[LinearSpec]:
+    """Of those that are tied, only the first."""
+    layers, names = [], set[str]()
+    for layer in _list_tensors(model).layers:
+        if names.isdisjoint((layer.name, *layer.tied)):
+            layers.append(layer)
+        names.update((layer.name, *layer.tied))
+    return layers
+
+
+@contextmanager
+def open_checked(checkpoint: Checkpoint, model: Model, *, mapped: bool = False) -> Iterator[TensorReader]:
+    adapter = checkpoint.open_adapter(model.tensor_prefix, model.embedding_ties)
+    with closing(open_tensors(checkpoint.files, model.tensor_prefix, adapter, mapped=mapped)) as tensors:
+        check_complete(checkpoint.files.name, model, tensors)
+        yield tensors
+
+
+def check_complete(name: str, model: Model, tensors: TensorReader) -> None:
+    lister = _list_tensors(model)
     if missing := dict.fromkeys(names[0] for names in lister.wanted if not any(each in tensors for each in names)):
         raise LoadError(
             f"{name} lacks the tensor{'s' * (len(missing) > 1)} {some(missing, _MOST_NAMED)}, which its config.json "

@@ -1,6 +1,7 @@
 """The two kinds of file that hold tensors."""
 
 import importlib.util
+import json
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 READ_AS = {"float64": "float32", "float32": "float32", "bfloat16": "bfloat16", "float16": "float16"}
 _TYPES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_LEAST_MAPPED_BYTES = 1 << 12
 
 
 class TensorInfo(NamedTuple):
@@ -93,8 +95,26 @@ class _Safetensors:
         try:
             self._reader = self._reader or safe_open(self._path, framework="numpy", backend="pread")
             yield self._reader
-        except (SafetensorError, OSError) as error:
+        except (SafetensorError, OSError, ValueError) as error:
             raise self._files.damaged(self._name, error) from error
+
+
+class _MappedSafetensors(_Safetensors):
+    """Its arrays are views of the file, which saves copying them. Whoever keeps one would see the file change."""
+
+    def __init__(self, files: ModelFiles, name: str) -> None:
+        super().__init__(files, name)  # The library checks the header, but does not tell where a tensor lies.
+        with self._reading(), self._path.open("rb") as file:
+            self._header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            self._data_start = file.tell()
+
+    def read(self, key: str) -> NDArray[Any]:
+        (shape, dtype), (start, end) = self.contents[key], self._header[key]["data_offsets"]
+        if end - start < _LEAST_MAPPED_BYTES:
+            return super().read(key)
+        with self._reading():
+            view = np.memmap(self._path, np.uint8, "r", self._data_start + start, end - start)
+        return np.require(np.asarray(view).view(numpy_type(dtype)).reshape(shape), requirements="A")
 
 
 class HeldTensors:
@@ -135,8 +155,11 @@ def _unpickle(files: ModelFiles, name: str) -> dict[str, Any]:
         ) from error
 
 
-def open_store(files: ModelFiles, name: str) -> Store:
-    return _Safetensors(files, name) if name.endswith(".safetensors") else HeldTensors(_unpickle(files, name))
+def open_store(files: ModelFiles, name: str, *, mapped: bool = False) -> Store:
+    """`mapped` is for a reader that copies all that it keeps."""
+    if not name.endswith(".safetensors"):
+        return HeldTensors(_unpickle(files, name))
+    return _MappedSafetensors(files, name) if mapped else _Safetensors(files, name)
 
 
 def weight_files(files: ModelFiles) -> Sequence[str]:

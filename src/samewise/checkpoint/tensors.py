@@ -15,13 +15,13 @@ _ADAPTED = " (with its adapter)"
 
 
 def open_tensors(
-    files: ModelFiles, prefix: str = "", adapter: Adapter | None = None, only: str | None = None
+    files: ModelFiles, prefix: str = "", adapter: Adapter | None = None, only: str | None = None, *, mapped: bool = False
 ) -> "TensorReader":
     files = files.with_safetensors()
     names = [only] if only else weight_files(files)
     if absent := [name for name in names if name not in files.names]:
         raise files.missing(", ".join(absent))
-    return TensorReader(files.name, [open_store(files, name) for name in names], prefix, adapter)
+    return TensorReader(files.name, [open_store(files, name, mapped=mapped) for name in names], prefix, adapter)
 
 
 class TensorReader:

@@ -37,7 +37,8 @@ def profile(
     width = max(len(part.name) for part in report.parts)
     lines = [
         f"{report.tokens} tokens in {report.steps} steps and {report.seconds:.2f} s ({report.engine}).",
-        f"{report.screened} tokens were screened, and {report.right_guesses} draft tokens were accepted.",
+        f"{report.screened} tokens were screened, and {report.right_guesses} of {report.draft_tokens} draft "
+        "tokens were accepted.",
         f"This machine reads {report.bytes_per_second / 1e9:.1f} GB/s, and computes "
         f"{report.operations_per_second / 1e9:.0f} GFLOP/s or "
         f"{report.integer_operations_per_second / 1e9:.0f} GOP/s in int8.",

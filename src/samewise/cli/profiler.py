@@ -28,6 +28,7 @@ class Report:
     tokens: int
     steps: int
     screened: int
+    draft_tokens: int
     right_guesses: int
     """Accepted draft tokens. `--json` prints these names."""
     python: float
@@ -56,7 +57,7 @@ def measure(llm: LLM, calls: Sequence[Sequence[str]], settings: Mapping[str, Any
         return tokens, stepping
 
     run()
-    steps, screened, accepted = core.num_steps, runner.num_screened, core.scheduler.num_accepted_drafts
+    steps, screened, drafts = core.num_steps, runner.num_screened, llm.get_draft_stats()
     _native.start_profiler(runner.device)
     start = time.perf_counter()
     tokens, stepping = run()
@@ -72,7 +73,8 @@ def measure(llm: LLM, calls: Sequence[Sequence[str]], settings: Mapping[str, Any
         tokens,
         core.num_steps - steps,
         runner.num_screened - screened,
-        core.scheduler.num_accepted_drafts - accepted,
+        llm.get_draft_stats().draft_tokens - drafts.draft_tokens,
+        llm.get_draft_stats().accepted_tokens - drafts.accepted_tokens,
         python / stepping,
         waiting / stepping,
         peaks.bytes,

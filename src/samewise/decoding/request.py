@@ -82,9 +82,10 @@ class Request:
         )
 
     def sampler_params(self, **search: object) -> SamplerParams:
-        """For new tokens. `search` has the members that only beam search sets."""
+        """For new tokens. `search` has the members that beam search or a draft sets."""
         params = self.params
         members = {name: value for name in _PASSED_ON if (value := getattr(params, name)) is not None}
+        members["computes_logprobs"] = params.computes_logprobs
         if params.do_sample:
             assert params.seed is not None  # `with_seed` has drawn one.
             members |= {name: getattr(params, name) for name in FILTERS}
@@ -97,10 +98,8 @@ class Request:
             all_stop_token_ids=sorted(self.all_stop_token_ids),
             forced_bos=[] if params.forced_bos_token_id is None else [params.forced_bos_token_id],
             forced_eos=params.forced_eos_token_id or [],
-            computes_logprobs=params.computes_logprobs,
             **self._logprob_members(params.logprobs),
-            **members,
-            **search,
+            **members | search,
         )
 
     def prompt_sampler_params(self) -> SamplerParams:

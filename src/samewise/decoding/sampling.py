@@ -16,8 +16,8 @@ class ParallelSampling(Search):
         self._samples = [*self.sequences, *(self.sequences[0].fork() for _ in range(count - 1))]
         # For each unfinished sequence, the samples that draw from its logits. With max_tokens=0, none does.
         self._drawing = [range(count if request.max_tokens else 0)]
-        # A constraint's mask is not known ahead, and the last token needs no draft after it.
-        self._draft_limit = 0 if count > 1 or request.constraint else request.max_tokens - 1
+        # The samples of a group have one length, and the last token needs no draft after it.
+        self._draft_limit = 0 if count > 1 else request.max_tokens - 1
 
     def request_next_token(self, samples: SampleRequests, index: int, row: int) -> None:
         sequence = self.sequences[index]
@@ -26,7 +26,8 @@ class ParallelSampling(Search):
             samples.add(row, self._sampler_params, sequence.token_ids, sample_index, 0.0, mask)
 
     def max_draft_tokens(self) -> int:
-        return self._draft_limit - len(self.sequences[0].token_ids)
+        written = len(self.sequences[0].token_ids)
+        return self._draft_limit - written if written else 0
 
     def advance(self, results: list[SampleResult]) -> list[int] | None:
         unfinished = []  # (parent, sample index)

@@ -1,12 +1,14 @@
 """What sampling and beam search share: they ask the sampler for tokens, and grow their sequences from its results."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 
 from samewise._native import SampleFailure, SampleResult, SamplerParams
 from samewise.backends.runner import SampleRequests
 from samewise.decoding.endings import notices_of_ending
 from samewise.decoding.request import Request
 from samewise.decoding.sequence import Logprobs, OutputCursor, Sequence, logprobs_of
+from samewise.decoding.speculation import Draft
 from samewise.errors import GenerationError, Notice
 from samewise.outputs import CompletionOutput
 
@@ -68,10 +70,19 @@ class Search(ABC):
         """How many it could verify in the next step."""
         return 0
 
-    def request_after_draft(self, samples: SampleRequests, draft: list[int], row: int) -> None:
-        """For the token after each draft token of the only sequence, as if those so far had been accepted."""
-        for count in range(1, len(draft) + 1):
-            samples.add(row + count, self._sampler_params, self.sequences[0].token_ids + draft[:count])
+    def new_draft(self, most: int) -> Draft | None:
+        most = min(most, self.max_draft_tokens())
+        return Draft(self.request, self.sequences[0], most) if most > 0 else None
+
+    @cached_property
+    def draft_params(self) -> SamplerParams:
+        """For a model that drafts. Its second candidate tells how sure it is."""
+        return self.request.sampler_params(num_candidates=2, computes_logprobs=False)
+
+    def request_after_draft(self, samples: SampleRequests, draft: Draft, row: int) -> None:
+        """For the token after each draft token, as if those so far had been accepted."""
+        for count in range(1, len(draft.tokens) + 1):
+            samples.add(row + count, self._sampler_params, draft.output(count), mask=draft.masks[count])
 
     @abstractmethod
     def advance(self, results: list[SampleResult]) -> list[int] | None:

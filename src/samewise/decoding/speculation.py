@@ -1,73 +1,87 @@
-"""Proposers of draft tokens. A draft token is accepted only if the sampler picks it anyway, so no output changes."""
+"""Drafts: tokens that a step verifies along with a sequence's last one.
+
+A draft token is accepted only if the sampler picks it anyway, so no output depends on where it came from.
+"""
 
 from collections import defaultdict
-from typing import Protocol
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
 from samewise.decoding.request import Request
-from samewise.decoding.search import Search
+from samewise.decoding.sequence import Sequence
 
-# These bound the Python time of a proposal: the latest occurrences that are tried, and how far back each is compared.
+# These bound the Python time of a lookup: the latest occurrences that are tried, and how far back each is compared.
 _OCCURRENCES_TRIED = 8
 _LONGEST_MATCH = 6
-# A draft token spends one credit, and an accepted one earns several back, as it saves a step. Text that does not
-# repeat thus runs out of credit, and then drafts only once in a while.
-_MOST_CREDIT, _EARNED_BY_ACCEPTANCE, _EARNED_BY_STEP = 32.0, 12.0, 0.1
 
 
-class Proposer(Protocol):
-    def propose(self, searches: list[Search], budget: int) -> list[list[int]]:
-        """A draft for each search, of at most its `max_draft_tokens`, and of `budget` tokens in all."""
-        ...
-
-    def on_accepted(self, search: Search) -> None:
-        """Called once for each accepted draft token."""
-        ...
+class Proposal(NamedTuple):
+    token: int
+    confidence: int
+    """A grade on the proposer's own scale. The policy learns how often each is accepted."""
 
 
-class NgramProposer:
-    """Prompt lookup: drafts whatever followed a sequence's last tokens before, in its source, prompt or output."""
+class Draft:
+    """It follows a sequence that has a token already, and so is past any forced BOS."""
 
-    def __init__(self) -> None:
-        self._indexes: WeakKeyDictionary[Search, _NgramIndex] = WeakKeyDictionary()
+    def __init__(self, request: Request, sequence: Sequence, most: int) -> None:
+        self._request, self.sequence, self._most = request, sequence, most
+        self._start = len(sequence.token_ids)
+        self._constraint = sequence.constraint and sequence.constraint.fork()
+        self.tokens: list[int] = []
+        self.num_accepted = 0
+        self.masks = [self._constraint.mask() if self._constraint else b""]
+        """What the constraint allows after none of the tokens, after one, and so on."""
 
-    def propose(self, searches: list[Search], budget: int) -> list[list[int]]:
-        drafts = []
-        for search in searches:
-            draft = []
-            if (most := min(budget, search.max_draft_tokens())) > 0:
-                index = self._indexes.get(search) or self._indexes.setdefault(search, _NgramIndex(search.request))
-                draft = index.propose(search.sequences[0].token_ids, most)
-                budget -= len(draft)
-            drafts.append(draft)
-        return drafts
+    @property
+    def is_full(self) -> bool:
+        return len(self.tokens) >= self._most
 
-    def on_accepted(self, search: Search) -> None:
-        self._indexes[search].credit += _EARNED_BY_ACCEPTANCE
+    def output(self, count: int | None = None) -> list[int]:
+        """The sequence's, if that many tokens were accepted."""
+        return self.sequence.token_ids + self.tokens[:count]
+
+    def chosen(self) -> list[int]:
+        """After the step: the accepted tokens, and the model's own next one."""
+        return self.sequence.token_ids[self._start :]
+
+    def allows(self, token: int) -> bool:
+        mask = self.masks[-1]
+        return token < self._request.vocab_size and (not mask or bool(mask[token // 8] >> token % 8 & 1))
+
+    def append(self, token: int) -> bool:
+        """One that it `allows`. A stop token is left out, since nothing after it needs verifying."""
+        if token in self._request.all_stop_token_ids:
+            return False
+        if self._constraint:
+            self._constraint.consume(token)
+        self.masks.append(self._constraint.mask() if self._constraint else b"")
+        self.tokens.append(token)
+        return True
 
 
-class _NgramIndex:
+class NgramIndex:
+    """Prompt lookup: proposes whatever followed a sequence's last tokens before, in its source, prompt or output."""
+
     def __init__(self, request: Request) -> None:
         self._tokens: list[int] = []
         self._ends: defaultdict[int, list[int]] = defaultdict(list)  # Just after each occurrence of a token.
-        self._num_output_tokens = 0
-        self.credit = _MOST_CREDIT / 2
         self._extend([*(request.source_ids or ()), *request.prompt_ids])
+        self._output_start = len(self._tokens)
 
-    def propose(self, output: list[int], most: int) -> list[int]:
-        """The longer the match, the longer the draft."""
-        self._extend(output[self._num_output_tokens :])
-        self._num_output_tokens = len(output)
-        self.credit += _EARNED_BY_STEP
-        earlier = self._ends[self._tokens[-1]][-_OCCURRENCES_TRIED - 1 : -1]
-        if not earlier or self.credit < 1:
-            return []
-        length, end = max(zip(map(self._match_length, earlier), earlier, strict=True))
-        count = min(most, 2 * length, int(self.credit))
-        # A match that reaches the end of the tokens is a loop, so it repeats.
-        draft = (self._tokens[end : end + count] * count)[:count]
-        self.credit = min(self.credit, _MOST_CREDIT) - len(draft)
-        return draft
+    def propose(self, output: list[int], draft: list[int]) -> Proposal | None:
+        """The token after these. The longer the match, the greater the confidence."""
+        self._extend(output[len(self._tokens) - self._output_start :])
+        tokens, count = self._tokens, len(self._tokens)
+        tokens += draft  # For this lookup alone.
+        try:
+            ends = self._ends.get(tokens[-1], ())[-_OCCURRENCES_TRIED - 1 :]
+            matches = [(self._match_length(end), end) for end in ends if end < len(tokens)]
+            if not matches:
+                return None
+            length, end = max(matches)
+            return Proposal(tokens[end], length - 1)
+        finally:
+            del tokens[count:]
 
     def _extend(self, tokens: list[int]) -> None:
         for end, token in enumerate(tokens, len(self._tokens) + 1):

@@ -50,12 +50,15 @@ class EngineCore:
             # A failed step leaves pages half written, so their groups fail and nothing is found again.
             self.kv_cache.take_plan()
             self.kv_cache.reset_prefix_cache()
+            self.scheduler.speculator.drop_step()
             # With none running, the fault lies with those that wait, and would come again at every step.
             self._fail([*(self.scheduler.running or self.scheduler.waiting)], as_generation_error(cause))
             return
         self.num_steps += bool(scheduled)
         postprocess(self.scheduler, scheduled, results)
-        self.scheduler.pacer.observe(self.scheduler.budget.work_done, time.perf_counter() - start)
+        seconds = time.perf_counter() - start - self.scheduler.speculator.seconds
+        self.scheduler.pacer.observe(self.scheduler.budget.work_done, seconds)
+        self.scheduler.speculator.finish_step(seconds)
 
     def add(self, groups: list[SequenceGroup]) -> None:
         """They are one call."""

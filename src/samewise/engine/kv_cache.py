@@ -21,6 +21,10 @@ class KVCacheManager:
         self._paged, self._caches_prefixes = runner.paged, caches_prefixes and runner.paged
         self._ids = count()
         self._epoch = 0
+        self.draft_cache: KVCacheManager | None = None
+        """A draft model's. It holds the twins of running groups."""
+        if runner.draft_model:
+            self.draft_cache = KVCacheManager(runner.draft_model.runner, caches_prefixes=caches_prefixes)
 
     def take_plan(self) -> StepPlan:
         plan, self.next_plan = self.next_plan, StepPlan()
@@ -31,6 +35,8 @@ class KVCacheManager:
         """No page filled so far is found again, nor any that a running sequence adds to them."""
         self._epoch += 1
         self.pool.uncache_all()
+        if self.draft_cache:
+            self.draft_cache.reset_prefix_cache()
 
     def admit(self, group: SequenceGroup) -> None:
         """Gives the group its page tables and its source's pages, with whatever the prefix cache has of them."""
@@ -64,6 +70,12 @@ class KVCacheManager:
         if group.source:
             self._release(group.source.id, group.source.pages)
             group.source = group.source_encoding = None
+        self.free_twin(group)
+
+    def free_twin(self, group: SequenceGroup) -> None:
+        if group.twin and self.draft_cache:
+            self.draft_cache.free(group.twin)
+            group.twin = None
 
     def freed_page_counter(self) -> Callable[[SequenceGroup], int]:
         """A function of a group: how many pages freeing it would gain, after the groups that it was given before."""

@@ -2,19 +2,21 @@
 
 from collections import deque
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from samewise._native import PAGE_TOKENS
 from samewise.backends.runner import Runner, pages_for
-from samewise.decoding.speculation import NgramProposer, Proposer
+from samewise.decoding.speculation import Draft
 from samewise.engine.budget import UNBOUNDED, Pacer, StepBudget
 from samewise.engine.call_queue import CallQueue
 from samewise.engine.faults import as_generation_error
 from samewise.engine.kv_cache import KVCacheManager
 from samewise.engine.queues import Queues
 from samewise.engine.sequence_group import EngineOutput, SequenceGroup
+from samewise.engine.speculation.speculator import Speculator
 from samewise.errors import GenerationError
 from samewise.settings.options import SHARED_STEP_SECONDS, EngineConfig
+from samewise.settings.speculative import read_speculative
 
 # A call that is served out of turn gets one in so many parts of the budget, and one part of the tokens stays for turns.
 _PARTS = 4
@@ -31,7 +33,7 @@ class ScheduledGroup:
     """If so, it stops short of the sequences' ends, and samples no token."""
     encodes_source: bool = False
     """Whole, or with the group's `source_encoding` up to its `num_encoded`."""
-    draft: list[int] = field(default_factory=list)
+    draft: Draft | None = None
     # `fill_plan` sets these. The group's results are the prompt's, the next tokens', and one for each draft token.
     num_prompt_results: int = 0
     num_results: int = 0
@@ -46,13 +48,12 @@ class Scheduler:
         self.kv_cache = KVCacheManager(runner, caches_prefixes=config.enable_prefix_caching)
         self.queues = Queues(self.kv_cache, config.max_num_seqs)
         self.running, self.waiting = self.queues.running, self.queues.waiting
-        self.proposer: Proposer = NgramProposer()
+        self.speculator = Speculator(runner, self.kv_cache, read_speculative(config.speculative_config)[0])
         self.pacer = Pacer()
         self.budget = self._new_budget()
         self._scheduled: list[ScheduledGroup] = []
         self.outputs: deque[tuple[SequenceGroup, EngineOutput]] = deque()
         """For the listeners."""
-        self.num_accepted_drafts = 0
 
     @property
     def num_preemptions(self) -> int:
@@ -61,7 +62,7 @@ class Scheduler:
     def schedule(self) -> list[ScheduledGroup]:
         """Every call that is decoding gets its oldest group's next tokens. Then the calls share the step's budget."""
         self.budget = budget = self._new_budget()
-        policy, draft_budget = self.queues.policy, self._draft_budget()
+        policy = self.queues.policy
         for call in self.queues.begin_step():
             if self._serve_out_of_turn(call):
                 break
@@ -77,9 +78,8 @@ class Scheduler:
                 if budget.turn_is_over:
                     break
         scheduled, self._scheduled = self._scheduled, []
-        # A draft is at most a page long, so it takes at most one new page.
-        if draft_budget > 0 and self.kv_cache.pool.available > len(self.running):
-            self._add_drafts([each for each in scheduled if not each.is_partial_prefill], draft_budget)
+        if self._has_room_for_drafts():
+            self._add_drafts(scheduled)
         return scheduled
 
     def fail(self, groups: Collection[SequenceGroup], error: GenerationError) -> None:
@@ -196,22 +196,22 @@ class Scheduler:
                 allowed -= end - start
         return ScheduledGroup(group, spans, is_partial)
 
-    def _draft_budget(self) -> int:
-        """How many more tokens the step can carry for next to nothing, as it waits for memory anyway."""
-        spare = self._runner.memory_bound_tokens
-        if len(self.running) >= spare or self.waiting or not self._config.enable_speculation:
-            return 0
-        for group in self.running:
-            spare -= len(group.page_tables)
-        return min(spare, PAGE_TOKENS, self.budget.tokens - 1)
+    def _has_room_for_drafts(self) -> bool:
+        """Only a step of a few tokens waits for memory. A draft is at most a page long, so it takes one new page."""
+        rows = self._config.max_num_batched_tokens - self.budget.tokens
+        return (
+            rows < self.speculator.policy.step_cost.max_rows
+            and self._config.enable_speculation
+            and not self.waiting
+            and self.kv_cache.pool.available >= len(self.running)
+        )
 
-    def _add_drafts(self, scheduled: list[ScheduledGroup], budget: int) -> None:
-        try:
-            drafts = self.proposer.propose([each.group.search for each in scheduled], budget)
-        except Exception as cause:
-            as_generation_error(cause)  # It is logged, and no request needs its drafts.
+    def _add_drafts(self, scheduled: list[ScheduledGroup]) -> None:
+        """Only where every group decodes: the others' tokens would blur what the policy measures."""
+        if not scheduled or any(each.is_partial_prefill or each.encodes_source for each in scheduled):
             return
-        for each, draft in zip(scheduled, drafts, strict=True):
-            if draft:
-                each.draft = draft
-                self.kv_cache.allocate_draft(each.group, len(draft))
+        rows = sum(len(each.spans) for each in scheduled)
+        if rows == sum(len(tokens) for each in scheduled for _, _, tokens in each.spans):
+            drafts = self.speculator.propose([each.group for each in scheduled], rows, self.budget.tokens)
+            for each in scheduled:
+                each.draft = drafts.get(each.group)

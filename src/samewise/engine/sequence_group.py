@@ -1,5 +1,6 @@
 """A request inside the engine, and what the engine says of it."""
 
+import copy
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -52,12 +53,20 @@ class SequenceGroup:
         """While a long source is encoded over several steps."""
         self.num_encoded = 0
         """Of the source's tokens, how many were cached, or how many tokens' worth `source_encoding` has been given."""
+        self.twin: SequenceGroup | None = None
+        """The same search, with its pages in the draft model's cache."""
         self.is_prefilling = self.was_preempted = False
         self.admission_step = 0
         self.num_cached_tokens: int | None = None
         """What the prefix cache gave when it was first scheduled."""
         self.weights_version = 0
         self.metrics = RequestMetrics(time.monotonic())
+
+    def make_twin(self) -> "SequenceGroup":
+        twin = copy.copy(self)
+        twin.page_tables, twin.source, twin.source_encoding, twin.num_encoded = [], None, None, 0
+        self.twin = twin
+        return twin
 
     @property
     def num_tokens(self) -> int:

@@ -20,7 +20,13 @@ def fill_plan(scheduled: list[ScheduledGroup], plan: StepPlan) -> StepPlan:
             plan.encoder.add(group.source.id, 0, group.request.source_ids or [], group.source.pages)
         for index, start, tokens in each.spans:
             table = group.page_tables[index]
-            decoder.add(table.sequence_id, start, tokens + each.draft, table.pages, group.source)
+            decoder.add(
+                table.sequence_id,
+                start,
+                tokens + each.draft.tokens if each.draft else tokens,
+                table.pages,
+                group.source,
+            )
         try:
             _request_samples(each, samples, first_row)
         except Exception as cause:
@@ -60,19 +66,19 @@ def _postprocess_group(scheduler: Scheduler, scheduled: ScheduledGroup, results:
     if group.source_encoding and group.num_encoded == group.source_length:
         group.source_encoding = None
         kv_cache.cache_source(group)
-    drafts_start = len(results) - len(scheduled.draft)
+    draft = scheduled.draft
+    drafts_start = len(results) - (len(draft.tokens) if draft else 0)
     if scheduled.num_prompt_results:
         search.add_prompt_logprobs(results[: scheduled.num_prompt_results])
     if not scheduled.is_partial_prefill:
         _append_token(scheduler, group, results[scheduled.num_prompt_results : drafts_start])
-    if not scheduled.draft:
+    if not draft:
         return
     # The result after a draft token counts only if that token is the one that the sampler has just chosen.
-    for token, result in zip(scheduled.draft, results[drafts_start:], strict=True):
+    for token, result in zip(draft.tokens, results[drafts_start:], strict=True):
         if not search.sequences or search.sequences[0].token_ids[-1] != token:
             break
-        scheduler.num_accepted_drafts += 1
-        scheduler.proposer.on_accepted(search)
+        draft.num_accepted += 1
         kv_cache.mark_computed(group, 0, search.length)
         _append_token(scheduler, group, [result])
     kv_cache.free_draft(group)
@@ -86,5 +92,6 @@ def _append_token(scheduler: Scheduler, group: SequenceGroup, results: list[Samp
     if not search.sequences:
         scheduler.outputs.append((group, EngineOutput(search.take_deltas(), finished=True)))
         scheduler.queues.remove([group])
+        scheduler.speculator.is_first_answer = False
     elif group.streams and (deltas := search.take_deltas()):
         scheduler.outputs.append((group, EngineOutput(deltas, finished=False)))

@@ -10,10 +10,12 @@ from samewise.backends.registry import load_runner
 from samewise.decoding.request import Request
 from samewise.engine.core import EngineCore
 from samewise.engine.engine import Engine, Stats
+from samewise.engine.speculation.speculator import DraftStats
 from samewise.errors import InputError, NoticeLog, brief
 from samewise.frontend.batch_encoding import as_prompts, take_prompts
 from samewise.frontend.chat import ChatStyle, tokenize_chat
 from samewise.frontend.defaults import log_defaults
+from samewise.frontend.draft_model import find_draft_model
 from samewise.frontend.input_processor import GivenParams, InputProcessor
 from samewise.frontend.model_spec import ModelSpec
 from samewise.inputs import Conversation, Prompt
@@ -48,7 +50,10 @@ class BaseLLM:
         config = read_options(options)
         self._spec = spec = ModelSpec(model, config)
         _ = spec.tokenizer, spec.chat_template  # A fault in these should show before the weights download.
+        draft = find_draft_model(spec)
         runner = load_runner(spec.backend, spec.checkpoint, spec.family, spec.dims, config)
+        if draft:
+            load_runner(draft.backend, draft.checkpoint, draft.family, draft.dims, draft.options, drafts_for=runner)
         self._engine = Engine(EngineCore(runner, config))
         self._processor = InputProcessor(spec, runner.num_pages)
         self._notice_log = NoticeLog()
@@ -97,6 +102,10 @@ class BaseLLM:
     def get_stats(self) -> Stats:
         """Raises GenerationError once the engine is closed or has died."""
         return self._engine.stats()
+
+    def get_draft_stats(self) -> DraftStats:
+        """Since the engine started."""
+        return self._engine.core.scheduler.speculator.stats
 
     def reset_prefix_cache(self) -> bool:
         """No later request reuses earlier work."""

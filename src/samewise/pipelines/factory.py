@@ -31,7 +31,7 @@ _LACKING = {
     "config": "Edit a copy of the model's config.json.",
     "token": "Set HF_TOKEN, or run `hf auth login`.",
     "cache_dir": "Set HF_HOME.",
-    "assistant_model": "samewise speculates without one.",
+    "assistant_model": 'Name it in speculative_config={"model": ...}.',
     "quantization_config": 'Use quantization="int8".',
 }
 

@@ -5,6 +5,7 @@ from itertools import pairwise
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from samewise.engine.engine import Stats
+from samewise.engine.speculation.speculator import DraftStats
 from samewise.outputs import RequestOutput
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
@@ -15,7 +16,7 @@ class Metrics:
     """A prompt's tokens and times are counted when it finishes."""
 
     def __init__(self, model_name: str) -> None:
-        self._registry, self._preemptions_seen = CollectorRegistry(), 0
+        self._registry, self._seen = CollectorRegistry(), dict[Counter, int]()
         self._labels = labels = {"model_name": model_name, "engine": "0"}
 
         def gauge(name: str, meaning: str) -> Gauge:
@@ -36,6 +37,11 @@ class Metrics:
         self._read = counter("prompt_tokens", "Prompt or source tokens.")
         self._written = counter("generation_tokens", "Generated tokens.")
         self._preemptions = counter("num_preemptions", "Prompts that gave their pages up.")
+        self._drafts = (
+            counter("spec_decode_num_drafts", "Steps of a sequence that verified draft tokens."),
+            counter("spec_decode_num_draft_tokens", "Draft tokens."),
+            counter("spec_decode_num_accepted_tokens", "Draft tokens that were accepted."),
+        )
         self._queries = counter("prefix_cache_queries", "Tokens looked up in the cache.")
         self._hits = counter("prefix_cache_hits", "Tokens found there.")
         self._endings = Counter(
@@ -78,11 +84,13 @@ class Metrics:
         if prompts:
             self._endings.labels(**self._labels, finished_reason=reason).inc(prompts)
 
-    def render(self, stats: Stats | None) -> bytes:
-        if stats:
-            self._running.set(stats.running)
-            self._waiting.set(stats.waiting)
-            self._usage.set(stats.cache_usage)
-            self._preemptions.inc(stats.preemptions - self._preemptions_seen)
-            self._preemptions_seen = stats.preemptions
+    def update(self, stats: Stats, drafts: DraftStats) -> None:
+        self._running.set(stats.running)
+        self._waiting.set(stats.waiting)
+        self._usage.set(stats.cache_usage)
+        for counter, total in ((self._preemptions, stats.preemptions), *zip(self._drafts, drafts, strict=True)):
+            counter.inc(total - self._seen.get(counter, 0))
+            self._seen[counter] = total
+
+    def render(self) -> bytes:
         return generate_latest(self._registry)

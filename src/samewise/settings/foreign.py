@@ -74,7 +74,7 @@ _TRANSFORMERS_ONLY: dict[str, tuple[tuple[Any, ...] | None, str]] = {
             *("assistant_confidence_threshold", "assistant_early_exit", "assistant_ensemble_weight", "is_assistant"),
             *("assistant_lookbehind", "target_lookbehind", "speculation_type", "use_mtp"),
         ),
-        ((False,), "Leave it out: the engine speculates by itself."),
+        ((False,), "Leave it out: the engine speculates by itself, or with the model in speculative_config."),
     ),
     **dict.fromkeys(
         ("negative_prompt_ids", "negative_prompt_attention_mask", "custom_generate", "cache_config"),

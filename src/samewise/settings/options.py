@@ -22,6 +22,7 @@ from samewise.settings.kinds import (
     text,
 )
 from samewise.settings.layers import SYSTEMS
+from samewise.settings.speculative import SPECULATIVE, read_speculative
 from samewise.settings.vllm_options import HARMLESS, IDLE_TASKS, LACKING, refuse_lacking
 
 SHARED_STEP_SECONDS = 0.08
@@ -85,8 +86,8 @@ class RunOptions:
     device: str | None = declare(DEVICE, None, "Where PyTorch runs. A GPU makes auto take the torch backend.")
     dtype: str = declare(one_of("auto", "float32", "bfloat16", "float16", spellings=_DTYPES), "auto",
         "auto loses nothing. Any other type rounds the weights to it, and on torch the products' inputs too.")
-    quantization: str | None = declare(one_of("int8"), None,
-        "Round weights and activations to 8 bits, and the cache to 16. Faster, but not transformers' answer.")
+    quantization: str | None = declare(one_of("int8", "int4"), None,
+        "Round the weights to 8 or 4 bits, activations to 8 and the cache to 16. Faster, but not transformers' answer.")
     threads: int | None = declare(integer(1, 1024), None,
         "Compute threads. Unset: the cores that this process may use.")
     max_num_seqs: int = declare(integer(1), 256, "The most sequences that run at once.")
@@ -100,7 +101,11 @@ class RunOptions:
     enable_vocabulary_screening: bool = declare(FLAG, True,
         "Compute only the logits that can win, where that is enough. No output changes.")
     enable_speculation: bool = declare(FLAG, True,
-        "In a small batch, try out tokens that the text so far suggests. No output changes.")
+        "In a small batch, verify draft tokens from the text so far, or from a 4-bit copy of the model. "
+        "No output changes.")
+    speculative_config: dict[str, Any] | None = declare(SPECULATIVE, None,
+        "A smaller model with the same vocabulary, to draft in place of that copy. No output changes.")
+    use_tqdm_on_load: bool = declare(FLAG, True, "On a terminal, show a progress bar while a large model loads.")
     seed: int | None = declare(SEED, None, "Fixes the seeds that requests without one draw.")
 # fmt: on
 
@@ -126,6 +131,7 @@ def read_options(given: Mapping[str, Any]) -> EngineConfig:
                 f"There is no option {brief(name)}.{hint if name in BY_ANY_NAME else suggestion(name, OPTIONS)}"
             )
         refuse_lacking(name, value)
+    read_speculative(config.speculative_config)
     if config.rollout_max_tokens and not config.rollout:
         raise InputError("rollout_max_tokens needs rollout. Otherwise put max_tokens in override_generation_config.")
     if config.rollout and given.get("logprobs_mode") is None:

@@ -15,7 +15,7 @@ HARMLESS = (
     *("distributed_executor_backend", "enable_expert_parallel", "async_scheduling", "attention_backend"),
     *("max_seq_len_to_capture", "cudagraph_capture_sizes", "max_cudagraph_capture_size", "optimization_level"),
     *("num_gpu_blocks_override", "num_scheduler_steps", "long_prefill_token_threshold", "prefix_caching_hash_algo"),
-    *("speculative_config", "disable_cascade_attn", "use_tqdm_on_load", "max_parallel_loading_workers"),
+    *("disable_cascade_attn", "max_parallel_loading_workers"),
     *("safetensors_load_strategy", "guided_decoding_backend", "max_loras", "max_lora_rank", "max_cpu_loras"),
     *("limit_mm_per_prompt", "mm_processor_cache_gb", "mm_encoder_tp_mode", "allowed_local_media_path"),
     *("language_model_only", "code_revision"),

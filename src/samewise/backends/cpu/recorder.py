@@ -1,6 +1,6 @@
 """Records a model's code as a native graph."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple
 from itertools import accumulate
 
@@ -8,21 +8,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samewise import _native
-from samewise.backends.cpu.weights import PackedWeights
+from samewise.backends.cpu.weights import PackedWeights, Role
 from samewise.models.ops import Activation, LinearSpec, Observer, Padding, RelativeBias, Rotary
 
 
 class Recorder:
     """`samewise.models.ops.Ops` that writes a native graph instead of computing. A handle is a value's number in it."""
 
-    def __init__(self, graph: _native.Graph, weights: PackedWeights) -> None:
+    def __init__(
+        self,
+        graph: _native.Graph,
+        weights: PackedWeights,
+        copies: Mapping[_native.Matrix, _native.Matrix],
+        *,
+        is_head: bool = False,
+    ) -> None:
+        """The linear layers take `copies` in place of their matrices."""
         self._graph, self._weights, self._loader = graph, weights, weights.loader
+        self._copies, self._role = copies, Role.VOCABULARY if is_head else Role.LAYER
+        self.matrices: list[_native.Matrix] = []
+        """Of the linear layers so far."""
 
     def embed(self, table: LinearSpec, *, scale: float = 1.0) -> int:
-        return self._graph.embed(self._weights.matrix([table]), scale)
+        return self._graph.embed(self._weights.matrix([table], Role.VOCABULARY), scale)
 
     def add_positions(self, x: int, table: LinearSpec, *, offset: int = 0, padding: Padding | None = None) -> int:
-        matrix = self._weights.matrix([table], exact=True)
+        matrix = self._weights.matrix([table], Role.POSITIONS)
         return self._graph.add_positions(x, matrix, offset, *(astuple(padding) if padding else (-1, False)))
 
     def add(self, x: int, y: int) -> int:
@@ -50,15 +61,13 @@ class Recorder:
         residual: int | None = None,
     ) -> int:
         layers = [layer, up] if up else [layer]
-        matrix = self._weights.matrix(layers, gated=up is not None)
+        matrix = self._matrix(layers, gated=up is not None)
         return self._graph.linear(
             x, matrix, self._loader.bias(layers), _native.Activation[activation or "none"], residual
         )
 
     def project(self, x: int, *layers: LinearSpec) -> Sequence[int]:
-        y = self._graph.linear(
-            x, self._weights.matrix(layers), self._loader.bias(layers), _native.Activation.none, None
-        )
+        y = self._graph.linear(x, self._matrix(layers), self._loader.bias(layers), _native.Activation.none, None)
         return self._slices(y, [layer.outputs for layer in layers])
 
     def split(self, x: int, parts: int) -> Sequence[int]:
@@ -90,6 +99,10 @@ class Recorder:
     def observe(self, x: int, observer: Observer) -> None:
         width = self._graph.width(x)
         self._graph.observe(x, lambda values: observer(np.frombuffer(values, np.float32).reshape(-1, width)))
+
+    def _matrix(self, layers: Sequence[LinearSpec], *, gated: bool = False) -> _native.Matrix:
+        self.matrices.append(matrix := self._weights.matrix(layers, self._role, gated=gated))
+        return self._copies.get(matrix, matrix)
 
     def _slices(self, x: int, widths: list[int]) -> list[int]:
         return [self._graph.slice(x, end - width, width) for width, end in zip(widths, accumulate(widths), strict=True)]

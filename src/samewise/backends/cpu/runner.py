@@ -1,11 +1,16 @@
 """The cpu backend's runner."""
 
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
 from samewise import _native
 from samewise.backends import machine
 from samewise.backends.cpu.recorder import Recorder
+from samewise.backends.cpu.self_draft import CpuSelfDraft
 from samewise.backends.cpu.weights import PackedWeights
 from samewise.backends.machine import usable_cores
-from samewise.backends.runner import StepCosts, StepPlan
+from samewise.backends.runner import DraftModel, StepCosts, StepPlan
 from samewise.backends.weight_loader import WeightLoader
 from samewise.backends.weight_schema import Arrays
 from samewise.checkpoint.tensors import TensorReader
@@ -17,22 +22,55 @@ from samewise.settings.options import RunOptions
 MEMORY_BOUND_TOKENS = {"avx512vnni": 6, "avx512": 6, "avx2vnni": 3, "avx2": 3}
 
 
+class _Recording(NamedTuple):
+    """All that is derived from the weights."""
+
+    executor: _native.Executor
+    self_draft: CpuSelfDraft
+
+
 class CpuRunner:
     """Records a model's three graphs once, then runs each step in one native call without the GIL."""
 
     paged = True
+    threads: int
+    device: _native.Device
+    num_pages: int
+    max_idle_pages: int
 
-    def __init__(self, model: Model, tensors: TensorReader, options: RunOptions) -> None:
-        self.instruction_set, self.threads = machine.instruction_set(), options.threads or usable_cores()
-        self._model, dims, quantizes = model, model.dims, options.quantization == "int8"
-        self._screens = options.enable_vocabulary_screening and self.instruction_set in MEMORY_BOUND_TOKENS
+    def __init__(
+        self,
+        model: Model,
+        tensors: TensorReader,
+        options: RunOptions,
+        on_packed: Callable[[int], object] | None = None,
+        drafts_for: "CpuRunner | None" = None,
+    ) -> None:
+        """A draft model shares its target's threads, and caches as many tokens."""
+        self._model, dims, quantizes = model, model.dims, options.quantization is not None
         self._layout = layout = _native.PageLayout(dims.num_layers, dims.num_kv_heads, dims.head_dim, is_half=quantizes)
-        self.num_pages = machine.count_pages(options.kv_cache_memory_bytes, layout.page_bytes, machine.usable_memory())
-        self.max_idle_pages = machine.IDLE_BYTES // layout.page_bytes // (2 if quantizes else 1)
-        self.device = _native.Device(self.instruction_set, self.threads)
-        self._weights = PackedWeights(self.device, WeightLoader(tensors, options.dtype), quantizes=quantizes)
-        self._executor: _native.Executor | None = self._record(self._weights)
+        self.instruction_set = machine.instruction_set()
+        if drafts_for:
+            self.threads, self.device = drafts_for.threads, drafts_for.device
+            self.num_pages, self.max_idle_pages = drafts_for.num_pages, drafts_for.max_idle_pages
+        else:
+            self.threads = options.threads or usable_cores()
+            self.device = _native.Device(self.instruction_set, self.threads)
+            self.num_pages = machine.count_pages(
+                options.kv_cache_memory_bytes, layout.page_bytes, machine.usable_memory()
+            )
+            self.max_idle_pages = machine.IDLE_BYTES // layout.page_bytes // (2 if quantizes else 1)
+        self._screens = options.enable_vocabulary_screening and self.instruction_set in MEMORY_BOUND_TOKENS
+        self._prefix = "draft " if drafts_for else ""
+        self._has_self_draft = options.quantization != "int4"
+        self._weights = PackedWeights(self.device, WeightLoader(tensors, options.dtype), options.quantization)
+        self._weights.on_packed = on_packed
+        self._recording: _Recording | None = self._record(self._weights)
         """None while it sleeps."""
+        self._weights.on_packed = None
+        self.draft_model: DraftModel | None = None
+        if drafts_for:
+            drafts_for.draft_model = DraftModel(self, dims.vocab_size, dims.max_positions)
         machine.return_free_memory()
 
     def __str__(self) -> str:
@@ -41,18 +79,22 @@ class CpuRunner:
     @property
     def num_screened(self) -> int:
         """How many tokens were chosen without the whole output layer."""
-        return self._executor.num_screened if self._executor else 0
+        return self._recording.executor.num_screened if self._recording else 0
+
+    @property
+    def self_draft(self) -> CpuSelfDraft | None:
+        return self._recording.self_draft if self._recording and self._has_self_draft else None
 
     def execute(self, plan: StepPlan) -> list[_native.SampleResult]:
-        assert self._executor
-        results = self._executor.execute(plan)
+        assert self._recording
+        results = self._recording.executor.execute(plan)
         for encoding, end in plan.source_chunks:
             encoding.advance(end)
         return results
 
     def begin_source(self, tokens: list[int], pages: list[int]) -> _native.SourceEncoding:
-        assert self._executor
-        return _native.SourceEncoding(self._executor, tokens, pages)
+        assert self._recording
+        return _native.SourceEncoding(self._recording.executor, tokens, pages)
 
     def check_weights(self, weights: Arrays) -> None:
         self._weights.without(self._weights.loader.schema.validate(weights, whole=False))
@@ -63,35 +105,62 @@ class CpuRunner:
         changes = old.loader.schema.validate(weights, whole=not old.matrices)
         new = old.without(changes)
         with old.loader.updating(changes, old.unpack):
-            executor = self._record(new)
+            recording = self._record(new)
         self._weights = new
-        if self._executor:  # An update wakes nothing.
-            self._executor = executor
+        if self._recording:  # An update wakes nothing.
+            self._recording = recording
 
     def sleep(self, *, discards: bool) -> None:
-        self._executor = None
+        self._recording = None
+        if self.draft_model:
+            self.draft_model.runner.sleep(discards=False)  # No update brings its weights.
         if discards:
             self._weights.matrices.clear()
         machine.return_free_memory()
 
     def wake(self) -> None:
-        self._executor = self._executor or self._record(self._weights)
+        self._recording = self._recording or self._record(self._weights)
+        if self.draft_model:
+            self.draft_model.runner.wake()
 
-    def _record(self, weights: PackedWeights) -> _native.Executor:
-        model, has_encoder = self._model, self._model.dims.has_encoder
-        encoder, decoder, head = (
-            _native.Graph(self.device, self._layout, name) for name in ("encoder", "decoder", "head")
-        )
+    def _record(self, weights: PackedWeights) -> _Recording:
+        new_graph, has_encoder = partial(_native.Graph, self.device, self._layout), self._model.dims.has_encoder
+        encoder, decoder, head = (new_graph(self._prefix + name) for name in ("encoder", "decoder", "head"))
         if has_encoder:
-            model.encode(Recorder(encoder, weights))
+            self._model.encode(Recorder(encoder, weights, {}))
             encoder.finish(None)
-        hidden = model.decode(Recorder(decoder, weights))
-        decoder.finish(hidden)
-        head.finish(model.logits(Recorder(head, weights), head.input(decoder.width(hidden))))
+        matrices = _record_decoder(self._model, weights, {}, decoder, head)
         executor = _native.Executor(encoder if has_encoder else None, decoder, head, self.num_pages, self._screens)
         (token, key), (logits, _), (source_token, source_key) = decoder.work(), head.work(), encoder.work()
         self.costs = StepCosts(logits / token, key / token, source_token / token, source_key / token)
         self.storage = sorted({matrix.storage.name for matrix in weights.matrices.values()})
         wait_factor = 2 if self.storage == ["float32"] else 1
         self.memory_bound_tokens = MEMORY_BOUND_TOKENS.get(self.instruction_set, 0) * wait_factor
-        return executor
+        record_copies = partial(_record_self_draft, self._model, weights, new_graph, executor)
+        return _Recording(executor, CpuSelfDraft(matrices, record_copies))
+
+
+def _record_decoder(
+    model: Model,
+    weights: PackedWeights,
+    copies: Mapping[_native.Matrix, _native.Matrix],
+    decoder: _native.Graph,
+    head: _native.Graph,
+) -> list[_native.Matrix]:
+    """Returns the matrices that a step of decoding reads."""
+    layers, output = Recorder(decoder, weights, copies), Recorder(head, weights, copies, is_head=True)
+    decoder.finish(hidden := model.decode(layers))
+    head.finish(model.logits(output, head.input(decoder.width(hidden))))
+    return layers.matrices + output.matrices
+
+
+def _record_self_draft(
+    model: Model,
+    weights: PackedWeights,
+    new_graph: Callable[[str], _native.Graph],
+    executor: _native.Executor,
+    copies: Mapping[_native.Matrix, _native.Matrix],
+) -> _native.Executor:
+    decoder, head = new_graph("draft decoder"), new_graph("draft head")
+    _record_decoder(model, weights, copies, decoder, head)
+    return executor.with_graphs(decoder, head)

@@ -1,6 +1,7 @@
 """Turns the layers that a model names into packed matrices."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -12,25 +13,41 @@ from samewise.errors import InputError
 from samewise.models.ops import LinearSpec
 
 
+class Role(Enum):
+    """It decides how far quantization goes."""
+
+    LAYER = auto()
+    VOCABULARY = auto()
+    """Embeddings and the output layer, which lose too much in int4."""
+    POSITIONS = auto()
+    """Never rounded."""
+
+
 class PackedWeights:
-    def __init__(self, device: Device, loader: WeightLoader, *, quantizes: bool) -> None:
-        self._device, self.loader, self._quantizes = device, loader, quantizes
+    def __init__(self, device: Device, loader: WeightLoader, quantization: str | None) -> None:
+        self._device, self.loader, self._quantization = device, loader, quantization
+        self.on_packed: Callable[[int], object] | None = None
+        """It hears how many weights each new matrix has."""
         # By the tensors that each holds, in order, so that a tied head shares the embedding's panels.
         self.matrices: dict[tuple[tuple[str, ...], bool], Matrix] = {}
 
-    def matrix(self, layers: Sequence[LinearSpec], *, gated: bool = False, exact: bool = False) -> Matrix:
-        """One matrix with the outputs of all the layers; or, if gated, of its two halves. `exact` spares it int8."""
+    def matrix(self, layers: Sequence[LinearSpec], role: Role, *, gated: bool = False) -> Matrix:
+        """One matrix with the outputs of all the layers; or, if gated, of its two halves."""
         key = self.loader.names(layers), gated
         if key not in self.matrices:
-            self.matrices[key] = self._pack(layers, gated, exact)
+            self.matrices[key] = self._pack(layers, role, gated)
+            if self.on_packed:
+                self.on_packed(self.matrices[key].size)
         return self.matrices[key]
 
     def without(self, changed: Collection[str]) -> "PackedWeights":
         """A set that shares the matrices which hold none of these tensors."""
         for (names, _), matrix in self.matrices.items():
-            if matrix.storage == Storage.int8 and len({name in changed for name in names}) > 1:
-                raise InputError(f"In int8, {', '.join(names)} are rounded together. Update all of them, or none.")
-        rest = PackedWeights(self._device, self.loader, quantizes=self._quantizes)
+            if matrix.storage in (Storage.int8, Storage.int4) and len({name in changed for name in names}) > 1:
+                raise InputError(
+                    f"In {self._quantization}, {', '.join(names)} are rounded together. Update all of them, or none."
+                )
+        rest = PackedWeights(self._device, self.loader, self._quantization)
         rest.matrices = {key: matrix for key, matrix in self.matrices.items() if set(key[0]).isdisjoint(changed)}
         return rest
 
@@ -41,9 +58,9 @@ class PackedWeights:
         matrix.unpack(sum(before.outputs for before in layers[:index]), array)
         return np.ascontiguousarray(array.T) if layer.transposed else array
 
-    def _pack(self, layers: Sequence[LinearSpec], gated: bool, exact: bool) -> Matrix:
+    def _pack(self, layers: Sequence[LinearSpec], role: Role, gated: bool) -> Matrix:
         arrays = self.loader.matrices(layers)
-        storage = Storage.int8 if self._quantizes and not exact else self._storage(arrays)
+        storage = self._storage(arrays, role)
         outputs = layers[0].outputs if gated else sum(layer.outputs for layer in layers)
         matrix, parts = Matrix(self._device, outputs, layers[0].inputs, storage, gated), []
         for array, layer in zip(arrays, layers, strict=True):
@@ -52,7 +69,9 @@ class PackedWeights:
         matrix.fill(parts)
         return matrix
 
-    def _storage(self, arrays: Sequence[NDArray[Any]]) -> Storage:
+    def _storage(self, arrays: Sequence[NDArray[Any]], role: Role) -> Storage:
+        if self._quantization and role is not Role.POSITIONS:
+            return Storage[self._quantization] if role is Role.LAYER else Storage.int8
         if self.loader.dtype != "auto":
             return Storage[self.loader.dtype]
         needs = {

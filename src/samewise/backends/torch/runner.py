@@ -34,6 +34,7 @@ class TorchRunner:
 
     paged = True
     memory_bound_tokens = 0
+    self_draft = draft_model = None
     costs = StepCosts()
 
     def __init__(self, model: Model, tensors: TensorReader, options: RunOptions) -> None:

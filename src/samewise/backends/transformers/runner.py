@@ -35,6 +35,7 @@ class TransformersRunner:
 
     paged = False
     max_idle_pages = memory_bound_tokens = 0
+    self_draft = draft_model = None
     costs = StepCosts()
 
     def __init__(self, checkpoint: Checkpoint, dims: ModelDims, options: RunOptions) -> None:

@@ -37,9 +37,9 @@ def operations(state: ServerState) -> APIRouter:
 
     @router.get("/metrics")
     async def show_metrics() -> Response:
-        return Response(
-            state.metrics.render(None if state.fault() else state.llm.get_stats()), media_type=CONTENT_TYPE_LATEST
-        )
+        if not state.fault():
+            state.metrics.update(state.llm.get_stats(), state.llm.get_draft_stats())
+        return Response(state.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     def card(name: str) -> dict[str, Any]:
         standard = {"id": name, "object": "model", "created": started, "owned_by": "samewise", "permission": []}

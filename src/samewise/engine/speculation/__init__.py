@@ -1,0 +1,1 @@
+"""Speculation: who proposes draft tokens, and how many pay."""

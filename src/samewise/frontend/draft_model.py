@@ -1,0 +1,56 @@
+"""The draft model that `speculative_config` names, and whether it suits the model."""
+
+import logging
+
+from samewise.checkpoint import Checkpoint
+from samewise.errors import InputError, brief
+from samewise.frontend.model_spec import ModelSpec
+from samewise.models.registry import obstacle
+from samewise.settings.options import EngineConfig
+from samewise.settings.speculative import read_speculative
+
+_log = logging.getLogger("samewise")
+
+
+def find_draft_model(target: ModelSpec) -> ModelSpec | None:
+    """No output needs one, so what samewise cannot run gets a warning and is left out."""
+    options = target.options
+    config, idle = read_speculative(options.speculative_config)
+    if idle:
+        _log.warning("These entries of speculative_config have no effect in samewise: %s.", ", ".join(idle))
+    if not (name := config.draft_model):
+        return None
+    own = EngineConfig(
+        revision=config.revision,
+        download_dir=options.download_dir,
+        generation_config="none",
+        quantization=None if config.quantization == "none" else config.quantization,
+        use_tqdm_on_load=options.use_tqdm_on_load,
+    )
+    if not options.enable_speculation:
+        reason = "enable_speculation is off"
+    elif target.backend.name != "cpu":
+        reason = f"the {target.backend.name} backend takes no drafts"
+    elif lacking := obstacle(Checkpoint(name, own).config):
+        reason = f"samewise has no kernels for {lacking}"
+    else:
+        return _checked(ModelSpec(name, own), target)
+    _log.warning("The draft model %s has no effect, since %s.", name, reason)
+    return None
+
+
+def _checked(draft: ModelSpec, target: ModelSpec) -> ModelSpec:
+    advice = "Choose a smaller model of the same series, or leave out speculative_config."
+    if draft.dims.has_encoder != target.dims.has_encoder:
+        kind = "an" if draft.dims.has_encoder else "no"
+        raise InputError(f"The draft model {draft.name} has {kind} encoder, unlike {target.name}. {advice}")
+    ours, theirs = target.tokenizer, draft.tokenizer
+    # Models of one series differ in the special tokens that they add, and in how far they pad their tables.
+    special = {*ours.special_ids, *theirs.special_ids}
+    for token in range(min(len(ours), len(theirs))):
+        if token not in special and ours.piece(token) != theirs.piece(token):
+            raise InputError(
+                f"The draft model {draft.name} has another vocabulary than {target.name}: token {token} is "
+                f"{brief(theirs.piece(token))} in one and {brief(ours.piece(token))} in the other. {advice}"
+            )
+    return draft
