@@ -16,6 +16,19 @@ Generate = Callable[[list[str]], list[list[int]]]
 Options = dict[str, Any]
 
 CONVERSIONS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samewise-peers"
+DRAFT_MODELS = {
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "google-t5/t5-large": "google-t5/t5-small",
+}
+
+
+def read_workload(file: Path) -> dict[str, Any]:
+    """With a `document`, so many `characters` of that file stand for {document} in each prompt."""
+    work = json.loads(file.read_text())
+    if "document" in work:
+        text = (file.parent / work["document"]).read_text()[: work["characters"]]
+        work["prompts"] = [prompt.replace("{document}", text) for prompt in work["prompts"]]
+    return work
 
 
 def hub_file(model: str, name: str) -> Path:
@@ -41,11 +54,17 @@ def bare_tokenizer(model: str) -> Any:
 
 
 def samewise(model: str, options: Options, mode: str = "exact") -> Generate:
-    """`plain` is exact without the shortcuts."""
+    """`plain` is exact without the shortcuts, and `draft` is exact with a draft model."""
     from samewise import LLM
 
-    plain = {"enable_vocabulary_screening": False, "enable_speculation": False}
-    llm = LLM(model, **{"exact": {}, "plain": plain, "int8": {"quantization": "int8"}}[mode])
+    modes = {
+        "exact": {},
+        "plain": {"enable_vocabulary_screening": False, "enable_speculation": False},
+        "draft": {"speculative_config": {"model": DRAFT_MODELS.get(model)}},
+        "int8": {"quantization": "int8"},
+        "int4": {"quantization": "int4"},
+    }
+    llm = LLM(model, **modes[mode])
 
     def generate(prompts: list[str]) -> list[list[int]]:
         llm.reset_prefix_cache()
@@ -168,18 +187,25 @@ def openvino(model: str, options: Options, dtype: str = "float32", batch: str = 
     return generate
 
 
-def llamacpp(model: str, options: Options, dtype: str = "F16") -> Generate:
-    """Needs llama-server and llama-quantize on PATH, and the model as F32.gguf among its conversions."""
-    from urllib.request import ProxyHandler, Request, build_opener
-
+def gguf_file(model: str, dtype: str) -> Path:
+    """Needs llama-quantize on PATH, and the model as F32.gguf among its conversions."""
     if not (file := converted(model, f"{dtype}.gguf")).exists():
         subprocess.run(["llama-quantize", converted(model, "F32.gguf"), file, dtype], check=True, stdout=sys.stderr)
+    return file
+
+
+def llamacpp(model: str, options: Options, dtype: str = "F16", draft: str = "") -> Generate:
+    from urllib.request import ProxyHandler, Request, build_opener
+
+    file = gguf_file(model, dtype)
     samples, samples_freely = options.get("num_return_sequences", 1), options.get("do_sample")
     slots = 32 if samples > 1 else 1
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     flags = {"--model": file, "--host": "127.0.0.1", "--port": port, "--threads": len(os.sched_getaffinity(0))}
-    flags |= {"--parallel": slots, "--ctx-size": 512 * slots, "--cache-ram": 0}
+    flags |= {"--parallel": slots, "--ctx-size": max(512 * slots, 4608), "--cache-ram": 0, "--load-mode": "none"}
+    if draft:
+        flags |= {"--spec-type": "draft-simple", "-md": gguf_file(DRAFT_MODELS[model], "Q8_0"), "--spec-draft-n-max": 4}
     command = ["llama-server", *(str(word) for pair in flags.items() for word in pair)]
     server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     atexit.register(server.terminate)
@@ -234,7 +260,7 @@ def peak_megabytes(process: int) -> float:
 
 
 def serve(engine: str, workload: Path) -> None:
-    work = json.loads(workload.read_text())
+    work = read_workload(workload)
     generate = load(engine, work["model"], work["options"])
     calls = [work["prompts"]] if work["together"] else [[prompt] for prompt in work["prompts"]]
     for _ in sys.stdin:

@@ -1,6 +1,5 @@
 """A benchmark's results as a table and as a chart."""
 
-import json
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -15,19 +14,24 @@ def rate(run: Run) -> float:
 
 
 def is_full(engine: str) -> bool:
-    return not {"int8", "Q8_0", "bfloat16"} & set(engine.split(":"))
+    return not {"int8", "int4", "Q8_0", "Q4_0", "bfloat16"} & set(engine.split(":"))
 
 
-def fastest(heats: dict[str, Run]) -> tuple[str, str]:
-    """The peer at full precision, and the peer at any."""
+def rivals(ours: str, heats: dict[str, Run]) -> list[str]:
+    """The fastest peer that is as exact and has no more help. With a draft model, also the fastest of all."""
     ranking = sorted(heats, key=lambda name: -rate(heats[name]))
-    return next(filter(is_full, ranking), ranking[0]), ranking[0]
+    if not is_full(ours):
+        return ranking[:1]
+    full = list(filter(is_full, ranking))
+    if ours.endswith(":draft"):
+        return list(dict.fromkeys([*full[:1], ranking[0]]))
+    return [next((name for name in full if not name.endswith(":draft")), ranking[0])]
 
 
 def matches(result: dict[str, Any]) -> list[tuple[str, str]]:
-    """Each of our modes with the peer that it is held against."""
-    full, overall = fastest(result["heats"])
-    return [(name, full if is_full(name) else overall) for name in result["final"] if name.startswith("samewise")]
+    """Each of our modes with each peer that it is held against."""
+    modes = [name for name in result["final"] if name.startswith("samewise")]
+    return [(ours, peer) for ours in modes for peer in rivals(ours, result["heats"])]
 
 
 def leads(result: dict[str, Any], ours: str, peer: str) -> list[float]:
@@ -38,7 +42,7 @@ def agreement(workload: Path, runs: dict[str, list[Run]]) -> dict[str, str]:
     from samewise.compare import reference
     from samewise.compare.judge import judge
 
-    work = json.loads(workload.read_text())
+    work = engines.read_workload(workload)
     if work["options"].get("do_sample"):
         return dict.fromkeys(runs, "sampled")
     model, tokenizer = engines.load_transformers(work["model"])
@@ -78,20 +82,26 @@ def draw(results: dict[str, dict[str, Any]], file: Path) -> None:
     import matplotlib as mpl
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7.5, 0.5 * len(results) + 1.2), layout="constrained")
+    figure = Figure(figsize=(7.5, 0.55 * len(results) + 1.4), layout="constrained")
     axes = figure.subplots()
-    for ours, shift, colour, label in (
-        ("samewise", -0.2, "#1f6fb2", "exact, over the fastest full-precision peer"),
-        ("samewise:int8", 0.2, "#e8a33d", "int8, over the fastest peer of any precision"),
-    ):
-        lengths = [median(leads(result, ours, dict(matches(result))[ours])) for result in results.values()]
-        bars = axes.barh([row + shift for row in range(len(results))], lengths, 0.38, color=colour, label=label)
-        axes.bar_label(bars, fmt="%.1f×", padding=3)
+    styles = {
+        "samewise": ("#1f6fb2", "exact, over the fastest full-precision peer"),
+        "samewise:draft": ("#3a9b6b", "exact with a draft model, over the fastest peer of any precision"),
+        "samewise:int8": ("#e8a33d", "int8, over the fastest peer of any precision"),
+    }
+    legend, height = {}, 0.29
+    for row, result in enumerate(results.values()):
+        peers = {ours: peer for ours, peer in matches(result) if ours in styles}
+        for index, (ours, peer) in enumerate(peers.items()):
+            colour, label = styles[ours]
+            place = row + (index - (len(peers) - 1) / 2) * height
+            legend[label] = axes.barh(place, median(leads(result, ours, peer)), 0.95 * height, color=colour)
+            axes.bar_label(legend[label], fmt="%.1f×", padding=3, fontsize="small")
     axes.axvline(1, color="black", linewidth=1)
     axes.set_yticks(range(len(results)), list(results))
     axes.set_xlabel("samewise's tokens per second, as a multiple of the peer's")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize="small")
+    figure.legend(legend.values(), legend, loc="outside upper center", frameon=False, fontsize="small")
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "samewise"}):
         figure.savefig(file, metadata={"Date": None, "Creator": None})

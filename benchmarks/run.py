@@ -2,7 +2,8 @@
 
 A workload is a JSON file with `model`, `prompts`, `options` (transformers' names) and `together` (one call for all
 prompts, or one for each). In the heats each peer runs in each of its set-ups. In the final, the fastest at full
-precision and the fastest of all take turns with samewise. What the results file holds is not measured again.
+precision, with a draft model and without, and the fastest of all take turns with samewise.
+What the results file holds is not measured again.
 """
 
 import argparse
@@ -24,6 +25,7 @@ Run = dict[str, Any]
 
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
 _SPIN_DOWN_SECONDS = 0.5  # OpenMP's threads keep a core busy for a while after their work.
+_MOST_STOLEN, _TRIES = 0.05, 4  # A run is made again if the host's other guests took more of its time.
 _HOPELESS = 1.5  # A first run includes warming up, but not this much.
 
 
@@ -32,7 +34,11 @@ def set_ups(work: dict[str, Any]) -> Iterator[str]:
     batch = min(32, max(1, len(work["prompts"]) // cores))
     processor = Path("/proc/cpuinfo").read_text()
     packed = ":packed" if "GenuineIntel" in processor else ""  # Elsewhere CTranslate2 does not use MKL.
-    for dtype, gguf in (("float32", "F16"), ("int8", "Q8_0")):
+    if shutil.which("llama-server") and not engines.is_encoder_decoder(work["model"]):
+        yield from (f"llamacpp:{dtype}" for dtype in ("BF16", "F16", "Q8_0", "Q4_0"))
+        if work["model"] in engines.DRAFT_MODELS:
+            yield "llamacpp:BF16:draft"
+    for dtype in ("float32", "int8"):
         if packed:
             yield f"ct2:{dtype}:1:32{packed}"
         yield f"ct2:{dtype}"
@@ -40,11 +46,15 @@ def set_ups(work: dict[str, Any]) -> Iterator[str]:
             yield f"ct2:{dtype}:{cores}:{batch}{packed}"
         if "OPENVINO_PYTHON" in os.environ:
             yield f"openvino:{dtype}"
-        if shutil.which("llama-server") and not engines.is_encoder_decoder(work["model"]):
-            yield f"llamacpp:{gguf}"
     if "OPENVINO_PYTHON" in os.environ and "_bf16" in processor:
         yield "openvino:bfloat16"
     yield "transformers:float32"
+
+
+def stolen_seconds() -> float:
+    """From each core, on average, since the machine started."""
+    ticks = int(Path("/proc/stat").read_text().split()[8])
+    return ticks / os.sysconf("SC_CLK_TCK") / (os.cpu_count() or 1)
 
 
 @contextmanager
@@ -55,11 +65,17 @@ def worker(engine: str, workload: Path) -> Iterator[Any]:
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
         def run() -> Run:
-            time.sleep(_SPIN_DOWN_SECONDS)
-            print(file=process.stdin, flush=True)
-            if not (line := process.stdout.readline()):
-                sys.exit(f"{engine} failed on {workload}. Are the `bench` extras installed?")
-            return json.loads(line)
+            for _ in range(_TRIES):
+                time.sleep(_SPIN_DOWN_SECONDS)
+                before = stolen_seconds()
+                print(file=process.stdin, flush=True)
+                if not (line := process.stdout.readline()):
+                    sys.exit(f"{engine} failed on {workload}. Are the `bench` extras installed?")
+                if stolen_seconds() - before <= _MOST_STOLEN * (timed := json.loads(line))["seconds"]:
+                    return timed
+            sys.exit(
+                "This machine's host is too busy for a fair time. Run it again later, and it will go on from here."
+            )
 
         yield run
 
@@ -98,7 +114,9 @@ def main() -> None:
     parser.add_argument(
         "--peers", nargs="+", help="set-ups such as ct2:float32:2:32; by default all that are installed"
     )
-    parser.add_argument("--ours", nargs="+", default=["samewise", "samewise:int8"], help="or samewise:plain")
+    parser.add_argument(
+        "--ours", nargs="+", help="of samewise and samewise:draft, :int8, :int4 and :plain; by default the first three"
+    )
     parser.add_argument("--rounds", type=int, default=3, help="of the final; 0 runs only the heats")
     parser.add_argument("--results", type=Path, default=Path("build/benchmark.json"))
     parser.add_argument("--chart", type=Path, help="an SVG file to draw")
@@ -116,14 +134,16 @@ def main() -> None:
 
     for file in files:
         result = results.setdefault(file.stem, {"heats": {}})
-        heats = result["heats"]
-        for name in arguments.peers or set_ups(json.loads(file.read_text())):
+        heats, work = result["heats"], engines.read_workload(file)
+        for name in arguments.peers or set_ups(work):
             if name not in heats:
                 heats[name] = heat(name, file, heats)
                 print(f"{file.stem}: {name} takes {heats[name]['seconds']:.2f} s", file=sys.stderr)
                 arguments.results.write_text(json.dumps(results))
         if arguments.rounds > 0 and "final" not in result:
-            names = list(dict.fromkeys([*arguments.ours, *report.fastest(heats)]))
+            drafting = ["samewise:draft"] * (work["model"] in engines.DRAFT_MODELS)
+            ours = arguments.ours or ["samewise", *drafting, "samewise:int8"]
+            names = list(dict.fromkeys([*ours, *(peer for name in ours for peer in report.rivals(name, heats))]))
             result["final"] = final(names, file, arguments.rounds)
             arguments.results.write_text(json.dumps(results))
     if arguments.rounds > 0:
