@@ -76,6 +76,7 @@ def localised(tiny, real, serve, tmp_path, monkeypatch):
         text = re.sub(r"facebook/nllb[\w-]+", lambda _: str(nllb()), text)
         if "samewise compare" in text:  # tests/compare runs it on t5-small.
             text = re.sub(rf"google-t5/t5-\w+|{SMOL}", str(tiny("t5").name), text)
+        text = text.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOL)
         return re.sub(r"\bMODEL\b|google-t5/t5-large|google/flan-t5-base", T5, text)
 
     return localise

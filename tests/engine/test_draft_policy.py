@@ -66,7 +66,16 @@ def best_speed_up(row_cost, pass_cost, acceptance):
 
 @pytest.mark.parametrize(
     "machine",
-    [(0.1, 0.05, 0.9), (0.1, 0.3, 0.9), (0.3, 0.1, 0.7), (0.1, 0.05, 0.5), (0.1, None, 0), (0.1, 0.2, 0), (0.1, 1.1, 0.9), (1.0, 0.1, 0.9)],
+    [
+        (0.1, 0.05, 0.9),
+        (0.1, 0.3, 0.9),
+        (0.3, 0.1, 0.7),
+        (0.1, 0.05, 0.5),
+        (0.1, None, 0),
+        (0.1, 0.2, 0),
+        (0.1, 1.1, 0.9),
+        (1.0, 0.1, 0.9),
+    ],
     ids=str,
 )
 def test_it_comes_near_the_best_length_of_draft_which_may_be_none(tiny, start, machine):

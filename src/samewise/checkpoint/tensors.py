@@ -15,7 +15,12 @@ _ADAPTED = " (with its adapter)"
 
 
 def open_tensors(
-    files: ModelFiles, prefix: str = "", adapter: Adapter | None = None, only: str | None = None, *, mapped: bool = False
+    files: ModelFiles,
+    prefix: str = "",
+    adapter: Adapter | None = None,
+    only: str | None = None,
+    *,
+    mapped: bool = False,
 ) -> "TensorReader":
     files = files.with_safetensors()
     names = [only] if only else weight_files(files)

@@ -14,7 +14,7 @@ _DRIFT = 1 / 2048
 # The priors of the acceptance: for each length of a matching n-gram, and for each margin of a model.
 _NGRAM_ACCEPTANCE = (0.15, 0.35, 0.5, 0.6, 0.7, 0.8)
 _MODEL_ACCEPTANCE = (0.45, 0.55, 0.7, 0.8, 0.9, 0.97)
-# Only a step without drafts shows what the first rows cost. One comes after so many with drafts: early, and then rarely.
+# Only a step without drafts shows what the first rows cost. One follows so many with drafts: early, and then rarely.
 _FIRST_PROBE, _LAST_PROBE = 4, 128
 _HOPED_ACCEPTANCE, _HOPED_PASS_COST = 0.8, 0.2
 

@@ -10,7 +10,9 @@ import numpy as np
 
 from samewise._native import PAGE_TOKENS
 
-_KNEES, _ROW_COSTS = (each.ravel() for each in np.meshgrid(np.geomspace(0.7, 24, 21), [0.01, 0.03, 0.06, 0.1, 0.15, 0.2]))
+_KNEES, _ROW_COSTS = (
+    each.ravel() for each in np.meshgrid(np.geomspace(0.7, 24, 21), [0.01, 0.03, 0.06, 0.1, 0.15, 0.2])
+)
 # How sharp the knee is, as measured on models of 135M to 1.7B weights.
 _SHARPNESS = 6
 _ROWS = np.arange(PAGE_TOKENS + 1)[:, None]
