@@ -15,7 +15,7 @@ _DRIFT = 1 / 2048
 _NGRAM_ACCEPTANCE = (0.15, 0.35, 0.5, 0.6, 0.7, 0.8)
 _MODEL_ACCEPTANCE = (0.45, 0.55, 0.7, 0.8, 0.9, 0.97)
 # Only a step without drafts shows what the first rows cost. One follows so many with drafts: early, and then rarely.
-_FIRST_PROBE, _LAST_PROBE = 4, 128
+_FIRST_PROBE, _LAST_PROBE = 1, 128
 _HOPED_ACCEPTANCE, _HOPED_PASS_COST = 0.8, 0.2
 
 
@@ -55,7 +55,7 @@ class DraftPolicy:
         self.pass_cost.drift()
         if self._steps_with_drafts < self._next_probe:
             return self.step_cost.max_rows
-        self._next_probe = min(2 * self._next_probe, _LAST_PROBE)
+        self._next_probe = min(4 * self._next_probe, _LAST_PROBE)
         return sequences
 
     def row_gain(self, chance: float, rows: int) -> float:

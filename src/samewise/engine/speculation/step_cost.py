@@ -29,7 +29,8 @@ class StepCost:
         """Beyond this, arithmetic surely bounds a step."""
         self.seconds = 0.0
         """Of a step of one row."""
-        self._prior = 0.1 * np.abs(np.log(_KNEES / max(memory_bound_tokens, 1))) + _ROW_COSTS
+        # Squared, so that as the errors fade the knee returns by degrees, and a try that fails is a small one.
+        self._prior = 0.1 * np.log(_KNEES / max(memory_bound_tokens, 1)) ** 2 + _ROW_COSTS
         self._errors = np.zeros_like(self._prior)
         self._last_rows, self._last_seconds = 0, 0.0
         self._choose_curve()
