@@ -2,10 +2,12 @@ import json
 import re
 
 import jsonschema
+import llguidance
 import pydantic
 import pytest
 
-from samewise import GenerationError, InputError, SamplingParams, StructuredOutputsParams
+from samewise import LLM, GenerationError, InputError, SamplingParams, StructuredOutputsParams
+from samewise.decoding import grammar
 from tests.support.models import FAMILIES, FLAN, SMOL, T5
 
 SEARCHES = [{}, {"n": 4, "seed": 0}, {"num_beams": 3, "n": 3}, {"num_beams": 2, "do_sample": True, "seed": 1}]
@@ -126,3 +128,17 @@ def test_control_characters_and_an_eos_that_the_grammar_needs(tiny):
     assert llm.generate("one", structured_outputs={"choice": ["a\x7f\0"]})[0].outputs[0].text == "a\x7f\0"
     with pytest.raises(InputError, match="is an EOS here"):
         llm.generate("one", structured_outputs={"choice": ["a.b"]}, eos_token_id=llm.get_tokenizer().encode("."))
+
+
+def test_a_lexer_that_earlier_requests_have_filled_fails_no_later_one(tiny, monkeypatch):
+    """Each token that might come next adds states to it. One answer stays below this limit, and ten do not."""
+    structure, seeds = {"regex": "[a-z]*[a-m][a-z]{20}#"}, range(10)
+
+    def answers():
+        settings = {"structured_outputs": structure, "do_sample": True, "max_tokens": 40}
+        with LLM(tiny("gpt2").name) as llm:
+            return [llm.generate("one", seed=seed, **settings)[0].outputs[0].text for seed in seeds]
+
+    expected = answers()
+    monkeypatch.setattr(grammar, "_LIMITS", llguidance.LLParserLimits(max_lexer_states=150))
+    assert answers() == expected

@@ -1,7 +1,9 @@
 """llguidance says which tokens keep the text within a grammar."""
 
+import copy
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, Self
 
 import llguidance
@@ -22,29 +24,63 @@ _NO_SUCH_TOKEN = "which this model's vocabulary cannot spell. Use another gramma
 _NAMES = {"json": "JSON schema", "json_object": "JSON schema", "regex": "regex", "grammar": "grammar"}
 
 
+class _Start:
+    """A grammar's matcher before any token. Its copies share its lexer, which grows with all that any of them sees."""
+
+    def __init__(self, new_matcher: Callable[[], llguidance.LLMatcher]) -> None:
+        self._new_matcher = new_matcher
+        self.renew()
+
+    def renew(self) -> None:
+        self.matcher = self._new_matcher()
+
+
 class Grammar(Constraint):
-    def __init__(self, matcher: llguidance.LLMatcher, compiler: "GrammarCompiler") -> None:
-        self._matcher, self._compiler = matcher, compiler
+    def __init__(self, start: _Start, compiler: "GrammarCompiler") -> None:
+        self._start, self._compiler = start, compiler
+        self._matcher: llguidance.LLMatcher | None = None
+        """None at the start, so that a grammar that is kept for later requests follows a renewal."""
+        self._tokens: list[int] = []
+        self._mask: bytes | None = None
 
     def fork(self) -> Self:
-        return type(self)(self._matcher.deep_copy(), self._compiler)
+        child = copy.copy(self)
+        child._matcher, child._tokens = self._matcher and self._matcher.deep_copy(), self._tokens.copy()
+        return child
 
     def mask(self) -> bytes:
-        mask = self._matcher.compute_bitmask()
-        # A matcher in error would allow EOS, and pass a broken text off as complete.
-        return bytes(len(mask)) if self._matcher.is_error() else mask
+        if self._mask is None:
+            mask = self._current().compute_bitmask()
+            if self._current().is_error():
+                mask = self._replay().compute_bitmask()
+            # A matcher in error would allow EOS, and pass a broken text off as complete.
+            self._mask = bytes(len(mask)) if self._current().is_error() else mask
+        return self._mask
 
     def consume(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self._current().consume_token(token)
+        self._tokens.append(token)
+        self._mask = None
+
+    def _current(self) -> llguidance.LLMatcher:
+        self._matcher = self._matcher or self._start.matcher.deep_copy()
+        return self._matcher
+
+    def _replay(self) -> llguidance.LLMatcher:
+        """On a new lexer. The old one may have reached its limit through other sequences' tokens, or a draft's."""
+        self._start.renew()
+        self._matcher = None
+        self._current().consume_tokens(self._tokens)
+        return self._current()
 
     def dead_end(self) -> str | None:
         allowed = int.from_bytes(self.mask(), "little")
-        if self._matcher.is_error():
+        if self._current().is_error():
             return "structured_outputs has too many ways to go on. Give it fewer alternatives, or make it unambiguous."
         size, missing = self._compiler.size, self._compiler.missing_bytes
         if allowed & ((1 << size) - 1):
             return None
-        needed = self._matcher.compute_ff_bytes() or bytes(
+        needed = self._current().compute_ff_bytes() or bytes(
             byte for i, byte in enumerate(missing) if allowed >> (size + i) & 1
         )
         return self._compiler.lack_of(needed.decode(errors="ignore")[:1] or needed)
@@ -94,7 +130,7 @@ class GrammarCompiler:
             raise InputError(f"{invalid} ({' '.join(bare.get_error().split())[:200]}). Mend it.")
         self._check_spelling(form, body, inner, bare.compute_ff_bytes().decode(errors="ignore"))
         start = 'start: " "? @body' if leading_space else "start: @body"
-        grammar = Grammar(self._matcher([{"lark_grammar": _OPTIONS + start}, inner]), self)
+        grammar = Grammar(_Start(partial(self._matcher, [{"lark_grammar": _OPTIONS + start}, inner])), self)
         grammar.notices = notices
         return grammar
 
