@@ -104,17 +104,22 @@ class _MappedSafetensors(_Safetensors):
 
     def __init__(self, files: ModelFiles, name: str) -> None:
         super().__init__(files, name)  # The library checks the header, but does not tell where a tensor lies.
-        with self._reading(), self._path.open("rb") as file:
-            self._header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            self._data_start = file.tell()
+        with self._reading():
+            self._file = self._path.open("rb")  # Once, since another checkpoint may take its name meanwhile.
+            self._header = json.loads(self._file.read(int.from_bytes(self._file.read(8), "little")))
+            self._data_start = self._file.tell()
 
     def read(self, key: str) -> NDArray[Any]:
         (shape, dtype), (start, end) = self.contents[key], self._header[key]["data_offsets"]
         if end - start < _LEAST_MAPPED_BYTES:
             return super().read(key)
         with self._reading():
-            view = np.memmap(self._path, np.uint8, "r", self._data_start + start, end - start)
+            view = np.memmap(self._file, np.uint8, "r", self._data_start + start, end - start)
         return np.require(np.asarray(view).view(numpy_type(dtype)).reshape(shape), requirements="A")
+
+    def close(self) -> None:
+        super().close()
+        self._file.close()
 
 
 class HeldTensors:
