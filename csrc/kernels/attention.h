@@ -173,8 +173,7 @@ SAMEWISE_INLINE void with_block(const AttentionArgs& args, int first, int count,
   args.cache.is_half ? f(QueryBlock<uint16_t>(args, first, count)) : f(QueryBlock<float>(args, first, count));
 }
 
-// A share of one stage after the first, for at most kQueryBlock queries. The threads that share them all use the same
-// scratch.
+// Parts `begin` to `end` of one stage, for at most kQueryBlock queries. The threads that share it use one scratch.
 inline void attention_stage(const AttentionArgs& args, AttentionStage stage, int begin, int end, int parts) {
   with_block(args, 0, args.num_tokens * args.heads, [&](const auto& block) {
     const Share share{begin, end, parts};

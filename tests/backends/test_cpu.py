@@ -9,6 +9,7 @@ import torch
 from samewise import LLM, GenerationError, InputError, LoadError, _native
 from samewise._native import SamplerParams
 from samewise.backends import machine
+from samewise.backends.cpu.runner import CpuRunner
 from samewise.backends.runner import EncodedSource
 from tests.support.engines import inspect
 from tests.support.models import ALL_FAMILIES, edit_json, edit_tensors
@@ -210,6 +211,38 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_looked_for(
     monkeypatch.setattr(machine, "usable_memory", lambda: gigabytes * 10**9)
     with pytest.raises(LoadError, match=words):
         LLM(model.name)
+
+
+def test_a_file_that_is_replaced_while_it_loads_is_read_as_it_was(tiny, tmp_path, monkeypatch):
+    model, other = (tiny("llama").copy(tmp_path / name) for name in ("model", "other"))
+    edit_tensors(other.name, lambda tensors: tensors["lm_head.weight"].neg_())
+    load = CpuRunner.__init__
+
+    def replace_and_load(*arguments):
+        (other.name / "model.safetensors").replace(model.name / "model.safetensors")
+        load(*arguments)
+
+    monkeypatch.setattr(CpuRunner, "__init__", replace_and_load)
+    with LLM(model.name) as llm:
+        monkeypatch.undo()
+        tiny("llama").check("one fish", llm, max_new_tokens=8)
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize(
+    ("family", "config"), [("t5", {}), ("mistral", {"sliding_window": 550, "max_position_embeddings": 700})]
+)
+def test_threads_that_share_a_long_sequences_keys_change_no_bit(tiny, family, config, quantization):
+    """Few heads and 512 keys or more. T5 has a bias, and its long side must be the decoder's for that to count."""
+    tokens = np.random.default_rng(0).integers(4, 60, 610).tolist()
+    prompt = {"encoder_prompt": tokens, "decoder_prompt": [0, *tokens]} if family == "t5" else tokens
+    found = []
+    for threads in (1, 2, 3, 5):
+        with LLM(tiny(family, **config).name, threads=threads, quantization=quantization) as llm:
+            [result] = llm.generate([prompt], max_tokens=20, ignore_eos=True, logprobs=3)
+        found.append(result.outputs[0].logprobs)
+    assert len(found[0]) == 20
+    assert found[1:] == found[:1] * 3
 
 
 def test_available_memory_is_the_least_of_the_machines_and_the_containers(tmp_path):

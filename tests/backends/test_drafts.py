@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from samewise import LLM, InputError
+from samewise import LLM, InputError, LoadError
 from samewise.backends import machine
-from samewise.backends.cpu.runner import MEMORY_BOUND_TOKENS
+from samewise.backends.machine import MEMORY_BOUND_TOKENS
 from tests.support.drafts import draft_at_random
 from tests.support.engines import inspect
 from tests.support.models import edit_tensors
@@ -71,6 +71,14 @@ def test_a_draft_model_stops_at_the_end_of_its_context(tiny):
         assert drafted_and_accepted(llm, [5] * 40) == (0, 0)
 
 
+def test_a_token_that_the_draft_model_lacks_leaves_its_request_alone_without_drafts(tiny):
+    draft = tiny("gpt2")
+    size = draft.llm.model_info.vocab_size
+    with LLM(tiny("gpt2", vocab_size=size + 8).name, speculative_config={"model": draft.name}) as llm:
+        assert drafted_and_accepted(llm, [5, size + 1]) == (0, 0)
+        assert drafted_and_accepted(llm, [[5, size + 1], [5, 6]])[0] > 0
+
+
 def test_num_speculative_tokens_is_the_most(tiny):
     with LLM(tiny("t5").name, speculative_config={"model": tiny("t5").name, "num_speculative_tokens": 1}) as llm:
         drafted_and_accepted(llm)
@@ -111,3 +119,26 @@ def test_a_draft_that_cannot_suit_is_refused(tiny, draft, more, words):
 def test_what_has_no_effect_is_named(tiny, caplog, more, options, words):
     LLM(tiny("gpt2").name, speculative_config={"model": tiny("gpt2").name, **more}, **options).close()
     assert words in caplog.text
+
+
+def test_a_draft_model_is_named_as_idle_where_drafts_are_off(tiny, caplog, monkeypatch):
+    monkeypatch.delitem(MEMORY_BOUND_TOKENS, machine.instruction_set())
+    LLM(tiny("gpt2").name, speculative_config={"model": tiny("gpt2").name}).close()
+    assert "no effect, since drafts are off" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_fault_in_the_draft_models_files_is_named_as_its_own(tiny, tmp_path, name):
+    draft = tiny("gpt2").copy(tmp_path)
+    (draft.name / name).write_text("{")
+    with pytest.raises(LoadError, match=f"^In speculative_config: .*{name}"):
+        LLM(tiny("gpt2").name, speculative_config={"model": str(draft.name)})
+
+
+def test_a_draft_model_must_fit_beside_the_model(tiny, monkeypatch):
+    model = tiny("gpt2")
+    weight_bytes = inspect(model.llm, lambda core: core.runner.weight_bytes)
+    monkeypatch.setattr(machine, "usable_memory", lambda: 300 * 10**6 + weight_bytes)
+    LLM(model.name).close()
+    with pytest.raises(LoadError, match=r"The main model takes .* Use a smaller draft model"):
+        LLM(model.name, speculative_config={"model": model.name})

@@ -53,6 +53,7 @@ def start(run, monkeypatch, tmp_path):
         ("a/b --download-dir /data --trust_remote_code", {"download_dir": "/data", "trust_remote_code": True}, ""),
         ("a/b --no-enable-prefix-caching --no-enable-lora", {"enable_prefix_caching": False}, "--enable-lora"),
         ("a/b --task generate --generation-config vllm", {"task": None, "generation_config": "vllm"}, "--task"),
+        ("a/b --speculative-config.method ngram", {"speculative_config": {"method": "ngram"}}, ""),
         ("a/b --override-generation-config.top_k 5", {"override_generation_config": {"top_k": 5}}, ""),
         ("""a/b --allowed-origins '["*"]' --disable-log-requests""", {"allowed_origins": ["*"]}, "--disable-log"),
         ("""a/b --limit-mm-per-prompt '{"image": 0}' -O3 --kv-cache-dtype auto""", {}, "--limit-mm-per-prompt, --opt"),

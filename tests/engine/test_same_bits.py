@@ -6,7 +6,7 @@ from itertools import cycle, islice
 import pytest
 
 from samewise import LLM, GenerationError, SamplingParams, _native
-from samewise.backends.cpu.runner import MEMORY_BOUND_TOKENS
+from samewise.backends.machine import MEMORY_BOUND_TOKENS
 from tests.support.drafts import draft_at_random, spoil_proposals
 from tests.support.engines import cache_bytes, inspect, is_empty
 from tests.support.models import FAMILIES, RELATIVES

@@ -16,8 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from samewise.backends.cpu.runner import MEMORY_BOUND_TOKENS
-from samewise.backends.machine import instruction_set
+from samewise.backends.machine import MEMORY_BOUND_TOKENS, instruction_set
 from samewise.engine import policy
 from samewise.engine.speculation.speculator import DraftStats
 from samewise.server import connection as limits

@@ -11,6 +11,9 @@ from samewise.errors import InputError, brief
 
 IDLE_BYTES = 256 << 20
 """How much of a pool may stay filled only for the prefix cache."""
+MEMORY_BOUND_TOKENS = {"avx512vnni": 6, "avx512": 6, "avx2vnni": 3, "avx2": 3}
+"""How many rows a matmul takes while it waits for 16-bit weights anyway. Screening and speculation stay off on the
+instruction sets that are missing here, where nobody has timed them."""
 _ASSUMED_MEMORY = 8 << 30
 _MAX_PAGES = 1 << 24
 

@@ -13,6 +13,7 @@ from samewise.server.config import SERVER_OPTIONS
 from samewise.settings import vllm_options
 from samewise.settings.kinds import FLAG, MAPPING
 from samewise.settings.options import OPTIONS
+from samewise.settings.speculative import SPECULATIVE
 
 _OWN = OPTIONS | {option.name: option for option in SERVER_OPTIONS}
 _SHORT = {
@@ -77,7 +78,7 @@ def with_own_flags(arguments: list[str]) -> list[str]:
         elif flag.value in _NEUTRAL.get(flag.name, ()) or _is_foreign(flag.name):
             vllm_options.refuse_lacking(flag.name, _decoded(flag.value), _LACKING, flag.dashed)
             idle.append(flag.dashed)
-        elif flag.key and flag.name in _OWN and _OWN[flag.name].kind is MAPPING:
+        elif flag.key and flag.name in _OWN and _OWN[flag.name].kind in (MAPPING, SPECULATIVE):
             entries.setdefault(flag.dashed, {})[flag.key.replace("-", "_")] = _decoded(flag.value)
         elif flag.name != "config":
             line.append(_written(flag))

@@ -26,7 +26,7 @@ class Draft:
     def __init__(self, request: Request, sequence: Sequence, most: int) -> None:
         self._request, self.sequence, self._most = request, sequence, most
         self._start = len(sequence.token_ids)
-        self._constraint = sequence.constraint and sequence.constraint.fork()
+        self._constraint = sequence.constraint
         self.tokens: list[int] = []
         self.num_accepted = 0
         self.masks = [self._constraint.mask() if self._constraint else b""]
@@ -53,6 +53,7 @@ class Draft:
         if token in self._request.all_stop_token_ids:
             return False
         if self._constraint:
+            self._constraint = self._constraint if self.tokens else self._constraint.fork()
             self._constraint.consume(token)
         self.masks.append(self._constraint.mask() if self._constraint else b"")
         self.tokens.append(token)

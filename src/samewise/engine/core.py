@@ -80,6 +80,8 @@ class EngineCore:
         aborted = set(groups)
         for call in self._blocked_calls():
             call[:] = [group for group in call if group not in aborted]
+        if any(group in self.scheduler.running for group in groups):
+            self.scheduler.speculator.is_first_answer = False
         self.scheduler.queues.remove(groups)
 
     def fail_all(self, error: GenerationError) -> None:

@@ -15,7 +15,7 @@ from samewise.errors import InputError, NoticeLog, brief
 from samewise.frontend.batch_encoding import as_prompts, take_prompts
 from samewise.frontend.chat import ChatStyle, tokenize_chat
 from samewise.frontend.defaults import log_defaults
-from samewise.frontend.draft_model import find_draft_model
+from samewise.frontend.draft_model import find_draft_model, load_draft_model
 from samewise.frontend.input_processor import GivenParams, InputProcessor
 from samewise.frontend.model_spec import ModelSpec
 from samewise.inputs import Conversation, Prompt
@@ -53,7 +53,7 @@ class BaseLLM:
         draft = find_draft_model(spec)
         runner = load_runner(spec.backend, spec.checkpoint, spec.family, spec.dims, config)
         if draft:
-            load_runner(draft.backend, draft.checkpoint, draft.family, draft.dims, draft.options, drafts_for=runner)
+            load_draft_model(draft, runner)
         self._engine = Engine(EngineCore(runner, config))
         self._processor = InputProcessor(spec, runner.num_pages)
         self._notice_log = NoticeLog()

@@ -1,9 +1,14 @@
 """The draft model that `speculative_config` names, and whether it suits the model."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from samewise.backends import machine
+from samewise.backends.registry import load_runner
+from samewise.backends.runner import Runner
 from samewise.checkpoint import Checkpoint
-from samewise.errors import InputError, brief
+from samewise.errors import InputError, LoadError, brief
 from samewise.frontend.model_spec import ModelSpec
 from samewise.models.registry import obstacle
 from samewise.settings.options import EngineConfig
@@ -31,12 +36,31 @@ def find_draft_model(target: ModelSpec) -> ModelSpec | None:
         reason = "enable_speculation is off"
     elif target.backend.name != "cpu":
         reason = f"the {target.backend.name} backend takes no drafts"
-    elif lacking := obstacle(Checkpoint(name, own).config):
-        reason = f"samewise has no kernels for {lacking}"
+    elif machine.instruction_set() not in machine.MEMORY_BOUND_TOKENS:
+        reason = f"drafts are off on the {machine.instruction_set()} instruction set"
     else:
-        return _checked(ModelSpec(name, own), target)
+        with _blaming_the_draft():
+            lacking = obstacle(Checkpoint(name, own).config)
+            if not lacking:
+                return _checked(ModelSpec(name, own), target)
+        reason = f"samewise has no kernels for {lacking}"
     _log.warning("The draft model %s has no effect, since %s.", name, reason)
     return None
+
+
+def load_draft_model(draft: ModelSpec, target: Runner) -> None:
+    with _blaming_the_draft():
+        load_runner(draft.backend, draft.checkpoint, draft.family, draft.dims, draft.options, drafts_for=target)
+
+
+@contextmanager
+def _blaming_the_draft() -> Iterator[None]:
+    """A fault in a checkpoint is worded for the main model, and its advice would be taken for that one."""
+    try:
+        yield
+    except (InputError, LoadError) as error:
+        error.args = (f"In speculative_config: {error}",)
+        raise
 
 
 def _checked(draft: ModelSpec, target: ModelSpec) -> ModelSpec:

@@ -9,17 +9,13 @@ from samewise.backends import machine
 from samewise.backends.cpu.recorder import Recorder
 from samewise.backends.cpu.self_draft import CpuSelfDraft
 from samewise.backends.cpu.weights import PackedWeights
-from samewise.backends.machine import usable_cores
+from samewise.backends.machine import MEMORY_BOUND_TOKENS, usable_cores
 from samewise.backends.runner import DraftModel, StepCosts, StepPlan
 from samewise.backends.weight_loader import WeightLoader
 from samewise.backends.weight_schema import Arrays
 from samewise.checkpoint.tensors import TensorReader
 from samewise.models.ops import Model
 from samewise.settings.options import RunOptions
-
-# How many rows a matmul takes while it waits for 16-bit weights anyway. Screening and speculation stay off on the
-# instruction sets that are missing here, where nobody has timed them.
-MEMORY_BOUND_TOKENS = {"avx512vnni": 6, "avx512": 6, "avx2vnni": 3, "avx2": 3}
 
 
 class _Recording(NamedTuple):
@@ -69,12 +65,14 @@ class CpuRunner:
         """None while it sleeps."""
         self._weights.on_packed = None
         self.draft_model: DraftModel | None = None
-        if drafts_for:
-            drafts_for.draft_model = DraftModel(self, dims.vocab_size, dims.max_positions)
         machine.return_free_memory()
 
     def __str__(self) -> str:
         return f"{self.instruction_set}, {self.threads} threads, weights in {' and '.join(self.storage)}"
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(matrix.bytes for matrix in set(self._weights.matrices.values()))
 
     @property
     def num_screened(self) -> int:

@@ -50,6 +50,7 @@ class DraftPolicy:
     def begin_step(self, sequences: int) -> int:
         """Returns the most rows that the step may have."""
         self._sequences = sequences
+        # What a token costs today, with the drafts that it has, is what one more accepted token saves.
         self._worth = self._cost.value / self._tokens.value * self.step_cost.of(sequences) / sequences
         self.mean_model_acceptance.drift()
         self.pass_cost.drift()

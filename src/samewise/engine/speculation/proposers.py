@@ -100,7 +100,15 @@ class DraftModelProposer:
             and pages_for(search.length + PAGE_TOKENS) + pages_for(group.source_length) - held
             <= self._kv_cache.pool.available
             and (twin is not None or group.num_tokens <= _MOST_READ_PER_WRITTEN * search.max_draft_tokens())
+            and self._knows_tokens_of(group)
         )
+
+    def _knows_tokens_of(self, group: SequenceGroup) -> bool:
+        """The model may have added tokens that the draft model has no embedding for."""
+        search, twin = group.search, group.twin
+        unread = search.tokens(0, twin.page_tables[0].num_computed if twin else 0, search.length)
+        source = () if twin else search.request.source_ids or ()
+        return all(token < self._model.vocab_size for token in (*source, *unread))
 
     def _admit(self, group: SequenceGroup) -> SequenceGroup:
         twin = group.make_twin()

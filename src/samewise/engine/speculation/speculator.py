@@ -109,7 +109,8 @@ class Speculator:
                 chance = each.chance * acceptance.value
                 afterwards = policy.model_gain(chance, self._rows + 1, sharers) if each.has_model else 0.0
                 if policy.row_gain(chance, self._rows) + afterwards > model_gain:
-                    grown += self._append(each, found, chance)
+                    if self._append(each, found, chance):
+                        grown.append(each)
                     continue
             if model_gain > 0:
                 for_model.append(each)
@@ -117,8 +118,9 @@ class Speculator:
             if found and each.draft.allows(found.token):
                 acceptance = policy.model_acceptance[found.confidence]
                 self._note(each, found, acceptance, policy.mean_model_acceptance)
-                if policy.row_gain(chance := each.chance * acceptance.value, self._rows) > 0:
-                    grown += self._append(each, found, chance)
+                chance = each.chance * acceptance.value
+                if policy.row_gain(chance, self._rows) > 0 and self._append(each, found, chance):
+                    grown.append(each)
             else:
                 policy.mean_model_acceptance.observe(0)
         return grown
@@ -141,13 +143,13 @@ class Speculator:
     def _note(self, attempt: _Attempt, proposal: Proposal, *acceptances: Estimate) -> None:
         attempt.proposed += [(len(attempt.draft.tokens), proposal.token, each) for each in acceptances]
 
-    def _append(self, attempt: _Attempt, proposal: Proposal, chance: float) -> list[_Attempt]:
-        """The attempt, if it goes on."""
+    def _append(self, attempt: _Attempt, proposal: Proposal, chance: float) -> bool:
+        """Returns whether the draft goes on."""
         if not attempt.draft.append(proposal.token):
-            return []
+            return False
         attempt.chance = chance
         self._rows += 1
-        return [attempt]
+        return True
 
     def _score(self, attempt: _Attempt) -> None:
         chosen = attempt.draft.chosen()
@@ -156,7 +158,7 @@ class Speculator:
                 acceptance.observe(chosen[index] == token)
 
     def _give_up(self, groups: Sequence[SequenceGroup]) -> None:
-        """The fault would probably come again, as with a token that the draft model lacks."""
+        """The fault would probably come again, and fill the log."""
         self._faulty.update(groups)
         for group in groups:
             self._kv_cache.free_draft(group)
