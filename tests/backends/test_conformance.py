@@ -1,6 +1,7 @@
 """One suite for all three backends."""
 
 import functools
+import gc
 import random
 
 import pytest
@@ -22,6 +23,14 @@ PROMPT = "the red fish is one"
 @functools.cache
 def engine(name, backend, **options):
     return LLM(name, backend=backend, device="cpu", **options)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _release_engines():
+    """Each torch engine reserves a quarter of the memory, and with four of them Linux may refuse a fork."""
+    yield
+    engine.cache_clear()
+    gc.collect()
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ class DraftStats(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class _Attempt(DraftingGroup):
+class _GrowingDraft(DraftingGroup):
     chance: float = 1.0
     """That all of the draft is accepted."""
     has_model: bool = False
@@ -48,7 +48,7 @@ class Speculator:
         """That this step's drafts took."""
         self._indexes: WeakKeyDictionary[SequenceGroup, NgramIndex] = WeakKeyDictionary()
         self._faulty: WeakSet[SequenceGroup] = WeakSet()
-        self._attempts: list[_Attempt] = []
+        self._attempts: list[_GrowingDraft] = []
         self._rows = self._max_rows = self._passes = 0
 
     def propose(self, groups: Sequence[SequenceGroup], rows: int, spare_tokens: int) -> dict[SequenceGroup, Draft]:
@@ -87,18 +87,18 @@ class Speculator:
     def drop_step(self) -> None:
         self._attempts, self.seconds = [], 0.0
 
-    def _begin(self, groups: Sequence[SequenceGroup]) -> list[_Attempt]:
+    def _begin(self, groups: Sequence[SequenceGroup]) -> list[_GrowingDraft]:
         drafts = {group: draft for group in groups if (draft := group.search.new_draft(self._most))}
         groups = [group for group in drafts if group not in self._faulty]
         waits = self.is_first_answer and isinstance(self.model, SelfDraftProposer)
         pays = groups and self.policy.model_gain(1.0, self._rows, len(groups)) > 0
         with_model = self.model.prepare(groups) if self.model and pays and not waits else []
-        return [_Attempt(group, drafts[group], has_model=group in with_model) for group in groups]
+        return [_GrowingDraft(group, drafts[group], has_model=group in with_model) for group in groups]
 
-    def _extend(self, attempts: list[_Attempt]) -> list[_Attempt]:
+    def _extend(self, attempts: list[_GrowingDraft]) -> list[_GrowingDraft]:
         """Adds a token to each draft where one pays, from the proposer that pays more. Returns those that grew."""
         policy, sharers = self.policy, len(attempts)
-        grown, for_model = [], list[_Attempt]()
+        grown, for_model = [], list[_GrowingDraft]()
         for each in attempts:
             if self._rows + len(for_model) >= self._max_rows:
                 break
@@ -125,13 +125,13 @@ class Speculator:
                 policy.mean_model_acceptance.observe(0)
         return grown
 
-    def _look_up(self, attempt: _Attempt) -> Proposal | None:
+    def _look_up(self, attempt: _GrowingDraft) -> Proposal | None:
         group, draft = attempt.group, attempt.draft
         index = self._indexes.get(group) or self._indexes.setdefault(group, NgramIndex(group.request))
         found = index.propose(draft.sequence.token_ids, draft.tokens)
         return found if found and draft.allows(found.token) else None
 
-    def _run_model(self, attempts: list[_Attempt]) -> list[Proposal | None]:
+    def _run_model(self, attempts: list[_GrowingDraft]) -> list[Proposal | None]:
         if not (attempts and self.model):
             return []
         start = time.perf_counter()
@@ -140,10 +140,10 @@ class Speculator:
         self._passes += 1
         return proposals
 
-    def _note(self, attempt: _Attempt, proposal: Proposal, *acceptances: Estimate) -> None:
+    def _note(self, attempt: _GrowingDraft, proposal: Proposal, *acceptances: Estimate) -> None:
         attempt.proposed += [(len(attempt.draft.tokens), proposal.token, each) for each in acceptances]
 
-    def _append(self, attempt: _Attempt, proposal: Proposal, chance: float) -> bool:
+    def _append(self, attempt: _GrowingDraft, proposal: Proposal, chance: float) -> bool:
         """Returns whether the draft goes on."""
         if not attempt.draft.append(proposal.token):
             return False
@@ -151,7 +151,7 @@ class Speculator:
         self._rows += 1
         return True
 
-    def _score(self, attempt: _Attempt) -> None:
+    def _score(self, attempt: _GrowingDraft) -> None:
         chosen = attempt.draft.chosen()
         for index, token, acceptance in attempt.proposed:
             if index < len(chosen):
