@@ -79,10 +79,10 @@ def surface():
 
 
 def pinned_after_changes():
-    """A pinned signature also stays when some of its parameters have gained a default, since its calls still work."""
+    """A pinned signature also stays when it has gained defaults or optional last parameters: its calls still work."""
     current = list(dict.fromkeys(surface()))
     for old in PINNED.read_text().splitlines():
-        with_defaults = re.compile(re.escape(old).replace(",", "(=None)?,"))
+        with_defaults = re.compile(re.escape(old).replace(",", "(=None)?,").replace(r"\)", r"(, \*)?(, \w+=None)*\)"))
         if old not in current and (new := next(filter(with_defaults.fullmatch, current), None)):
             current.insert(current.index(new), old)
     return current
