@@ -47,6 +47,7 @@ test-neon: test-kernels .venv/dev
 # With GCC on Linux. The thread sanitizer cannot follow a fork, nor start in every layout of the address space.
 # The long property tests run on a few families only, since sanitizers make them many times slower.
 SANITIZED := tests/backends/test_cpu.py tests/rollouts/test_updates.py tests/test_llm.py tests/decoding/test_logprobs.py tests/engine
+SANITIZED += tests/quantized/test_gguf_weights.py tests/quantized/test_safetensors.py
 TOO_SLOW := test_same_bits and not ([t5- or [llama- or [gpt2])
 test-sanitizers: sanitize-address sanitize-thread
 sanitize-address: FLAGS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all

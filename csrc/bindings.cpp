@@ -231,7 +231,7 @@ void fill(Matrix& matrix,
           const std::vector<std::pair<nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>, Storage>>& given) {
   std::vector<WeightView> parts;
   for (const auto& [array, storage] : given) {
-    require(storage != Storage::int8 && storage != Storage::int4 &&
+    require((storage == Storage::float32 || storage == Storage::bfloat16 || storage == Storage::float16) &&
                 array.dtype() == (storage == Storage::float32 ? nb::dtype<float>() : nb::dtype<uint16_t>()),
             "weights are float32, or uint16 with the bits of a 16-bit type");
     require(is_extent(array.shape(0)) && is_extent(array.shape(1)), "the weights do not fit the matrix");
@@ -241,6 +241,22 @@ void fill(Matrix& matrix,
   nb::gil_scoped_release release;
   Device::Lock lock(*matrix.device);
   matrix.fill(parts);
+}
+
+template <class... Constraints>
+using Table = nb::ndarray<Constraints..., nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+void fill_codes(Matrix& matrix, int first, Table<const uint8_t> codes, const std::vector<Table<nb::ro>>& planes) {
+  require(is_extent(codes.shape(0)) && codes.shape(1) == static_cast<size_t>(matrix.k),
+          "the codes do not fit the matrix");
+  CodesView view{codes.data(), static_cast<int>(codes.shape(0)), {}};
+  for (const auto& plane : planes) {
+    require(plane.shape(0) == codes.shape(0), "the scales do not fit the codes");
+    view.planes.push_back({static_cast<const char*>(plane.data()), plane.shape(1), plane.itemsize()});
+  }
+  nb::gil_scoped_release release;
+  Device::Lock lock(*matrix.device);
+  matrix.fill(first, view);
 }
 
 void unpack(const Matrix& matrix, int first, nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> out) {
@@ -276,7 +292,22 @@ void bind_weights(nb::module_& m) {
       .value("bfloat16", Storage::bfloat16)
       .value("float16", Storage::float16)
       .value("int8", Storage::int8)
-      .value("int4", Storage::int4);
+      .value("int4", Storage::int4)
+      .value("grouped", Storage::grouped);
+  nb::enum_<Codes>(m, "Codes")
+      .value("bits4", Codes::bits4)
+      .value("bits5", Codes::bits5)
+      .value("bits6", Codes::bits6)
+      .value("bits8", Codes::bits8)
+      .value("table4", Codes::table4)
+      .value("fp8", Codes::fp8);
+  nb::enum_<Scales>(m, "Scales")
+      .value("halves", Scales::halves)
+      .value("nested", Scales::nested)
+      .value("nested_with_minimums", Scales::nested_with_minimums)
+      .value("floats", Scales::floats);
+  nb::class_<Grouping>(m, "Grouping")
+      .def(nb::init<Codes, Scales, Ids, bool>(), "codes"_a, "scales"_a, "row_groups"_a, "rounds_activations"_a);
   const auto narrowest = [](Device& device, const FloatArray& x) {
     return narrowest_storage(device, x.data(), x.size());
   };
@@ -286,10 +317,13 @@ void bind_weights(nb::module_& m) {
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<std::shared_ptr<Device>, int, int, Storage, bool>(), "device"_a, "outputs"_a, "k"_a, "storage"_a,
            "gated"_a)
+      .def(nb::init<std::shared_ptr<Device>, int, std::shared_ptr<const Grouping>, bool>(), "device"_a, "outputs"_a,
+           "grouping"_a, "gated"_a)
       .def_prop_ro("bytes", &Matrix::bytes)
       .def_prop_ro("size", [](const Matrix& matrix) { return 1LL * matrix.columns() * matrix.k; })
       .def_ro("storage", &Matrix::storage)
       .def("fill", fill, "parts"_a)
+      .def("fill_codes", fill_codes, "first"_a, "codes"_a, "planes"_a)
       .def("rounded", rounded, "storage"_a, WithoutGil())
       .def("unpack", unpack, "first"_a, "out"_a.noconvert());
 }
@@ -313,6 +347,8 @@ void bind_graphs(nb::module_& m) {
       .def("embed", &Graph::embed)
       .def("add_positions", &Graph::add_positions)
       .def("add", &Graph::add)
+      .def("multiply", &Graph::multiply)
+      .def("gather", &Graph::gather)
       .def("norm", &Graph::norm, "x"_a, "weight"_a, "bias"_a.none(), "epsilon"_a, "centred"_a, "scale"_a)
       .def("linear", &Graph::linear, "x"_a, "matrix"_a, "bias"_a.none(), "activation"_a, "residual"_a.none())
       .def("slice", &Graph::slice)

@@ -129,12 +129,27 @@ int Graph::add_positions(int x, std::shared_ptr<Matrix> table, int offset, int p
   return y;
 }
 
-int Graph::add(int x, int other) {
+template <class Combine>
+int Graph::combine(const std::string& name, int x, int other) {
   const int count = width(x);
   require(width(other) == count, "the two values differ in width");
   const int y = add_value(count);
-  record_per_row("add", {x, other}, [=](int row) {
-    std::transform(row_of(x, row), row_of(x, row) + count, row_of(other, row), row_of(y, row), std::plus<>());
+  record_per_row(name, {x, other}, [=](int row) {
+    std::transform(row_of(x, row), row_of(x, row) + count, row_of(other, row), row_of(y, row), Combine());
+  });
+  return y;
+}
+
+int Graph::add(int x, int other) { return combine<std::plus<>>("add", x, other); }
+
+int Graph::multiply(int x, int other) { return combine<std::multiplies<>>("multiply", x, other); }
+
+int Graph::gather(int x, std::vector<int32_t> order) {
+  for (int column : order) require(column >= 0 && column < width(x), "the column is outside its value");
+  const int y = add_value(static_cast<int>(order.size()));
+  record_per_row("gather", {x}, [=](int row) {
+    const float* const from = row_of(x, row);
+    std::transform(order.begin(), order.end(), row_of(y, row), [=](int column) { return from[column]; });
   });
   return y;
 }

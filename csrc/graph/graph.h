@@ -49,6 +49,9 @@ class Graph {
   // As Padding in the Python ops has it; a padding of -1 is none.
   int add_positions(int x, std::shared_ptr<Matrix> table, int offset, int padding, bool skips_padding);
   int add(int x, int other);
+  int multiply(int x, int other);
+  // The columns of x that `order` names.
+  int gather(int x, std::vector<int32_t> order);
   // A row may be several times as wide as the weight. Each part is then taken on its own.
   int norm(int x, Floats weight, Floats bias, float epsilon, bool centred, float scale);
   int linear(int x, std::shared_ptr<Matrix> matrix, const Floats& bias, Activation activation,
@@ -121,6 +124,8 @@ class Graph {
               std::function<void(const ForwardBatch&)> operation, Work work = {});
   template <class F>
   void record_per_row(const std::string& name, std::initializer_list<std::optional<int>> used, F f);
+  template <class Combine>
+  int combine(const std::string& name, int x, int other);
   Rows rows_of(std::optional<int> value) const;  // Null for none.
   float* row_of(int value, size_t row) const;
   void record_write();

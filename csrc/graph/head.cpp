@@ -10,7 +10,7 @@ namespace samewise {
 namespace {
 
 // Rows of logits at once. More would take more memory, and fewer would read the weights more often.
-constexpr size_t kChunkRows = 48;
+constexpr size_t kLogitRows = 48;
 // From about this many rows on, a matmul is bound by arithmetic and no longer by reading its weights.
 constexpr size_t kComputeBoundRows = 16;
 // Bounds are loose on some models. Screening stops when it has lost its credit, and each step without it earns a
@@ -42,7 +42,7 @@ std::vector<Head::Chunk> Head::split(const SampleRequests& requests, Rows hidden
     if (!is_wanted(i)) continue;
     const float* const row = hidden.data + requests.rows[i] * hidden.stride;
     if (chunks.empty() || row != chunks.back().batch.input.back()) {
-      if (chunks.empty() || chunks.back().batch.input.size() == kChunkRows)
+      if (chunks.empty() || chunks.back().batch.input.size() == kLogitRows)
         chunks.emplace_back().batch.input_width = width;
       chunks.back().batch.input.push_back(row);
       ++chunks.back().batch.num_tokens;

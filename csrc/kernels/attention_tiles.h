@@ -5,10 +5,6 @@
 
 namespace samewise::SAMEWISE_SET {
 
-// Not std::min and std::max, which lie outside the set's namespace; kernels.h says why that matters.
-SAMEWISE_INLINE int smaller(int a, int b) { return a < b ? a : b; }
-SAMEWISE_INLINE int larger(int a, int b) { return a > b ? a : b; }
-
 struct Range {
   int begin, end;
 };

@@ -91,7 +91,7 @@ struct Int4Format {
   }
 };
 
-// Calls f with a value of the storage's format.
+// Calls f with a value of the storage's format. Not for `grouped`.
 template <class F>
 SAMEWISE_INLINE auto with_format(Storage storage, F f) {
   if (storage == Storage::float32) return f(Float32Format{});

@@ -28,7 +28,16 @@ constexpr int kQuantBlock = 4 * kLanes;
 // How many weights of a column share a scale in int4.
 constexpr int kInt4Group = kQuantBlock / 2;
 
-enum class Storage { float32, bfloat16, float16, int8, int4 };  // Of weights. Each has a type in formats.h.
+// The rows of a grouped matrix that are unpacked at once, and the most rows of activations that then pass through them.
+constexpr int kChunkRows = 2 * kQuantBlock, kMaxGroupedRows = 96;
+// Unless its groups are scattered, this many consecutive rows of a grouped matrix share a scale, or twice as many.
+constexpr int kShortRun = kLanes;
+
+// Of weights. `grouped` is for those of a quantized checkpoint, and each of the others has a type in formats.h.
+enum class Storage { float32, bfloat16, float16, int8, int4, grouped };
+// Each has a type in grouped_formats.h.
+enum class Codes { bits4, bits5, bits6, bits8, table4, fp8 };
+enum class Scales { halves, nested, nested_with_minimums, floats };
 enum class Activation { none, relu, gelu, gelu_tanh, silu };
 
 // A row-major matrix of activations. Each row can be read for a whole strip past its last column.
@@ -43,6 +52,16 @@ struct QuantizedActivations {
   size_t rows;
 };
 
+struct GroupLayout {
+  Codes codes;
+  Scales scales;
+  int k, groups;
+  int run;                    // The rows come in runs of this many from one group: 32, 16 or 1.
+  const int32_t* row_groups;  // Padded to whole blocks.
+  size_t scale_bytes;         // Of a panel.
+  size_t scale_step;          // How many of them each chunk prefetches.
+};
+
 // y = activation(x W + bias) + residual. When gated, y = activation(gate) * up + residual.
 struct MatmulArgs {
   Rows x, y, residual;
@@ -53,8 +72,9 @@ struct MatmulArgs {
   const float* bias;
   Activation activation;
   bool gated;
-  QuantizedActivations quantized_x;  // For int8 and int4, in place of x.
+  QuantizedActivations quantized_x;  // In place of x, unless null.
   const float* scales;               // For int8, one for each column.
+  const GroupLayout* layout;         // For grouped weights.
 };
 
 // What turns a row of estimated logits into upper bounds; weights/screen.h has the proof. For each token t,
@@ -105,11 +125,13 @@ struct KernelSet {
   int quantized_block_bytes;
   bool pairs_strips;  // Whether a matmul goes faster through two strips at once.
 
-  // matmul.h, matmul_int8.h, matmul_int4.h
+  // matmul.h, matmul_int8.h, matmul_int4.h, chunk.h
   void (*matmul)(const MatmulArgs&, int first_row, int rows, int strip, int strips, const char* next);
   void (*matmul_panel)(const MatmulArgs&, int row, int panel, float* y);
-  void (*quantize)(const float* x, const float* smoothing, int k, QuantizedActivations, int row, float* errors);
+  void (*quantize)(const float* x, const float* smoothing, int k, int run, QuantizedActivations, int row,
+                   float* errors);
   void (*pack_int4)(const float* weights, int rows, char* panel);
+  void (*read_chunk)(const GroupLayout&, const char* panel, int start, float* weights);
 
   // norm_rope.h, attention.h
   void (*norm)(const NormArgs&, const float* x, float* y);

@@ -10,6 +10,7 @@
 // k is never split, so each output is a single chain of fused multiply-adds.
 #pragma once
 
+#include "kernels/matmul_grouped.h"
 #include "kernels/matmul_int4.h"
 #include "simd/math.h"
 
@@ -104,35 +105,38 @@ void matmul_strips(const MatmulArgs& args, int first_row, int rows, int strip, c
   constexpr int kPanels = 2 * Strips;
   constexpr int kMaxSums = Format::kQuantized ? kInt8Accumulators : kAccumulators;
   constexpr int kMaxHeight = (Format::kQuantized ? kInt8TileRows : kTileRows) / Strips;
-  const int num_tiles = (rows + kMaxHeight - 1) / kMaxHeight;
-  for (int index = 0, row = first_row; index < num_tiles; ++index) {
-    // Even heights, since a last tile of a row or two would have too few chains to hide their latency.
-    const int height = (first_row + rows - row) / (num_tiles - index);
-    alignas(kCacheLine) float sums[kMaxHeight * kSumsStride];
-    prefetch_outputs(args, row, height, strip, Strips);
-    with_constant<kMaxHeight>(height, [&](auto constant) {
-      constexpr int kHeight = decltype(constant)::value, kWidth = tile_width(kHeight, kPanels, kMaxSums);
-      for (int c = 0; c < kPanels; c += kWidth) {
-        const char* const panels = args.panels + (2 * strip + c) * args.panel_bytes;
-        const TileArgs part{row, panels, next + c * args.panel_bytes, index, num_tiles, sums + c * kLanes};
-        if constexpr (std::is_same_v<Format, Int4Format>) {
-          matmul_int4_tile<kHeight, kWidth>(args, part);
-        } else if constexpr (Format::kQuantized) {
-          matmul_int8_tile<kHeight, kWidth>(args, part);
-        } else {
-          matmul_float_tile<Format, kHeight, kWidth>(args, part);
-        }
+  for_each_height<kMaxHeight>(rows, [&](auto height, int offset, int index, int num_tiles) {
+    constexpr int kHeight = decltype(height)::value, kWidth = tile_width(kHeight, kPanels, kMaxSums);
+    const int row = first_row + offset;
+    alignas(kCacheLine) float sums[kHeight * kSumsStride];
+    prefetch_outputs(args, row, kHeight, strip, Strips);
+    for (int c = 0; c < kPanels; c += kWidth) {
+      const char* const panels = args.panels + (2 * strip + c) * args.panel_bytes;
+      const TileArgs part{row, panels, next + c * args.panel_bytes, index, num_tiles, sums + c * kLanes};
+      if constexpr (std::is_same_v<Format, Int4Format>) {
+        matmul_int4_tile<kHeight, kWidth>(args, part);
+      } else if constexpr (Format::kQuantized) {
+        matmul_int8_tile<kHeight, kWidth>(args, part);
+      } else {
+        matmul_float_tile<Format, kHeight, kWidth>(args, part);
       }
-    });
-    for (int i = 0; i < Strips; ++i) epilogue(args, sums + i * kStripColumns, row, height, strip + i);
-    row += height;
-  }
+    }
+    for (int i = 0; i < Strips; ++i) epilogue(args, sums + i * kStripColumns, row, kHeight, strip + i);
+  });
+}
+
+template <int Strips>
+void matmul_grouped_strips(const MatmulArgs& args, int first_row, int rows, int strip, const char* next) {
+  alignas(kCacheLine) float sums[kMaxGroupedRows * kSumsStride];
+  grouped_sums<2 * Strips>(args, first_row, rows, args.panels + 2 * strip * args.panel_bytes, next, sums);
+  for (int i = 0; i < Strips; ++i) epilogue(args, sums + i * kStripColumns, first_row, rows, strip + i);
 }
 
 // One strip, or two if kPairsStrips. `next` is as many weights again, to be prefetched meanwhile.
 inline void matmul(const MatmulArgs& args, int first_row, int rows, int strip, int strips, const char* next) {
   with_constant<kPairsStrips ? 2 : 1>(strips, [&](auto constant) {
     constexpr int kStrips = decltype(constant)::value;
+    if (args.layout) return matmul_grouped_strips<kStrips>(args, first_row, rows, strip, next);
     with_format(args.storage,
                 [&](auto format) { matmul_strips<decltype(format), kStrips>(args, first_row, rows, strip, next); });
   });

@@ -19,12 +19,17 @@ namespace samewise::SAMEWISE_SET {
 struct QuantizedBlock {
   Quant quants[kQuantBlock];
   float scale;
-  int32_t compensation;            // What a sum starts from, to take the weights' zero point back out of it.
-  int32_t group_compensations[2];  // The same for int4.
+  int32_t compensation;  // What a sum starts from, to take the weights' zero point back out of it.
+  union {
+    int32_t group_compensations[2];           // The same for int4.
+    float run_sums[kQuantBlock / kShortRun];  // For grouped weights, the sum of each run's values.
+  };
 };
 
 // Quantizes x * smoothing into one row of `to`. `errors`, unless null, gets what rounding took from each value.
-inline void quantize(const float* x, const float* smoothing, int k, QuantizedActivations to, int row, float* errors) {
+// `run` is that of grouped weights, or 0.
+inline void quantize(const float* x, const float* smoothing, int k, int run, QuantizedActivations to, int row,
+                     float* errors) {
   constexpr int kVecs = kQuantBlock / kLanes;
   QuantizedBlock* block = reinterpret_cast<QuantizedBlock*>(to.data) + row;
   for (int start = 0; start < k; start += kQuantBlock, block += to.rows) {
@@ -40,14 +45,18 @@ inline void quantize(const float* x, const float* smoothing, int k, QuantizedAct
       store_quants(block->quants + i * kLanes, rounded);
       if (errors) store(errors + start + i * kLanes, fma(rounded, splat(-scale), values[i]));
       totals[2 * i / kVecs] = totals[2 * i / kVecs] + rounded;
+      if (run == kShortRun) block->run_sums[i] = scale * sum_lanes(rounded);
     }
     // A value that is not finite makes the sum NaN, which the scale passes on.
     const float sums[2] = {sum_lanes(totals[0]), sum_lanes(totals[1])}, sum = sums[0] + sums[1];
     const bool is_finite = sum == sum;
     block->scale = is_finite ? scale : sum;
     block->compensation = is_finite ? -Int8Format::kZeroPoint * static_cast<int32_t>(sum) : 0;
-    for (int group = 0; group < 2; ++group)
-      block->group_compensations[group] = is_finite ? -Int4Format::kZeroPoint * static_cast<int32_t>(sums[group]) : 0;
+    for (int half = 0; half < 2; ++half) {
+      if (run == 2 * kShortRun) block->run_sums[half] = scale * sums[half];
+      if (run == 0)
+        block->group_compensations[half] = is_finite ? -Int4Format::kZeroPoint * static_cast<int32_t>(sums[half]) : 0;
+    }
   }
 }
 

@@ -20,6 +20,10 @@ namespace samewise::SAMEWISE_SET {
 
 constexpr int kCacheLine = 64;
 
+// Not std::min and std::max, which lie outside the set's namespace; kernels.h says why that matters.
+SAMEWISE_INLINE int smaller(int a, int b) { return a < b ? a : b; }
+SAMEWISE_INLINE int larger(int a, int b) { return a > b ? a : b; }
+
 // Sums stay in registers only if every index is known at compile time. The next three helpers see to that.
 
 template <class F, int... I>
@@ -41,6 +45,18 @@ SAMEWISE_INLINE void with_constant(int count, F f) {
     if (count < Max) return with_constant<Max - 1>(count, f);
   }
   f(std::integral_constant<int, Max>{});
+}
+
+// Cuts rows into tiles, and calls f(height, first row, index, number of tiles) for each, with the height as a constant.
+// The heights are even, since a last tile of a row or two would have too few chains to hide their latency.
+template <int MaxHeight, class F>
+SAMEWISE_INLINE void for_each_height(int rows, F f) {
+  const int num_tiles = (rows + MaxHeight - 1) / MaxHeight;
+  for (int index = 0, row = 0; index < num_tiles; ++index) {
+    const int height = (rows - row) / (num_tiles - index);
+    with_constant<MaxHeight>(height, [&](auto constant) { f(constant, row, index, num_tiles); });
+    row += height;
+  }
 }
 
 // The widest tile of this height whose sums fit in registers: `max_width` Vecs, or a half or a quarter of that.

@@ -57,6 +57,26 @@ SAMEWISE_INLINE Vec shift_right(Vec a) {
   return {_mm256_castsi256_ps(_mm256_srli_epi32(_mm256_castps_si256(a.lo), N)),
           _mm256_castsi256_ps(_mm256_srli_epi32(_mm256_castps_si256(a.hi), N))};
 }
+SAMEWISE_INLINE Vec ints_to_floats(Vec a) {
+  return {_mm256_cvtepi32_ps(_mm256_castps_si256(a.lo)), _mm256_cvtepi32_ps(_mm256_castps_si256(a.hi))};
+}
+SAMEWISE_INLINE Vec load_bytes(const int8_t* p) {
+  const auto eight = [](const int8_t* from) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+  };
+  return {eight(p), eight(p + 8)};
+}
+SAMEWISE_INLINE Vec repeat_bytes(const uint8_t* p) {
+  const __m256 both =
+      _mm256_castsi256_ps(_mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p))));
+  return {both, both};
+}
+SAMEWISE_INLINE Vec shuffle_bytes(Vec a, Vec picks) {
+  const auto shuffle = [](__m256 x, __m256 y) {
+    return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_castps_si256(x), _mm256_castps_si256(y)));
+  };
+  return {shuffle(a.lo, picks.lo), shuffle(a.hi, picks.hi)};
+}
 
 template <class Combine>
 SAMEWISE_INLINE float reduce(Vec x, Combine combine) {

@@ -68,6 +68,23 @@ template <int N>
 SAMEWISE_INLINE Vec shift_right(Vec a) {
   return map_registers([](auto x) { return as_floats(vshrq_n_u32(as_bits(x), N)); }, a);
 }
+SAMEWISE_INLINE Vec ints_to_floats(Vec a) {
+  return map_registers([](auto x) { return vcvtq_f32_s32(vreinterpretq_s32_f32(x)); }, a);
+}
+SAMEWISE_INLINE Vec load_bytes(const int8_t* p) {
+  const int16x8_t low = vmovl_s8(vld1_s8(p)), high = vmovl_s8(vld1_s8(p + 8));
+  return {{vcvtq_f32_s32(vmovl_s16(vget_low_s16(low))), vcvtq_f32_s32(vmovl_high_s16(low)),
+           vcvtq_f32_s32(vmovl_s16(vget_low_s16(high))), vcvtq_f32_s32(vmovl_high_s16(high))}};
+}
+SAMEWISE_INLINE Vec repeat_bytes(const uint8_t* p) {
+  const float32x4_t bytes = vreinterpretq_f32_u8(vld1q_u8(p));
+  return {{bytes, bytes, bytes, bytes}};
+}
+SAMEWISE_INLINE Vec shuffle_bytes(Vec a, Vec picks) {
+  return map_registers(
+      [](auto x, auto y) { return vreinterpretq_f32_u8(vqtbl1q_u8(vreinterpretq_u8_f32(x), vreinterpretq_u8_f32(y))); },
+      a, picks);
+}
 
 template <class Combine>
 SAMEWISE_INLINE float reduce(Vec x, Combine combine) {

@@ -70,6 +70,25 @@ template <int N>
 inline Vec shift_right(Vec a) {
   return map_lanes([](float x) { return from_bits(to_bits(x) >> N); }, a);
 }
+inline Vec ints_to_floats(Vec a) {
+  return map_lanes([](float x) { return static_cast<float>(static_cast<int32_t>(to_bits(x))); }, a);
+}
+inline Vec load_bytes(const int8_t* p) {
+  Vec result;
+  for (int i = 0; i < 16; ++i) result.lane[i] = p[i];
+  return result;
+}
+inline Vec repeat_bytes(const uint8_t* p) {
+  Vec result;
+  for (int i = 0; i < 16; i += 4) std::memcpy(result.lane + i, p, 16);
+  return result;
+}
+inline Vec shuffle_bytes(const Vec& a, const Vec& picks) {
+  const auto *from = reinterpret_cast<const uint8_t*>(a.lane), *pick = reinterpret_cast<const uint8_t*>(picks.lane);
+  uint8_t bytes[sizeof a];
+  for (size_t i = 0; i < sizeof a; ++i) bytes[i] = pick[i] < 16 ? from[i / 16 * 16 + pick[i]] : 0;
+  return read_as<Vec>(bytes);
+}
 
 template <class Combine>
 inline float reduce(Vec x, Combine combine) {

@@ -7,6 +7,10 @@
 //   if_less(a, b, x, y)        `a < b ? x : y`
 //   any_greater(a, b)
 //   shift_left<N>, shift_right<N>, bit_and, bit_or   on the lanes' bits
+//   ints_to_floats             takes the lanes' bits for integers
+//   load_bytes                 sixteen int8 as floats
+//   repeat_bytes               sixteen bytes, in each quarter of a Vec
+//   shuffle_bytes(x, picks)    for each pick from 0 to 15, that byte of its quarter of x; for 128, zero
 //   reduce(x, combine)         lane i with lane i + 8, then i + 4, i + 2 and i + 1: the one tree of every reduction
 //
 // and for the int8 and int4 matmuls, whose sums are exact on every set:

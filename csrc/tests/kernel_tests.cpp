@@ -51,6 +51,20 @@ class Suite {
     return digest_;
   }
 
+  uint64_t run_grouped() {
+    int round = 0;
+    for (Codes codes : {Codes::bits4, Codes::bits5, Codes::bits6, Codes::bits8, Codes::table4, Codes::fp8}) {
+      for (Scales scales : {Scales::halves, Scales::nested, Scales::nested_with_minimums, Scales::floats}) {
+        for (int rows : {1, 2, 5, 6, 13, 100}) {
+          const int run = scales == Scales::floats && ++round % 2 ? 1 : 16 << rows % 2;
+          grouped_matmul(codes, scales, run, rows, false);
+          if (run > 1 && codes != Codes::fp8) grouped_matmul(codes, scales, run, rows, true);
+        }
+      }
+    }
+    return digest_;
+  }
+
  private:
   // Multiples of 1/64 below 2, which every storage type holds.
   Floats random(size_t count, float scale = 1) {
@@ -137,6 +151,57 @@ class Suite {
     x[k - 1] = rows % 2 ? NAN : INFINITY;
     linear->run({x.data(), stride}, 1, {}, {y.data(), stride});
     expect("a product of a value that is not finite", std::isnan(y[0]), 1);
+  }
+
+  // Random codes, and scales that are the same for all of a column, so that the weights are known.
+  void grouped_matmul(Codes codes, Scales scales, int run, int rows, bool rounds) {
+    const bool gated = rows % 3 == 0, is_nested = scales == Scales::nested || scales == Scales::nested_with_minimums;
+    const int outputs = 45 + rows, columns = gated ? 2 * outputs : outputs, k = rows % 5 ? 288 : 67 + rows;
+    const int bits = codes == Codes::table4 ? 4 : codes == Codes::bits8 || codes == Codes::fp8 ? 8 : 4 + int(codes);
+    const size_t stride = 320, groups = run > 1 ? ceil_div(k, run) : 3, outer = is_nested ? ceil_div(k, 256) : groups;
+    std::vector<int32_t> row_groups(k);
+    for (int j = 0; j < k; ++j) row_groups[j] = run > 1 ? j / run : j % 3;
+    std::vector<uint8_t> bytes;
+    for (float value : random(columns * k, 64)) bytes.push_back(static_cast<int>(value + 128) % (1 << bits));
+    const float scale = 0x1p-1f / (1 << bits);
+    const std::vector<uint16_t> halves(columns * outer, to_half(is_nested ? -scale / 2 : scale));
+    const std::vector<int8_t> factors(columns * groups, -2);
+    const Floats floats(columns * groups, scale);
+    const auto plane = [&](const auto& values) {
+      return PlaneView{reinterpret_cast<const char*>(values.data()), values.size() / columns, sizeof values[0]};
+    };
+    std::vector<PlaneView> planes{plane(halves), plane(factors), plane(halves), plane(factors)};
+    planes.resize(scales == Scales::halves ? 1 : scales == Scales::nested ? 2 : 4);
+    if (scales == Scales::floats) planes = {plane(floats), plane(floats)};
+    const auto grouping = std::make_shared<Grouping>(codes, scales, row_groups, rounds);
+    const auto matrix = std::make_shared<Matrix>(device_, outputs, grouping, gated);
+    matrix->fill(0, {bytes.data(), columns, planes});
+
+    const int zero = codes == Codes::table4 ? 128 : 1 << (bits - 1);
+    const int shift = scales == Scales::floats ? 1 : scales == Scales::nested_with_minimums ? -1 : -zero;
+    Floats weights(columns * k);
+    for (int column = 0; column < columns; ++column) matrix->read(column, &weights[column * k]);
+    for (size_t i = 0; i < weights.size(); ++i)
+      expect("a dequantized weight", weights[i], scale * (value_of(codes, bytes[i]) + shift));
+
+    Floats x = random(rows * stride, 0.037f), y(rows * stride), errors(y), dense(y);
+    Linear(matrix, {}, Activation::none).run({x.data(), stride}, rows, {}, {y.data(), stride}, {errors.data(), stride});
+    for (size_t i = 0; i < x.size(); ++i) x[i] -= errors[i];
+    layer(weights, outputs, k, Storage::float32, gated, {}, Activation::none)
+        ->run({x.data(), stride}, rows, {}, {dense.data(), stride});
+    for (size_t at = 0; at < y.size(); at += stride) {
+      for (size_t i = at; i < at + outputs; ++i) {
+        expect("a grouped product", y[i], dense[i]);
+        if (!rounds) expect("the bits of a grouped product", to_bits(y[i]) == to_bits(dense[i]), 1);
+      }
+    }
+  }
+
+  static double value_of(Codes codes, int code) {
+    constexpr int kLevels[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+    if (codes != Codes::fp8) return codes == Codes::table4 ? kLevels[code] + 128 : code;
+    const int exponent = code >> 3 & 15, fraction = code & 7;
+    return (code & 128 ? -1 : 1) * std::ldexp(exponent ? 8 + fraction : fraction, std::max(exponent, 1) - 10);
   }
 
   // No logit is above its bound, even for a row that lines up with a token's rounding errors, and few are far below.
@@ -277,12 +342,13 @@ class Suite {
 }  // namespace samewise
 
 int main() {
-  std::vector<std::array<unsigned long long, 2>> digests;
+  std::vector<std::array<unsigned long long, 3>> digests;
   for (const samewise::KernelSet* kernels : samewise::supported_kernel_sets()) {
-    digests.push_back({samewise::Suite(*kernels).run(), samewise::Suite(*kernels).run_int4_and_long_attention()});
+    digests.push_back({samewise::Suite(*kernels).run(), samewise::Suite(*kernels).run_int4_and_long_attention(),
+                       samewise::Suite(*kernels).run_grouped()});
     const bool same = digests.back() == digests.front();
     std::fprintf(stderr, "%s: %s\n", kernels->name, same ? "passed" : "its bits differ from the first set's");
     if (!same) return 1;
   }
-  std::printf("%016llx %016llx\n", digests.front()[0], digests.front()[1]);
+  std::printf("%016llx %016llx %016llx\n", digests.front()[0], digests.front()[1], digests.front()[2]);
 }

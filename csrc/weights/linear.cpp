@@ -6,11 +6,13 @@ namespace samewise {
 namespace {
 
 // Even blocks, small enough to stay in the second-level cache while the strips pass by.
-int rows_per_block(int rows, size_t row_bytes) {
+// Grouped weights are unpacked once for each block, so theirs are as large as the kernel allows.
+int rows_per_block(int rows, size_t row_bytes, bool is_grouped) {
   constexpr int kCacheBytes = 256 << 10;  // Half of Zen 3's second level; the weights pass through it too.
   constexpr int kMinRows = 48;            // Each block reads all the weights again, so long rows overflow instead.
   constexpr int kRowMultiple = 12;        // Whole tiles, for the x86 sets' float tiles of 6 and 12 rows.
-  const int max_rows = std::max(kMinRows, static_cast<int>(kCacheBytes / row_bytes));
+  static_assert(kMaxGroupedRows % kRowMultiple == 0);
+  const int max_rows = is_grouped ? kMaxGroupedRows : std::max(kMinRows, static_cast<int>(kCacheBytes / row_bytes));
   const int blocks = ceil_div(rows, max_rows);
   return std::min(rows, round_up(ceil_div(rows, blocks), kRowMultiple));
 }
@@ -34,27 +36,31 @@ Linear::Linear(std::shared_ptr<Matrix> weights, const std::vector<float>& bias, 
 
 MatmulArgs Linear::matmul_args(Rows x, Rows residual, Rows y) const {
   const Matrix& m = *matrix;
-  return {x, y, residual, m.panels(), m.panel_bytes, m.storage, m.k, bias(), activation_, m.gated, {}, m.scales()};
+  const GroupLayout* const layout = m.grouping ? &m.grouping->layout() : nullptr;
+  return {x,      y,           residual, m.panels(), m.panel_bytes, m.storage, m.k,
+          bias(), activation_, m.gated,  {},         m.scales(),    layout};
 }
 
 QuantizedActivations Linear::quantize(Rows x, int rows, Rows errors) const {
   Device& device = *matrix->device;
   const QuantizedActivations quantized{device.scratch.reserve_bytes(rows * quantized_row_bytes(*matrix)),
                                        size_t{1} * rows};
+  const int run = matrix->grouping ? matrix->grouping->layout().run : 0;
   device.for_each_row(rows, [&](int row) {
     float* const row_errors = errors.data ? errors.data + row * errors.stride : nullptr;
-    device.kernels.quantize(x.data + row * x.stride, matrix->smoothing(), matrix->k, quantized, row, row_errors);
+    device.kernels.quantize(x.data + row * x.stride, matrix->smoothing(), matrix->k, run, quantized, row, row_errors);
   });
   return quantized;
 }
 
 void Linear::run(Rows x, int rows, Rows residual, Rows y, Rows errors) const {
   Device& device = *matrix->device;
-  const bool is_quantized = matrix->is_quantized();
+  const bool is_quantized = matrix->rounds_activations();
   MatmulArgs args = matmul_args(x, residual, y);
   if (is_quantized) args.quantized_x = quantize(x, rows, errors);
 
-  const int block_rows = rows_per_block(rows, is_quantized ? quantized_row_bytes(*matrix) : args.k * sizeof(float));
+  const size_t row_bytes = is_quantized ? quantized_row_bytes(*matrix) : args.k * sizeof(float);
+  const int block_rows = rows_per_block(rows, row_bytes, args.layout != nullptr);
   const int blocks = ceil_div(rows, block_rows), strips = matrix->strips();
   require(1LL * blocks * strips <= INT32_MAX, "too many rows for this matrix");
   const bool pairs = device.kernels.pairs_strips && divides_evenly(blocks * ceil_div(strips, 2), device.pool.threads());

@@ -15,7 +15,9 @@ class Linear {
   // The outputs of one panel for one row, on this thread, with the bits that `run` gives them. Only if `is_plain`.
   void run_panel(const float* x, int panel, float* y) const;
 
-  bool is_plain() const { return activation_ == Activation::none && !matrix->gated && !matrix->is_quantized(); }
+  bool is_plain() const {
+    return activation_ == Activation::none && !matrix->gated && !matrix->is_quantized() && !matrix->grouping;
+  }
 
   // In the order of the packed columns, or null.
   const float* bias() const { return bias_.empty() ? nullptr : bias_.data(); }

@@ -77,11 +77,27 @@ Matrix::Matrix(std::shared_ptr<Device> owner, int outputs, int k, Storage storag
       storage(storage),
       gated(gated),
       panel_bytes(with_format(storage, [=](auto format) { return count_panel_bytes(format, k); })) {
+  require(storage != Storage::grouped, "a grouped matrix needs a grouping");
+  allocate();
+}
+
+Matrix::Matrix(std::shared_ptr<Device> owner, int outputs, std::shared_ptr<const Grouping> layout, bool gated)
+    : device(std::move(owner)),
+      outputs(outputs),
+      k(layout->layout().k),
+      storage(Storage::grouped),
+      gated(gated),
+      grouping(std::move(layout)),
+      panel_bytes(grouping->panel_bytes()) {
+  allocate();
+}
+
+void Matrix::allocate() {
   require(device && is_extent(outputs) && is_extent(k),
           "a matrix needs a device, and from 1 to 2**24 rows and columns");
   data_ = device->weights.allocate(bytes());
   if (storage == Storage::int8) scales_.resize(strips() * kStripColumns);
-  if (is_quantized()) smoothing_.resize(round_up(k, kLanes));
+  if (rounds_activations()) smoothing_.assign(round_up(k, kLanes), 1);
 }
 
 int Matrix::strips() const { return ceil_div(outputs, gated ? kLanes : kStripColumns); }
@@ -159,6 +175,7 @@ void Matrix::fill(const ReadBlock& read) {
 }
 
 void Matrix::fill(const std::vector<WeightView>& parts) {
+  require(!grouping, "a grouped matrix takes codes");
   long long total = 0;
   for (const WeightView& part : parts) {
     require(part.k == k && part.outputs > 0, "the weights do not fit the matrix");
@@ -172,6 +189,17 @@ void Matrix::fill(const std::vector<WeightView>& parts) {
   });
 }
 
+void Matrix::fill(int first_output, const CodesView& view) {
+  require(grouping && first_output >= 0 && view.columns <= columns() - first_output, "the codes do not fit the matrix");
+  grouping->check(view);
+  device->pool.run(ceil_div(view.columns, kLanes), [&](int task, int) {
+    for (int i = task * kLanes; i < std::min(view.columns, (task + 1) * kLanes); ++i) {
+      const int column = column_of(first_output + i);
+      grouping->pack_column(view, i, panel_of(column), column % kLanes);
+    }
+  });
+}
+
 std::shared_ptr<Matrix> Matrix::rounded(Storage to) const {
   auto copy = std::make_shared<Matrix>(device, outputs, k, to, gated);
   copy->fill([this](int output, int start, int count, float* values) { read(output, start, count, values); });
@@ -180,6 +208,12 @@ std::shared_ptr<Matrix> Matrix::rounded(Storage to) const {
 
 void Matrix::read(int output, int start, int count, float* values) const {
   const int column = column_of(output);
+  if (grouping) {
+    float chunk[kChunkRows * kLanes];
+    device->kernels.read_chunk(grouping->layout(), panel_of(column), start / kChunkRows * kChunkRows, chunk);
+    for (int i = 0; i < count; ++i) values[i] = chunk[(start % kChunkRows + i) * kLanes + column % kLanes];
+    return;
+  }
   with_format(storage, [&](auto format) {
     unpack_block(format, panel_of(column), column % kLanes, start / kQuantBlock, count, values);
   });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/device.h"
+#include "weights/grouping.h"
 
 namespace samewise {
 
@@ -26,10 +27,14 @@ class Matrix {
  public:
   // A gated matrix has `outputs` outputs in each half.
   Matrix(std::shared_ptr<Device> device, int outputs, int k, Storage storage, bool gated);
+  Matrix(std::shared_ptr<Device> device, int outputs, std::shared_ptr<const Grouping> grouping, bool gated);
 
   // A quantized matrix rounds the weights, and any other must hold them exactly. The caller holds the device's lock,
   // here and for `rounded`.
   void fill(const std::vector<WeightView>& parts);
+
+  // For a grouped matrix, some of its columns at a time.
+  void fill(int first_output, const CodesView& view);
 
   // A copy in a quantized format.
   std::shared_ptr<Matrix> rounded(Storage to) const;
@@ -41,6 +46,7 @@ class Matrix {
   int column_of(int output) const;
 
   bool is_quantized() const { return storage == Storage::int8 || storage == Storage::int4; }
+  bool rounds_activations() const { return grouping ? grouping->rounds_activations : is_quantized(); }
   int strips() const;
   const char* panels() const { return data_.get(); }
   const float* scales() const { return scales_.empty() ? nullptr : scales_.data(); }
@@ -52,6 +58,7 @@ class Matrix {
   const int outputs, k;
   const Storage storage;
   const bool gated;
+  const std::shared_ptr<const Grouping> grouping;  // Null unless the storage is `grouped`.
   const size_t panel_bytes;
 
  private:
@@ -60,6 +67,7 @@ class Matrix {
 
   char* panel_of(int column) const { return data_.get() + column / kLanes * panel_bytes; }
   void read(int output, int start, int count, float* values) const;
+  void allocate();
   void fill(const ReadBlock& read);
   void choose_smoothing(const ReadBlock& read);
   void gather_panel(const ReadBlock& read, int panel, float* weights) const;

@@ -1,6 +1,6 @@
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,24 @@ class Storage(enum.Enum):
     float16 = 2
     int8 = 3
     int4 = 4
+    grouped = 5
+
+class Codes(enum.Enum):
+    bits4 = 0
+    bits5 = 1
+    bits6 = 2
+    bits8 = 3
+    table4 = 4
+    fp8 = 5
+
+class Scales(enum.Enum):
+    halves = 0
+    nested = 1
+    nested_with_minimums = 2
+    floats = 3
+
+class Grouping:
+    def __init__(self, codes: Codes, scales: Scales, row_groups: Sequence[int], rounds_activations: bool) -> None: ...
 
 class Activation(enum.Enum):
     none = 0
@@ -36,7 +54,10 @@ class Device:
     def narrowest_storage(self, values: _Floats) -> Storage: ...
 
 class Matrix:
+    @overload
     def __init__(self, device: Device, outputs: int, k: int, storage: Storage, gated: bool) -> None: ...
+    @overload
+    def __init__(self, device: Device, outputs: int, grouping: Grouping, gated: bool) -> None: ...
     @property
     def storage(self) -> Storage: ...
     @property
@@ -44,6 +65,7 @@ class Matrix:
     @property
     def size(self) -> int: ...
     def fill(self, parts: list[tuple[NDArray[Any], Storage]]) -> None: ...
+    def fill_codes(self, first: int, codes: NDArray[np.uint8], planes: Sequence[NDArray[Any]]) -> None: ...
     def rounded(self, storage: Storage) -> Matrix: ...
     def unpack(self, first: int, out: _Floats) -> None: ...
 
@@ -59,6 +81,8 @@ class Graph:
     def embed(self, table: Matrix, scale: float, /) -> int: ...
     def add_positions(self, x: int, table: Matrix, offset: int, padding: int, skips_padding: bool, /) -> int: ...
     def add(self, x: int, y: int, /) -> int: ...
+    def multiply(self, x: int, y: int, /) -> int: ...
+    def gather(self, x: int, order: Sequence[int], /) -> int: ...
     def norm(
         self, x: int, weight: _Floats, bias: _Floats | None, epsilon: float, centred: bool, scale: float
     ) -> int: ...

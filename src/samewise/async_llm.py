@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from samewise.checkpoint.named_weights import NamedWeights
 from samewise.decoding.request import Request
-from samewise.engine.control import ControlOp, sleep_op, update_op, wake_op
+from samewise.engine.control import ControlOp, wake_op
 from samewise.frontend.async_call import Call, Mailbox
 from samewise.frontend.base_llm import BaseLLM, Priority
 from samewise.frontend.input_processor import GivenParams
@@ -79,10 +79,10 @@ class AsyncLLM(BaseLLM):
         return call
 
     async def update_weights(self, weights: NamedWeights, *, version: int | None = None, abort: bool = False) -> int:
-        return int(await self._control(lambda: update_op(weights, version, abort)))
+        return int(await self._control(lambda: self._update_op(weights, version, abort)))
 
     async def sleep(self, level: int = 1, mode: str = "wait") -> None:
-        await self._control(lambda: sleep_op(level, mode))
+        await self._control(lambda: self._sleep_op(level, mode))
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:
         await self._control(lambda: wake_op(tags))

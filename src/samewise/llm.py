@@ -8,7 +8,7 @@ from typing import Any
 
 from samewise.checkpoint.named_weights import NamedWeights
 from samewise.decoding.request import Request
-from samewise.engine.control import ControlOp, sleep_op, update_op, wake_op
+from samewise.engine.control import ControlOp, wake_op
 from samewise.engine.sequence_group import EngineOutput
 from samewise.errors import GenerationError
 from samewise.frontend.base_llm import BaseLLM, Priority
@@ -27,7 +27,7 @@ ProgressBar = bool | Callable[..., Any] | None
 
 
 class LLM(BaseLLM):
-    """A model, from a hub id or a folder, and the engine that runs it. Any number of threads may share one.
+    """A model, from a hub id, a folder or a GGUF file, and the engine that runs it. Threads may share one.
 
     docs/settings.md lists the `options`, and the `settings` that the methods take. They also take a `priority`,
     where lower is sooner: one integer, or one for each prompt.
@@ -95,14 +95,14 @@ class LLM(BaseLLM):
         They are (name, tensor) pairs under transformers' names, a state dict, or a safetensors file or folder.
         Requests in flight finish on the old weights first, or with `abort` fail.
         """
-        return int(self._control(update_op(weights, version, abort)))
+        return int(self._control(self._update_op(weights, version, abort)))
 
     def sleep(self, level: int = 1, mode: str = "wait") -> None:
         """Level 1 frees the cache, and moves the weights off a GPU. Level 2 discards the weights too.
 
         Requests in flight finish first, or with the mode "abort" fail.
         """
-        self._control(sleep_op(level, mode))
+        self._control(self._sleep_op(level, mode))
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Requests run again once both "weights" and "kv_cache" are awake, and after level 2 once there are weights."""

@@ -81,7 +81,7 @@ def configure(**changes):
             configure(model_type="no-such-family"),
             "model_type 'no-such-family', which neither samewise nor transformers",
         ),
-        (configure(quantization_config={"quant_method": "awq"}), "quantized with 'awq'"),
+        (configure(quantization_config={"quant_method": "hqq"}), "quantized with 'hqq'"),
         (lambda folder: edit_tensors(folder, lambda t: t.pop("lm_head.weight")), "lacks the tensor lm_head.weight"),
         (
             lambda folder: edit_tensors(folder, lambda t: t.update({"model.norm.weight": torch.ones(40).char()})),
@@ -102,7 +102,7 @@ def test_what_is_not_a_folder(tiny, tmp_path):
     for model, message in [
         (tmp_path / "absent", "no folder"),
         (tiny("t5").name / "config.json", "is a file"),
-        ("x/y.gguf", "GGUF"),
+        ("x/y.gguf", "There is no file .* `gguf_file`"),
     ]:
         with pytest.raises(LoadError, match=message):
             LLM(model)

@@ -113,10 +113,27 @@ class Builder:
 
     def matrix(self, outputs, k):
         gated, storage = self.rng.random() < 0.2, self.rng.choice(list(_native.Storage))
+        if storage == _native.Storage.grouped:
+            return self.grouped_matrix(outputs, k, gated)
         matrix = _native.Matrix(self.device, outputs, k, storage, gated)
         if self.rng.random() < 0.9:
             matrix.fill([(np.ones((outputs, k), "f"), _native.Storage.float32)] * (1 + gated))
         return matrix
+
+    def grouped_matrix(self, outputs, k, gated):
+        rng = self.rng
+        codes, scales, groups = rng.choice(list(_native.Codes)), rng.choice(list(_native.Scales)), np.arange(k) // 16
+        with suppress(*REFUSALS):
+            groups = rng.choice([groups, groups // 2, np.arange(k) % 3, np.full(k, self.index())])
+            grouping = _native.Grouping(codes, scales, groups.tolist(), rng.random() < 0.3)
+            matrix, count = _native.Matrix(self.device, outputs, grouping, gated), groups.max() + 1
+            half, inner = np.ones((outputs, 1), "e"), np.ones((outputs, count), "b")
+            choices = [[inner.astype("e")], [half, inner], [half, inner] * 2, [inner.astype("f")] * 2]
+            with suppress(*REFUSALS):
+                planes = choices[scales.value] if rng.random() < 0.8 else rng.choice(choices)
+                matrix.fill_codes(self.index(), np.full((outputs, k), rng.randrange(256), "B"), planes)
+            return matrix
+        return _native.Matrix(self.device, outputs, k, _native.Storage.float32, gated)
 
     def extend(self, graph, values):
         rng, size, index, floats = self.rng, self.size, self.index, self.floats
@@ -127,6 +144,8 @@ class Builder:
             lambda: graph.input(size()),
             lambda: graph.add_positions(x, self.matrix(40, size()), index(), index(), True),
             lambda: graph.add(x, y),
+            lambda: graph.multiply(x, y),
+            lambda: graph.gather(x, [index() for _ in range(rng.choice([0, 1, size()]))]),
             lambda: graph.norm(x, floats(), floats(True), rng.choice(FRACTIONS), rng.random() < 0.5, 1.0),
             lambda: graph.linear(x, self.matrix(size(), size()), floats(True), activation, rng.choice([None, y])),
             lambda: graph.slice(x, index(), size()),

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samewise.backends.weight_schema import Arrays, WeightSchema
+from samewise.checkpoint.quantized import QuantizedTensor
 from samewise.checkpoint.stores import numpy_type
 from samewise.checkpoint.tensors import TensorReader
 from samewise.errors import LoadError
@@ -53,6 +54,14 @@ class WeightLoader:
     def matrices(self, layers: Sequence[LinearSpec]) -> list[NDArray[Any]]:
         """As stored, so transposed where the layer says so."""
         return [self._matrix(layers, index, name) for index, name in enumerate(self.names(layers))]
+
+    def quantized(self, layer: LinearSpec) -> QuantizedTensor | None:
+        """Its packed form, if the checkpoint has one that the adapter leaves as it is."""
+        [name] = self.names([layer])
+        return self._tensors.quantized(name, self.schema.shapes[name])
+
+    def stored_kind(self, layer: LinearSpec) -> str | None:
+        return self._tensors.stored_kind(*self.names([layer]))
 
     def bias(self, layers: Sequence[LinearSpec]) -> NDArray[np.float32] | None:
         biases = np.concatenate([self._bias(layer) for layer in layers])

@@ -139,8 +139,8 @@ def check_complete(name: str, model: Model, tensors: TensorReader) -> None:
     lister = _list_tensors(model)
     if missing := dict.fromkeys(names[0] for names in lister.wanted if not any(each in tensors for each in names)):
         raise LoadError(
-            f"{name} lacks the tensor{'s' * (len(missing) > 1)} {some(missing, _MOST_NAMED)}, which its config.json "
-            "calls for. Save the whole generating model, with its own config."
+            f"{name} lacks the tensor{'s' * (len(missing) > 1)} {some(missing, _MOST_NAMED)}, which its "
+            f"{tensors.config_source} calls for. Save the whole generating model, with its own config."
         )
     check_adapter_fits(name, {names[0] for names in lister.wanted}, tensors)
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -47,11 +47,18 @@ class ModelFiles:
 
     def fingerprint(self) -> str:
         """Changes with any file that decides the model's answers."""
+        return self.fingerprint_of(sorted(filter(_MODEL_FILE.fullmatch, self.names)))
+
+    def fingerprint_of(self, names: Sequence[str]) -> str:
         total = hashlib.sha256()
-        for name in sorted(filter(_MODEL_FILE.fullmatch, self.names)):
+        for name in names:
             with self.path(name).open("rb") as file:
                 total.update(name.encode(errors="replace") + hashlib.file_digest(file, "sha256").digest())
         return f"sha256:{total.hexdigest()[:40]}"
+
+    def source_of(self, file: str) -> str:
+        """Where that file's settings are stored, for a message."""
+        return file
 
     def missing(self, what: str) -> LoadError:
         return LoadError(f"{self.name} has no {what}. Copy or download the whole model again.")

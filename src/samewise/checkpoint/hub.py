@@ -1,7 +1,7 @@
 """Models on the Hugging Face hub, through its cache."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 import huggingface_hub
-from huggingface_hub import constants, errors, utils
+from huggingface_hub import constants, errors, file_download, utils
 
 from samewise.checkpoint.files import ModelFiles
 from samewise.errors import LoadError, brief, first_line
@@ -37,6 +37,19 @@ class _Repository:
         path = huggingface_hub.try_to_load_from_cache(self.name, file, self.cache_dir, revision)
         return Path(path).parent if isinstance(path, str) else None
 
+    def cached_snapshot(self, revision: str | None) -> Path | None:
+        """With whichever of its files were downloaded."""
+        if found := next(filter(None, (self.cached_folder(file, revision) for file in _FIRST_FILES)), None):
+            return found
+        # A repository of GGUF files has none of those, and the library finds only a file that it is given by name.
+        folder = file_download.repo_folder_name(repo_id=self.name, repo_type="model")
+        snapshots = Path(self.cache_dir or constants.HF_HUB_CACHE, folder, "snapshots")
+        for path in sorted(snapshots.glob("*/**/*.gguf")):
+            commit, *inner = path.relative_to(snapshots).parts
+            if self.cached_folder("/".join(inner), revision) == path.parent:
+                return snapshots / commit
+        return None
+
     def is_known(self, file: str, commit: str) -> bool:
         """Whether the cache has the file, or knows that there is none."""
         return huggingface_hub.try_to_load_from_cache(self.name, file, self.cache_dir, commit) is not None
@@ -59,17 +72,22 @@ class _HubFiles(ModelFiles):
         if file not in self.names:
             raise self.missing(file)
         # Asking by the revision's name once is what lets the cache resolve that name offline.
-        cached = self._repository.cached_folder(file, self._asked)
-        by_name = file in _FIRST_FILES and (cached is None or cached.name != self._commit)
+        depth, cached = file.count("/"), self._repository.cached_folder(file, self._asked)
+        by_name = (file in _FIRST_FILES or file.lower().endswith(".gguf")) and (
+            cached is None or cached.parts[-1 - depth] != self._commit
+        )
         try:
             path = self._repository.download(file, self._asked if by_name else self._commit)
         except Exception as error:  # The transfer libraries have error types of their own.
             raise _explain(self.name, self._asked, error) from error
-        self._folder = path.parent
+        self._folder = path.parents[depth]
         return path
 
     def fingerprint(self) -> str:
         return str(self._commit)
+
+    def fingerprint_of(self, names: Sequence[str]) -> str:
+        return "/".join([self.fingerprint(), *names[:1]])
 
     def read_json(self, file: str) -> dict[str, Any] | None:
         if file == _GENERATION and file not in self.names and not self._repository.is_known(file, self._commit):
@@ -109,10 +127,15 @@ class _CachedFiles(ModelFiles):
     def __init__(self, repository: _Repository, folder: Path) -> None:
         super().__init__(repository.name, folder)
         self._repository = repository
+        # As the hub lists them, since a large model's parts lie in a subfolder.
+        self.names |= {path.relative_to(folder).as_posix() for path in folder.glob("*/*.gguf")}
 
     def fingerprint(self) -> str:
         """A snapshot's folder is named after its commit."""
         return self._folder.name
+
+    def fingerprint_of(self, names: Sequence[str]) -> str:
+        return "/".join([self.fingerprint(), *names[:1]])
 
     def read_json(self, file: str) -> dict[str, Any] | None:
         if file == _GENERATION and not self._repository.is_known(file, self._folder.name):
@@ -142,7 +165,7 @@ def locate_on_hub(
     except errors.HFValidationError as error:
         raise LoadError(f"There is no folder {brief(name)}, and that is not a valid hub id.") from error
     repository = _Repository(name, cache_dir)
-    folder = next(filter(None, (repository.cached_folder(file, revision) for file in _FIRST_FILES)), None)
+    folder = repository.cached_snapshot(revision)
     cached = _CachedFiles(repository, folder) if folder else None
     try:
         info = _look_up(name, revision, is_patient=not (cached and is_enough(cached)))

@@ -9,19 +9,26 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from samewise.checkpoint.adapter import ADAPTER_FILES, Adapter, vocabulary_of
 from samewise.checkpoint.adapter_config import CONFIG, read_adapter_config
 from samewise.checkpoint.files import ModelFiles
+from samewise.checkpoint.gguf import choice
+from samewise.checkpoint.gguf.files import GgufFiles
+from samewise.checkpoint.gguf.header import MAGIC
+from samewise.checkpoint.schemes import Scheme, read_scheme
 from samewise.checkpoint.stores import WEIGHT_FILES, weight_files
+from samewise.checkpoint.tensors import quantized_format
 from samewise.errors import InputError, LoadError, Notice, brief
 from samewise.settings.options import ModelOptions
 
 _log = logging.getLogger("samewise")
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
+_TAGGED = re.compile(r"(.+):([\w.-]{2,64})", re.ASCII)
 _CLASSES_WITHOUT_FILES = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer")  # Their tokens are characters.
 _TOKENIZER_SETTINGS = {"tokenizer_config.json", "chat_template.jinja", "added_tokens.json"}
-_USE_ORIGINAL = "Use the transformers checkpoint that it was made from; samewise needs no conversion."
 
 
 class Checkpoint:
@@ -32,6 +39,7 @@ class Checkpoint:
         self._cache_dir = _cache_dir(options.download_dir)
         self.files, self.adapter_files = _locate_with_adapter(model, options, self._cache_dir)
         self.config = _read_config(self.files)
+        self.quantized_format = quantized_format(self.files)
         base_size = self.config.get("vocab_size")
         self.adapter_vocab_size = vocabulary_of(self.adapter_files, base_size) if self.adapter_files else None
         """The model is resized to it, as it was for the training."""
@@ -45,6 +53,11 @@ class Checkpoint:
                 )
         if options.trust_remote_code:
             self._warn_of_own_code()
+
+    @property
+    def scheme(self) -> Scheme | None:
+        """That of quantized safetensors. Raises UnknownSchemeError."""
+        return read_scheme(self.files.name, self.config)
 
     @cached_property
     def tokenizer_files(self) -> ModelFiles:
@@ -118,9 +131,8 @@ def _cache_dir(download_dir: str | None) -> str | None:
 def _locate_with_adapter(
     model: str | os.PathLike[str], options: ModelOptions, cache_dir: str | None
 ) -> tuple[ModelFiles, ModelFiles | None]:
-    files = locate(model, options.revision, cache_dir)
-    has_weights = any(name.startswith(WEIGHT_FILES) for name in files.names)
-    if CONFIG not in files.names or ("config.json" in files.names and has_weights):
+    files = locate(model, options.revision, cache_dir, gguf_file=options.gguf_file)
+    if CONFIG not in files.names or ("config.json" in files.names and _has_weights(files)):
         adapter_files = locate(options.adapter, None, cache_dir) if options.adapter else None
         if adapter_files and CONFIG not in adapter_files.names:
             _refuse_parent_folder(adapter_files, CONFIG)
@@ -142,33 +154,80 @@ def locate(
     revision: str | None = None,
     cache_dir: str | None = None,
     is_enough: Callable[[ModelFiles], bool] | None = None,
+    gguf_file: str | None = None,
 ) -> ModelFiles:
-    """`is_enough` says whether a cached copy can do without the hub. By default, it must have its weights."""
+    """`is_enough` says whether the files hold what is wanted of them. By default, that is the weights."""
     name = os.fspath(model) if isinstance(model, os.PathLike) else model
     if not isinstance(name, str) or not name.strip() or not name.isprintable():
-        raise InputError(f"The model must be a hub id or a folder, not {brief(model)}.")
-    path = os.path.expanduser(name)  # noqa: PTH111 (os.path, since pathlib raises on names that are too long)
-    if os.path.isdir(path):  # noqa: PTH112
-        if revision is not None:
-            raise InputError(f"{name} is a folder, which has no revisions. Leave out `revision`.")
-        return ModelFiles(name, Path(path))
-    if name.lower().endswith(".gguf"):
-        raise LoadError(f"{name} is a GGUF file. {_USE_ORIGINAL}")
-    if os.path.exists(path):  # noqa: PTH110
-        raise LoadError(f"{name} is a file. Give the folder that holds the model's config.json.")
-    if isinstance(model, os.PathLike) or not _HUB_ID.fullmatch(name):
-        raise LoadError(f"There is no folder {brief(name)}, and that is not a hub id such as google-t5/t5-small.")
-    from samewise.checkpoint.hub import locate_on_hub
+        raise InputError(f"The model must be a hub id, a folder or a GGUF file, not {brief(model)}.")
+    # os.path, since pathlib raises on names that are too long.
+    path, place, tag = os.path.expanduser(name), name, None  # noqa: PTH111
+    if not os.path.exists(path) and (match := _TAGGED.fullmatch(name)):  # noqa: PTH110
+        place, tag = match.groups()
+        path = os.path.expanduser(place)  # noqa: PTH111
+    if os.path.exists(path) and revision is not None:  # noqa: PTH110
+        kind = "folder" if os.path.isdir(path) else "file"  # noqa: PTH112
+        raise InputError(f"{place} is a {kind}, which has no revisions. Leave out `revision`.")
+    is_file = os.path.exists(path) and not os.path.isdir(path)  # noqa: PTH110, PTH112
+    if is_file + bool(tag) + bool(gguf_file) > 1:
+        raise InputError(f"{name} names its GGUF file twice. Give a file, or a tag after a colon, or `gguf_file`.")
+    if is_file:
+        return _open_file(name, Path(path))
+    if gguf_file and os.path.isdir(path) and os.path.isfile(inner := Path(path, gguf_file)):  # noqa: PTH112, PTH113
+        return _open_file(str(Path(name, gguf_file)), inner)
 
-    return locate_on_hub(name, revision, cache_dir, is_enough or _has_all_weights)
+    def wants_gguf(files: ModelFiles) -> bool:
+        has_other = CONFIG in files.names or _has_weights(files) or (is_enough and is_enough(files))
+        return bool(tag or gguf_file or (choice.models_among(files.names) and not has_other))
+
+    def is_complete(files: ModelFiles) -> bool:
+        with suppress(LoadError):
+            if wants_gguf(files):
+                return files.names.issuperset(choice.parts_of(choice.choose(files, tag, gguf_file)))
+            return (is_enough or _has_all_weights)(files)
+        return False
+
+    if os.path.isdir(path):  # noqa: PTH112
+        files = ModelFiles(place, Path(path))
+    else:
+        _check_hub_id(place, is_path=isinstance(model, os.PathLike))
+        from samewise.checkpoint.hub import locate_on_hub
+
+        files = locate_on_hub(place, revision, cache_dir, is_complete)
+    return GgufFiles(name, files, choice.choose(files, tag, gguf_file)) if wants_gguf(files) else files
+
+
+def _check_hub_id(name: str, *, is_path: bool) -> None:
+    if name.endswith(".gguf"):
+        raise LoadError(
+            f"There is no file {brief(name)}. For one on the hub, give its repository, and the file as `gguf_file`."
+        )
+    if is_path or not _HUB_ID.fullmatch(name):
+        raise LoadError(f"There is no folder {brief(name)}, and that is not a hub id such as google-t5/t5-small.")
+
+
+def _open_file(name: str, path: Path) -> GgufFiles:
+    """Ollama keeps its GGUF files under their hashes, with no suffix."""
+    is_gguf = path.is_file() and path.suffix.lower() == ".gguf"
+    with suppress(OSError):
+        is_gguf = is_gguf or (path.is_file() and np.fromfile(path, "S4", 1).tobytes() == MAGIC)
+    if not is_gguf:
+        raise LoadError(f"{name} is a file, but not a GGUF one. Give the folder that holds the model's config.json.")
+    present = [part for part in choice.parts_of(path.name) if path.with_name(part).exists()]
+    return GgufFiles(name, ModelFiles(str(Path(name).parent), path.parent, present), path.name)
+
+
+def _has_weights(files: ModelFiles) -> bool:
+    return any(name.startswith(WEIGHT_FILES) for name in files.names)
 
 
 def _read_config(files: ModelFiles) -> dict[str, Any]:
-    if not any(name.endswith((".safetensors", ".safetensors.index.json")) for name in files.names):
-        if "model.bin" in files.names:
-            raise LoadError(f"{files.name} is a CTranslate2 model. {_USE_ORIGINAL}")
-        if any(name.lower().endswith(".gguf") for name in files.names):
-            raise LoadError(f"{files.name} is a GGUF model. {_USE_ORIGINAL}")
+    has_safetensors = any(name.endswith((".safetensors", ".safetensors.index.json")) for name in files.names)
+    if "model.bin" in files.names and not has_safetensors:
+        raise LoadError(
+            f"{files.name} is a CTranslate2 model. "
+            "Use the transformers checkpoint that it was made from; samewise needs no conversion."
+        )
     config = files.read_json("config.json")
     if config is not None:
         if not config.get("model_type") and not config.get("architectures"):
@@ -219,6 +278,8 @@ def _generation_settings(files: ModelFiles) -> dict[str, Any]:
 
 def _has_tokenizer(files: ModelFiles) -> bool:
     vocabularies = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json")
-    if any(name in vocabularies or name.endswith((".model", ".spm")) for name in files.names):
+    if isinstance(files, GgufFiles) or any(
+        name in vocabularies or name.endswith((".model", ".spm")) for name in files.names
+    ):
         return True
     return (files.read_json("tokenizer_config.json") or {}).get("tokenizer_class") in _CLASSES_WITHOUT_FILES

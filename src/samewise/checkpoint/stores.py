@@ -1,7 +1,8 @@
-"""The two kinds of file that hold tensors."""
+"""What holds a checkpoint's tensors: safetensors, and PyTorch's pickles."""
 
 import importlib.util
 import json
+import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,23 +13,30 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from samewise.checkpoint.files import ModelFiles
+from samewise.checkpoint.quantized import QuantizedTensor
 from samewise.errors import LoadError, first_line
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 """In order of preference. Either may be sharded, with an index."""
 
 READ_AS = {"float64": "float32", "float32": "float32", "bfloat16": "bfloat16", "float16": "float16"}
-_TYPES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+FLOAT_TYPES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_CODE_TYPES = {"I8": "int8", "I32": "int32", "I64": "int64", "F8_E4M3": "uint8"}
+_CONV1D = re.compile(r"\.(attn|mlp)\.c_\w+\.weight$")
 _LEAST_MAPPED_BYTES = 1 << 12
 
 
 class TensorInfo(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
+    quantized: QuantizedTensor | None = None
+    """How it is stored, if reading it dequantizes it."""
 
 
 class Store(Protocol):
     contents: dict[str, TensorInfo]
+    config_source: str
+    """Where the model's sizes come from, for a message."""
 
     def read(self, key: str) -> NDArray[Any]: ...
 
@@ -36,9 +44,14 @@ class Store(Protocol):
 
 
 def numpy_type(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        import ml_dtypes  # noqa: F401 (teaches NumPy the type, which takes half a second)
+    if name in ("bfloat16", "float8_e4m3fn"):
+        import ml_dtypes  # noqa: F401 (teaches NumPy the types, which takes half a second)
     return np.dtype(name)
+
+
+def is_conv1d(config: Mapping[str, Any], key: str) -> bool:
+    """GPT-2 keeps these as [inputs, outputs], which a quantized file does not."""
+    return config.get("model_type") == "gpt2" and bool(_CONV1D.search(key))
 
 
 class StoredTensor(NamedTuple):
@@ -54,23 +67,36 @@ class StoredTensor(NamedTuple):
     def dtype(self) -> str:
         return self.store.contents[self.key].dtype
 
+    def quantized(self, shape: tuple[int, ...]) -> QuantizedTensor | None:
+        if found := self.store.contents[self.key].quantized:
+            self._check_shape(shape)
+        return found
+
     def read(self, shape: tuple[int, ...]) -> NDArray[Any]:
         """As float32, bfloat16 or float16."""
-        if self.shape != shape:
-            raise LoadError(
-                f"The tensor {self.key} of {self.owner} has shape {list(self.shape)}, but its config.json calls for "
-                f"{list(shape)}. Use the config.json that was saved with these weights."
-            )
+        self._check_shape(shape)
         if self.dtype not in READ_AS:
             raise LoadError(
-                f"The tensor {self.key} of {self.owner} has type {self.dtype}. Use an unquantized checkpoint."
+                f"The tensor {self.key} of {self.owner} has type {self.dtype}, and no quantization_config says what "
+                "that means. Use an unquantized checkpoint, or the config.json that was saved with this one."
             )
         wanted = numpy_type(READ_AS[self.dtype])
         return self.store.read(self.key).astype(wanted, copy=False)
 
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        if self.shape != shape:
+            source = self.store.config_source
+            fix = f"Use the {source} that was saved with these weights." if "." in source else "Get the file again."
+            raise LoadError(
+                f"The tensor {self.key} of {self.owner} has shape {list(self.shape)}, but its {source} calls for "
+                f"{list(shape)}. {fix}"
+            )
+
 
 class _Safetensors:
     """Read with pread, so that no part of the file stays mapped."""
+
+    config_source = "config.json"
 
     def __init__(self, files: ModelFiles, name: str) -> None:
         self._files, self._name, self._path = files, name, files.path(name)
@@ -78,7 +104,7 @@ class _Safetensors:
         with self._reading() as reader:
             views = ((key, reader.get_slice(key)) for key in reader.keys())  # noqa: SIM118 (the reader is not iterable)
             self.contents = {
-                key: TensorInfo(tuple(view.get_shape()), _TYPES.get(view.get_dtype(), view.get_dtype()))
+                key: TensorInfo(tuple(view.get_shape()), FLOAT_TYPES.get(view.get_dtype(), view.get_dtype()))
                 for key, view in views
             }
 
@@ -110,12 +136,14 @@ class _MappedSafetensors(_Safetensors):
             self._data_start = self._file.tell()
 
     def read(self, key: str) -> NDArray[Any]:
-        (shape, dtype), (start, end) = self.contents[key], self._header[key]["data_offsets"]
-        if end - start < _LEAST_MAPPED_BYTES:
-            return super().read(key)
+        (shape, dtype, _), (start, end) = self.contents[key], self._header[key]["data_offsets"]
         with self._reading():
-            view = np.memmap(self._file, np.uint8, "r", self._data_start + start, end - start)
-        return np.require(np.asarray(view).view(numpy_type(dtype)).reshape(shape), requirements="A")
+            if end - start < _LEAST_MAPPED_BYTES:
+                self._file.seek(self._data_start + start)
+                stored = np.fromfile(self._file, np.uint8, end - start)
+            else:
+                stored = np.asarray(np.memmap(self._file, np.uint8, "r", self._data_start + start, end - start))
+            return np.require(stored.view(numpy_type(_CODE_TYPES.get(dtype, dtype))).reshape(shape), requirements="A")
 
     def close(self) -> None:
         super().close()
@@ -124,6 +152,8 @@ class _MappedSafetensors(_Safetensors):
 
 class HeldTensors:
     """PyTorch's, in memory."""
+
+    config_source = "config.json"
 
     def __init__(self, tensors: Mapping[str, Any]) -> None:
         self._tensors = tensors

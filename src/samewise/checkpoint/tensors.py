@@ -8,10 +8,26 @@ from numpy.typing import NDArray
 
 from samewise.checkpoint.adapter import Adapter
 from samewise.checkpoint.files import ModelFiles
+from samewise.checkpoint.gguf.files import GgufFiles
 from samewise.checkpoint.patch import Patch
+from samewise.checkpoint.quantized import QuantizedTensor
+from samewise.checkpoint.quantized_store import QuantizedStore
+from samewise.checkpoint.schemes import UnknownSchemeError, read_scheme
 from samewise.checkpoint.stores import READ_AS, Store, StoredTensor, open_store, weight_files
+from samewise.errors import LoadError
 
 _ADAPTED = " (with its adapter)"
+
+
+def quantized_format(files: ModelFiles) -> str | None:
+    """If it is one that samewise reads. Any GGUF file counts, since even its floats are not transformers' tensors."""
+    if isinstance(files, GgufFiles):
+        return "GGUF"
+    try:
+        scheme = read_scheme(files.name, files.read_json("config.json") or {})
+    except UnknownSchemeError:
+        return None
+    return scheme and scheme.name
 
 
 def open_tensors(
@@ -22,11 +38,20 @@ def open_tensors(
     *,
     mapped: bool = False,
 ) -> "TensorReader":
-    files = files.with_safetensors()
+    """Those of a quantized checkpoint read as their dequantized weights."""
+    if isinstance(files, GgufFiles):
+        return TensorReader(files.name, [files.open_store()], prefix, adapter)
+    config = {} if only else files.read_json("config.json") or {}
+    scheme, files = read_scheme(files.name, config), files.with_safetensors()
     names = [only] if only else weight_files(files)
     if absent := [name for name in names if name not in files.names]:
         raise files.missing(", ".join(absent))
-    return TensorReader(files.name, [open_store(files, name, mapped=mapped) for name in names], prefix, adapter)
+    if scheme and not all(name.endswith(".safetensors") for name in names):
+        raise LoadError(f"{files.name} has its {scheme.name} weights in a pickle. Use a copy of it with safetensors.")
+    stores = [open_store(files, name, mapped=mapped or scheme is not None) for name in names]
+    if scheme:
+        stores = [QuantizedStore(files.name, stores, scheme, config)]
+    return TensorReader(files.name, stores, prefix, adapter)
 
 
 class TensorReader:
@@ -34,6 +59,7 @@ class TensorReader:
 
     def __init__(self, owner: str, stores: Sequence[Store], prefix: str, adapter: Adapter | None) -> None:
         self.prefix, self.adapter = prefix, adapter
+        self.config_source = stores[0].config_source if stores else "config.json"
         self._stores = [*stores, adapter.store] if adapter else stores
         self._entries = {
             key.removeprefix(prefix): StoredTensor(owner, store, key) for store in stores for key in store.contents
@@ -70,8 +96,22 @@ class TensorReader:
             self._entries.get(self._adapted.get(name, name)), patch, shape, transposed=transposed
         )
 
+    def quantized(self, name: str, shape: tuple[int, ...]) -> QuantizedTensor | None:
+        """None if it is stored as floats, or if the adapter changes or resizes it."""
+        entry = self._entries.get(name)
+        is_resized = self.adapter and self.adapter.vocab_size and entry and entry.shape != shape
+        return entry.quantized(shape) if entry and not is_resized else None
+
+    def stored_kind(self, name: str) -> str | None:
+        """The quantized format that a tensor is made from, with or without the adapter."""
+        entry = self._entries.get(self._adapted.get(name, name))
+        return found.kind if entry and (found := entry.store.contents[entry.key].quantized) else None
+
     def is_patched(self, name: str) -> bool:
         return self.adapter is not None and name in self.adapter.patches
+
+    def read_floats(self) -> Iterator[tuple[str, NDArray[Any]]]:
+        return ((name, entry.read(entry.shape)) for name, entry in self._entries.items() if entry.dtype in READ_AS)
 
     def read_all(self) -> dict[str, NDArray[Any]]:
         """A tensor that does not hold floats gets only its shape."""

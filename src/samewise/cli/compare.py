@@ -24,12 +24,18 @@ BUILT_IN_PROMPTS = (
 def compare(
     options: dict[str, Any],
     settings: dict[str, Any],
-    models: Annotated[list[str], typer.Argument(metavar="MODEL", help="Hub ids or folders.", show_default=False)],
+    models: Annotated[
+        list[str], typer.Argument(metavar="MODEL", help="Hub ids, folders or GGUF files.", show_default=False)
+    ],
     prompt: Annotated[
         list[str] | None, typer.Option(help="In place of the built-in prompts. Repeatable.", show_default=False)
     ] = None,
     prompts_file: Annotated[
         str | None, typer.Option(metavar="FILE", help="A prompt on each line; - is stdin.", show_default=False)
+    ] = None,
+    original: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="Judge by this model, which the others were made from.", show_default=False),
     ] = None,
     trace: Annotated[bool, typer.Option("--trace", help="Find the first layer that departs or is not finite.")] = False,
     against: Annotated[
@@ -54,6 +60,8 @@ def compare(
     read_values(settings)
     if "" in (against, prompts_file, served_model_name):
         raise InputError("--against, --prompts-file and --served-model-name need a value, but one is empty.")
+    if original is not None and (against or not original):
+        raise InputError("--original needs a model's name, and does not go with --against.")
     if against and (trace or len(models) > 1 or {"dtype", "backend", "quantization"} & options.keys()):
         raise InputError(
             "--against checks one model as the server runs it. "
@@ -78,7 +86,7 @@ def compare(
 
     server = RemoteServer(against, api_key) if against else None
     # All are checked before any runs, and each is dropped, with its weights, once it has.
-    baselines = [Baseline(model, prompts, options, settings) for model in models]
+    baselines = [Baseline(model, prompts, options, settings, original) for model in models]
     cells: list[Cell] = []
     while baselines:
         baseline = baselines.pop(0)

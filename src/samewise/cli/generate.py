@@ -15,7 +15,10 @@ if TYPE_CHECKING:
     from samewise.llm import LLM
 
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A hub id, such as google-t5/t5-small, or a folder.", show_default=False)
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A hub id, such as google-t5/t5-small, a folder or a GGUF file.", show_default=False
+    ),
 ]
 
 

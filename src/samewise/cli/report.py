@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterable, Sequence
+from statistics import median
 
 from rich import box
 from rich.console import Console
@@ -10,7 +11,7 @@ from rich.text import Text
 
 from samewise.cli.terminal import escaped
 from samewise.compare.judge import NEAR_TIE
-from samewise.compare.results import Case, Cell, Likely
+from samewise.compare.results import Case, Cell, Distance, Likely
 from samewise.errors import brief
 
 _WIDTH_OFF_TERMINAL = 140
@@ -60,6 +61,8 @@ def print_cell(cell: Cell) -> None:
     for case in cell.cases:
         if not cell.error and case.verdict.kind != "equal":
             _print_mismatch(case)
+    if cell.distance:
+        _print_distance(cell, cell.distance)
     if cell.bare_requests:
         _say(f"Requests with no settings are {cell.bare_requests}.")
         changed = cell.changed_under_concurrency
@@ -95,6 +98,25 @@ def _print_mismatch(case: Case) -> None:
     )
     _say(f"  Its likeliest tokens: {listed(divergence.reference_likeliest)}")
     _say(f"  This side's:          {listed(divergence.likeliest)}")
+
+
+def _print_distance(cell: Cell, distance: Distance) -> None:
+    def shown(figure: float | None, form: str) -> str:
+        return "not measured" if figure is None else format(figure, form)
+
+    _say(f"\nAgainst {cell.original}, over {distance.tokens} tokens:")
+    _say(f"  Equal answers:        {cell.matches} of {len(cell.cases)}")
+    if departures := [case.verdict.position + 1 for case in cell.cases if case.verdict.position is not None]:
+        _say(f"  First departure:      at token {min(departures)}, and {median(departures):g} at the median")
+    _say(f"  Same likeliest token: {shown(distance.same_likeliest, '.1%')}")
+    _say(
+        f"  KL divergence:        {shown(distance.mean_kl_divergence, '.2g')} on average, "
+        f"{shown(distance.max_kl_divergence, '.2g')} at most"
+    )
+    _say(
+        f"  Perplexity:           {shown(distance.perplexity, '.2f')}, "
+        f"and the original's is {shown(distance.original_perplexity, '.2f')}"
+    )
 
 
 def _print_traces(cell: Cell) -> None:

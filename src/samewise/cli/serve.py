@@ -19,7 +19,7 @@ def serve(
         str | None,
         typer.Argument(
             metavar="MODEL",
-            help="A hub id or a folder. Without it: serving.properties, OPTION_* and HF_MODEL_ID.",
+            help="A hub id, a folder or a GGUF file. Without it: serving.properties, OPTION_* and HF_MODEL_ID.",
             show_default=False,
         ),
     ] = None,

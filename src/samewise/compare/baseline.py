@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from samewise.backends import torch_support
-from samewise.backends.transformers.loading import load_checkpoint, load_tokenizer
+from samewise.backends.transformers.loading import load_checkpoint, load_tokenizer_of
 from samewise.compare import reference
 from samewise.compare.adapted import require_peft, with_adapter
 from samewise.compare.judge import Completion, Verdict, judge
@@ -53,11 +54,23 @@ class Baseline:
     """Making one checks the model's files and the settings. The weights load on first use."""
 
     def __init__(
-        self, model: str, prompts: Sequence[str], options: Mapping[str, Any], settings: Mapping[str, Any]
+        self,
+        model: str,
+        prompts: Sequence[str],
+        options: Mapping[str, Any],
+        settings: Mapping[str, Any],
+        original: str | None = None,
     ) -> None:
+        """`original` gives the reference its weights and tokenizer. The settings are the model's on both sides."""
         self.name, self.settings, self.notes = model, dict(settings), []
         self.options = read_options(options)
         self.spec = ModelSpec(model, self.options)
+        self.original = self._checked_original(original) if original else None
+        if self.spec.checkpoint.quantized_format and not original:
+            self.notes.append(
+                "The reference runs this checkpoint's own weights, dequantized. To see what their rounding costs, "
+                "name the model that it was made from with --original."
+            )
         if adapter := self.spec.checkpoint.adapter_files:
             require_peft()
             self.notes.append(f"The reference is PEFT's model with the adapter {adapter.name}, unmerged.")
@@ -98,8 +111,7 @@ class Baseline:
 
     @cached_property
     def tokenizer(self) -> Any:
-        files = self.spec.checkpoint.tokenizer_files
-        return load_tokenizer(files.location, files.revision, files.cache_dir)
+        return load_tokenizer_of((self.original or self.spec).checkpoint.tokenizer_files)
 
     @cached_property
     def model(self) -> Any:
@@ -110,7 +122,7 @@ class Baseline:
         return self.run(self.model)
 
     def load(self, dtype: str) -> Any:
-        checkpoint = self.spec.checkpoint
+        checkpoint = (self.original or self.spec).checkpoint
         device = torch_support.open_device(self.options.device or "cpu", self.options.threads)
         return with_adapter(load_checkpoint(checkpoint.files, dtype, device), checkpoint)
 
@@ -132,6 +144,10 @@ class Baseline:
 
     def logits(self, model: Any, question: Question, output: list[int]) -> Any:
         """For the token after `output`."""
+        return self.all_logits(model, question, output)[-1]
+
+    def all_logits(self, model: Any, question: Question, output: list[int]) -> Any:
+        """After each token that the decoder reads."""
         history = question.history + output
         inputs = (
             {"input_ids": question.token_ids, "decoder_input_ids": history}
@@ -141,7 +157,7 @@ class Baseline:
         with torch.no_grad():
             return model(
                 **{name: torch.tensor([ids], device=model.device) for name, ids in inputs.items()}, use_cache=False
-            ).logits[0, -1]
+            ).logits[0]
 
     def texts(self, outputs: Sequence[Completion]) -> list[str]:
         return [self.tokenizer.decode(output.token_ids, skip_special_tokens=True) for output in outputs]
@@ -191,6 +207,18 @@ class Baseline:
 
     def spell(self, token: int) -> str:
         return self.spec.tokenizer.token_text(token)
+
+    def _checked_original(self, name: str) -> ModelSpec:
+        own = replace(self.options, revision=None, gguf_file=None, quantization=None, backend="auto")
+        if not self.options.tokenizer:
+            own = replace(own, tokenizer_revision=None)
+        original = ModelSpec(name, own)
+        sizes = (replace(spec.dims, vocab_size=0, max_positions=0) for spec in (self.spec, original))
+        if (
+            self.spec.family and original.family and len(set(sizes)) > 1
+        ) or original.dims.has_encoder != self.spec.dims.has_encoder:
+            raise InputError(f"{self.name} has other layers than {name}. Give the model that it was made from.")
+        return original
 
     def _their_ids(self, question: Question) -> list[int]:
         if question.is_edited:

@@ -9,7 +9,7 @@ from samewise._native import SamplerParams
 from samewise.backends.registry import load_runner
 from samewise.backends.runner import plan_for_one
 from samewise.backends.transformers.runner import TransformersRunner
-from samewise.compare import layers
+from samewise.compare import distance, layers
 from samewise.compare.baseline import CANDIDATES, Baseline, Question, speed
 from samewise.compare.judge import judge
 from samewise.compare.results import Case, Cell, Likely
@@ -48,6 +48,9 @@ def compare_backends(
             try:
                 with LLM(baseline.name, **vars(options)) as llm:
                     _answer(llm, baseline, cell)
+                if baseline.original:
+                    cell.original = baseline.original.name
+                    cell.distance = distance.measure(baseline, ModelSpec(baseline.name, options))
                 if traces:
                     _trace(baseline, cell, ModelSpec(baseline.name, options), None if is_wide else native)
             except LoadError as error:

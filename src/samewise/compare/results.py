@@ -22,6 +22,19 @@ class Divergence:
     reference_likeliest: list[Likely]
 
 
+@dataclass(frozen=True)
+class Distance:
+    """From the original model's distributions of the next token. A figure that is not finite is None."""
+
+    tokens: int
+    mean_kl_divergence: float | None
+    max_kl_divergence: float | None
+    same_likeliest: float | None
+    """The share of the tokens at which both sides' likeliest is the same."""
+    perplexity: float | None
+    original_perplexity: float | None
+
+
 @dataclass
 class Case:
     prompt: str
@@ -51,6 +64,9 @@ class Cell:
     bare_requests: str | None = None
     """What a server does with a request that has no settings."""
     changed_under_concurrency: int | None = None
+    original: str | None = None
+    """The model that the reference runs, if that is another."""
+    distance: Distance | None = None
     notes: list[str] = field(default_factory=list)
     error: str | None = None
 

@@ -7,7 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from samewise.backends.registry import load_runner
+from samewise.checkpoint.named_weights import NamedWeights
 from samewise.decoding.request import Request
+from samewise.engine.control import ControlOp, sleep_op, update_op
 from samewise.engine.core import EngineCore
 from samewise.engine.engine import Engine, Stats
 from samewise.engine.speculation.speculator import DraftStats
@@ -23,6 +25,7 @@ from samewise.settings import BeamSearchParams, SamplingParams
 from samewise.settings.explanation import Explanation
 from samewise.settings.notices import inherited_params
 from samewise.settings.options import OPTIONS, read_options
+from samewise.settings.vllm_options import STORED_QUANTIZATIONS
 from samewise.tokenization import Tokenizer
 
 _log = logging.getLogger("samewise")
@@ -65,6 +68,11 @@ class BaseLLM:
         )
         if idle := [name for name, value in options.items() if name not in OPTIONS and value is not None]:
             _log.warning("These options of vLLM have no effect in samewise: %s.", ", ".join(idle))
+        if options.get("quantization") in STORED_QUANTIZATIONS and not spec.checkpoint.quantized_format:
+            _log.warning(
+                "quantization=%s has no effect, since %s is not stored that way. int8 and int4 round any model.",
+                *(options["quantization"], spec.name),
+            )
         log_defaults(spec.name, spec.defaults)
 
     @property
@@ -129,6 +137,19 @@ class BaseLLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _update_op(self, weights: NamedWeights, version: int | None, abort: bool) -> ControlOp:
+        self._refuse_if_quantized("takes no updates of its weights. Load the original model to update it.")
+        return update_op(weights, version, abort)
+
+    def _sleep_op(self, level: int, mode: str) -> ControlOp:
+        if level == 2:
+            self._refuse_if_quantized("takes no updates, so level 2 would lose its weights. Sleep at level 1.")
+        return sleep_op(level, mode)
+
+    def _refuse_if_quantized(self, reason: str) -> None:
+        if kind := self._spec.checkpoint.quantized_format:
+            raise InputError(f"{self._spec.name} is stored as {kind}, and {reason}")
 
     def _generate_requests(self, prompts: Any, params: GivenParams, keywords: Mapping[str, Any]) -> list[Request]:
         settings = dict(keywords)

@@ -59,11 +59,12 @@ def load_defaults(
         inherited.append(layer(options.generation_config, read_json(path)))
     content, uses_own = checkpoint.files.read_json(_FILE), options.generation_config == "auto"
     name, content = ("config.json", generation_keys(checkpoint.config)) if content is None else (_FILE, content)
+    is_config, name = name != _FILE, checkpoint.files.source_of(name)
     own = layer(f"the model's {name}", content, in_use=uses_own)._replace(is_own=True)
     inherited, switched_off = ([*inherited, own], []) if uses_own else (inherited, [own])
 
     if not any("eos_token_id" in each.values for each in (*inherited[1:], own)):
-        origin, eos = "config.json", checkpoint.config.get("eos_token_id") if name == _FILE else None
+        origin, eos = "config.json", None if is_config else checkpoint.config.get("eos_token_id")
         if eos is None:
             origin, eos = "the tokenizer", tokenizer_eos()
         inherited.append(fallback := layer(origin, {"eos_token_id": eos})._replace(is_own=True))

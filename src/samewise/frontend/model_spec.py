@@ -29,7 +29,8 @@ class ModelSpec:
 
             self.dims = dims_of(self.checkpoint)
         else:
-            self.family = registry.describe(self.name, config, options.max_model_len)
+            _ = self.checkpoint.scheme  # One that samewise lacks should show before the weights download.
+            self.family = registry.describe(self.name, config, options.max_model_len, files.source_of("config.json"))
             self.dims = self.family.dims
         self.max_model_len = options.max_model_len or self.dims.max_positions
         if self.max_model_len > self.dims.max_positions and self.dims.has_fixed_positions:

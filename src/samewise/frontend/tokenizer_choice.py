@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 from samewise.checkpoint import Checkpoint, ModelFiles
 from samewise.checkpoint.files import read_template
+from samewise.checkpoint.gguf.files import GgufFiles
 from samewise.errors import InputError, LoadError, brief
 from samewise.models import registry
 from samewise.models.family import Family
@@ -21,6 +22,8 @@ _OWN_FOLDER = "Save the tokenizer in a folder of its own, and name that with the
 
 def load_tokenizer(checkpoint: Checkpoint, family: Family | None) -> Tokenizer:
     files = checkpoint.tokenizer_files
+    if isinstance(files, GgufFiles):
+        return _load_from_gguf(files)
     if not family:
         return _load_with_transformers(files)
     # As in transformers, the config.json beside the tokenizer decides its class.
@@ -66,8 +69,15 @@ def _mend_mismatch(insists: bool) -> str:
     return _OWN_FOLDER if insists else "Set tokenizer_class in tokenizer_config.json to the class that made it."
 
 
+def _load_from_gguf(files: GgufFiles) -> Tokenizer:
+    try:
+        return load_tokenizer_files(files, None)
+    except NeedsTransformersError as error:
+        raise LoadError(f"{error}. Name the model that it was made from with the option `tokenizer`.") from error
+
+
 def _load_with_transformers(files: ModelFiles) -> Tokenizer:
     from samewise.backends.transformers import loading
     from samewise.backends.transformers.tokenizer import TransformersTokenizer
 
-    return TransformersTokenizer(loading.load_tokenizer(files.location, files.revision, files.cache_dir))
+    return TransformersTokenizer(loading.load_tokenizer_of(files))

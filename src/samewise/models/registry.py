@@ -83,20 +83,19 @@ def obstacle(config: Mapping[str, Any], max_model_len: int | None = None) -> str
     return None
 
 
-def describe(name: str, config: Mapping[str, Any], max_model_len: int | None = None) -> Family:
-    """The model that this config.json describes."""
+def describe(
+    name: str, config: Mapping[str, Any], max_model_len: int | None = None, source: str = "config.json"
+) -> Family:
+    """The model that this config describes. `source` is where it is stored."""
     if lacking := obstacle(config, max_model_len):
         raise LoadError(f"{name} has {lacking}, which this backend does not run. Use the transformers backend.")
-    if isinstance(quantization := config.get("quantization_config"), dict):
-        method = brief(quantization.get("quant_method"))
-        raise LoadError(f"{name} is quantized with {method}, which samewise does not read. Use the original model.")
     try:
         family = _FAMILIES[model_type_of(config)].from_config(config)
     except ValidationError as error:
         problem = error.errors()[0]
         where = f"{'.'.join(map(str, problem['loc']))} = {brief(problem['input'])}: " if problem["loc"] else ""
         reason = problem["msg"].removeprefix("Value error, ")
-        raise LoadError(f"The config.json of {name} cannot be used ({where}{reason}). Mend that file.") from error
+        raise LoadError(f"The {source} of {name} cannot be used ({where}{reason}). Mend that file.") from error
     if family.dims.num_layers * family.dims.num_kv_heads * family.dims.head_dim > _MOST_KEY_VALUES:
-        raise LoadError(f"The config.json of {name} has too many layers, or too wide ones. Mend that file.")
+        raise LoadError(f"The {source} of {name} has too many layers, or too wide ones. Mend that file.")
     return family

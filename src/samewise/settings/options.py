@@ -23,7 +23,7 @@ from samewise.settings.kinds import (
 )
 from samewise.settings.layers import SYSTEMS
 from samewise.settings.speculative import SPECULATIVE, read_speculative
-from samewise.settings.vllm_options import HARMLESS, IDLE_TASKS, LACKING, refuse_lacking
+from samewise.settings.vllm_options import HARMLESS, IDLE_TASKS, LACKING, STORED_QUANTIZATIONS, refuse_lacking
 
 SHARED_STEP_SECONDS = 0.08
 
@@ -53,6 +53,8 @@ class ModelOptions:
     """Those that shape what a request means."""
 
     revision: str | None = declare(text(), None, "A branch, tag or commit on the hub.")
+    gguf_file: str | None = declare(text(words="a file's name"), None,
+        "The GGUF file to load from the model's repository or folder.")
     download_dir: str | None = declare(text(words="a folder"), None,
         "Where downloads from the hub are kept. Unset: the hub's own cache.")
     trust_remote_code: bool = declare(FLAG, False,
@@ -87,7 +89,8 @@ class RunOptions:
     dtype: str = declare(one_of("auto", "float32", "bfloat16", "float16", spellings=_DTYPES), "auto",
         "auto loses nothing. Any other type rounds the weights to it, and on torch the products' inputs too.")
     quantization: str | None = declare(one_of("int8", "int4"), None,
-        "Round the weights to 8 or 4 bits, activations to 8 and the cache to 16. Faster, but not transformers' answer.")
+        "Round the weights to 8 or 4 bits, activations to 8 and the cache to 16. Faster, but not transformers' answer. "
+        "In int8, a quantized checkpoint keeps its weights.")
     threads: int | None = declare(integer(1, 1024), None,
         "Compute threads. Unset: the cores that this process may use.")
     max_num_seqs: int = declare(integer(1), 256, "The most sequences that run at once.")
@@ -123,6 +126,8 @@ def read_options(given: Mapping[str, Any]) -> EngineConfig:
     others = dict(given)
     if others.get("task") in IDLE_TASKS:
         del others["task"]
+    if others.get("quantization") in STORED_QUANTIZATIONS:
+        del others["quantization"]
     config = pop_options(EngineConfig, others)
     for name, value in others.items():
         if name not in HARMLESS and name not in LACKING:

@@ -20,7 +20,7 @@ SPECULATIVE = Kind[dict[str, Any]](
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
-    model: str | None = declare(text(words="a hub id or a folder"), None, "The draft model.")
+    model: str | None = declare(text(words="a hub id, a folder or a GGUF file"), None, "The draft model.")
     revision: str | None = declare(text(), None, "Its revision.")
     quantization: str = declare(one_of("int8", "int4", "none"), "int8", "How its weights are rounded.")
     method: str | None = declare(text(), None, "draft_model or ngram.")

@@ -22,6 +22,8 @@ HARMLESS = (
 )
 # To vLLM a task is a kind of model, and these ask for one that generates.
 IDLE_TASKS = ("generate", "auto")
+# To vLLM these say how the checkpoint is stored, which samewise reads from the checkpoint.
+STORED_QUANTIZATIONS = ("awq", "awq_marlin", "gptq", "gptq_marlin", "fp8", "compressed-tensors", "gguf")
 
 _ADAPTER = "samewise does not switch adapters. Give one as `adapter`."
 _CONFIG = "samewise reads config.json as it is. Edit a copy of the model."
@@ -39,7 +41,7 @@ LACKING: Lacking = {
     "config_format": (("auto", "hf"), "samewise reads transformers' config.json. Leave it out."),
     "hf_token": ((), "samewise takes the hub's login. Set HF_TOKEN, or run `hf auth login`."),
     "tokenizer_mode": (("auto", "hf"), "samewise has one tokenizer. Leave it out."),
-    "load_format": (("auto", "safetensors", "hf"), "samewise finds the format itself. Leave it out."),
+    "load_format": (("auto", "safetensors", "hf", "gguf"), "samewise finds the format itself. Leave it out."),
     "kv_cache_dtype": (("auto",), "samewise has no 8-bit cache. quantization int8 halves its size."),
     "model_impl": (("auto", "vllm"), "Choose what runs the model with `backend`."),
     "runner": (("auto", "generate"), _GENERATES),

@@ -12,14 +12,11 @@ from typing import Any, NamedTuple
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from samewise.checkpoint import ModelFiles
+from samewise.checkpoint.gguf.files import GgufFiles
 from samewise.errors import LoadError, brief
-from samewise.tokenization import from_sentencepiece
+from samewise.tokenization import from_gguf, from_sentencepiece
 from samewise.tokenization.config import ROLES, NeedsTransformersError, TokenizerConfig, added_tokens, token_text
 from samewise.tokenization.languages import MBART, MBART50
-
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
 class MismatchedTokenizerError(NeedsTransformersError):
@@ -74,7 +71,9 @@ def _qwen(stored: Tokenizer, config: TokenizerConfig) -> Tokenizer:
     tokenizer = _gpt2(stored, config)
     tokenizer.normalizer = normalizers.NFC()
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")), use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated"), to_bytes])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(Regex(from_gguf.QWEN_WORDS), "isolated"), to_bytes]
+    )
     return tokenizer
 
 
@@ -247,6 +246,8 @@ def _put_frame(tokenizer: Tokenizer, config: TokenizerConfig, frame: tuple[str, 
 
 
 def _read(files: ModelFiles, kind: _TokenizerClass, config: TokenizerConfig) -> Tokenizer:
+    if isinstance(files, GgufFiles):
+        return from_gguf.convert(files)
     if "tokenizer.json" in files.names:
         names = ["tokenizer.json"]
     elif {"vocab.json", "merges.txt"} <= files.names:

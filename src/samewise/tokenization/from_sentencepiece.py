@@ -13,6 +13,7 @@ Pieces = list[tuple[str, float]]
 Arrange = Callable[[Pieces, TokenizerConfig], Pieces]
 
 _FILES = ("spiece.model", "sentencepiece.bpe.model", "tokenizer.model")
+_LONGEST = 512  # SentencePiece makes no longer piece.
 _TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/=]+ \d+\r?\n")
 
 
@@ -73,7 +74,7 @@ def convert(files: ModelFiles, name: str, arrange: Arrange, config: TokenizerCon
     # mBART's file is named for BPE, and is not.
     is_bpe = proto.trainer_spec.model_type == proto.trainer_spec.BPE and arrange is not for_mbart
     model: Any = (
-        models.BPE(ids, _merges(ids)) if is_bpe else models.Unigram(pieces, ids[token_text(config["unk_token"])])
+        models.BPE(ids, merges_of(ids)) if is_bpe else models.Unigram(pieces, ids[token_text(config["unk_token"])])
     )
     tokenizer = Tokenizer(model)
     if normalizer:
@@ -83,7 +84,7 @@ def convert(files: ModelFiles, name: str, arrange: Arrange, config: TokenizerCon
     return tokenizer
 
 
-def _merges(ids: dict[str, int]) -> list[tuple[str, str]]:
+def merges_of(ids: dict[str, int]) -> list[tuple[str, str]]:
     """Every way to make each piece of two others. Earlier pieces merge first."""
-    cuts = ((piece[:cut], piece[cut:]) for piece in ids for cut in range(1, len(piece)))
+    cuts = ((piece[:cut], piece[cut:]) for piece in ids if len(piece) <= _LONGEST for cut in range(1, len(piece)))
     return [(left, right) for left, right in cuts if left in ids and right in ids]

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 import numpy as np
 from numpy.typing import NDArray
 
 from samewise import _native
+from samewise.backends.cpu.grouped import Packing
 from samewise.backends.cpu.weights import PackedWeights, Role
 from samewise.models.ops import Activation, LinearSpec, Observer, Padding, RelativeBias, Rotary
 
@@ -60,15 +61,15 @@ class Recorder:
         up: LinearSpec | None = None,
         residual: int | None = None,
     ) -> int:
-        layers = [layer, up] if up else [layer]
-        matrix = self._matrix(layers, gated=up is not None)
-        return self._graph.linear(
-            x, matrix, self._loader.bias(layers), _native.Activation[activation or "none"], residual
-        )
+        if not up or self._packing(layer) == self._packing(up):
+            return self._product(x, [layer, up] if up else [layer], activation, residual, gated=up is not None)
+        y = self._graph.multiply(self._product(x, [layer], activation), self._product(x, [up]))
+        return y if residual is None else self._graph.add(y, residual)
 
     def project(self, x: int, *layers: LinearSpec) -> Sequence[int]:
-        y = self._graph.linear(x, self._matrix(layers), self._loader.bias(layers), _native.Activation.none, None)
-        return self._slices(y, [layer.outputs for layer in layers])
+        """A quantized checkpoint may store them in different formats, which then get a product each."""
+        runs = (list(run) for _, run in groupby(layers, self._packing))
+        return [y for run in runs for y in self._slices(self._product(x, run), [layer.outputs for layer in run])]
 
     def split(self, x: int, parts: int) -> Sequence[int]:
         return self._slices(x, [self._graph.width(x) // parts] * parts)
@@ -100,9 +101,23 @@ class Recorder:
         width = self._graph.width(x)
         self._graph.observe(x, lambda values: observer(np.frombuffer(values, np.float32).reshape(-1, width)))
 
-    def _matrix(self, layers: Sequence[LinearSpec], *, gated: bool = False) -> _native.Matrix:
+    def _packing(self, layer: LinearSpec) -> Packing | None:
+        return self._weights.packing(layer, self._role)
+
+    def _product(
+        self,
+        x: int,
+        layers: Sequence[LinearSpec],
+        activation: Activation | None = None,
+        residual: int | None = None,
+        *,
+        gated: bool = False,
+    ) -> int:
         self.matrices.append(matrix := self._weights.matrix(layers, self._role, gated=gated))
-        return self._copies.get(matrix, matrix)
+        if (packing := self._packing(layers[0])) and packing.order:
+            x = self._graph.gather(x, packing.order)
+        bias, function = self._loader.bias(layers), _native.Activation[activation or "none"]
+        return self._graph.linear(x, self._copies.get(matrix, matrix), bias, function, residual)
 
     def _slices(self, x: int, widths: list[int]) -> list[int]:
         return [self._graph.slice(x, end - width, width) for width, end in zip(widths, accumulate(widths), strict=True)]

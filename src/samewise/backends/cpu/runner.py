@@ -58,17 +58,19 @@ class CpuRunner:
             self.max_idle_pages = machine.IDLE_BYTES // layout.page_bytes // (2 if quantizes else 1)
         self._screens = options.enable_vocabulary_screening and self.instruction_set in MEMORY_BOUND_TOKENS
         self._prefix = "draft " if drafts_for else ""
-        self._has_self_draft = options.quantization != "int4"
         self._weights = PackedWeights(self.device, WeightLoader(tensors, options.dtype), options.quantization)
         self._weights.on_packed = on_packed
         self._recording: _Recording | None = self._record(self._weights)
         """None while it sleeps."""
         self._weights.on_packed = None
+        # A copy of packed weights would take about as much memory again, and be little quicker to read.
+        self._has_self_draft = options.quantization != "int4" and not self._weights.formats
         self.draft_model: DraftModel | None = None
         machine.return_free_memory()
 
     def __str__(self) -> str:
-        return f"{self.instruction_set}, {self.threads} threads, weights in {' and '.join(self.storage)}"
+        listed = " and ".join(filter(None, (", ".join(self.storage[:-1]), self.storage[-1])))
+        return f"{self.instruction_set}, {self.threads} threads, weights in {listed}"
 
     @property
     def weight_bytes(self) -> int:
@@ -131,7 +133,8 @@ class CpuRunner:
         executor = _native.Executor(encoder if has_encoder else None, decoder, head, self.num_pages, self._screens)
         (token, key), (logits, _), (source_token, source_key) = decoder.work(), head.work(), encoder.work()
         self.costs = StepCosts(logits / token, key / token, source_token / token, source_key / token)
-        self.storage = sorted({matrix.storage.name for matrix in weights.matrices.values()})
+        dense = {matrix.storage.name for matrix in weights.matrices.values()} - {"grouped"}
+        self.storage = sorted(dense | weights.formats)
         wait_factor = 2 if self.storage == ["float32"] else 1
         self.memory_bound_tokens = MEMORY_BOUND_TOKENS.get(self.instruction_set, 0) * wait_factor
         record_copies = partial(_record_self_draft, self._model, weights, new_graph, executor)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samewise._native import Device, Matrix, Storage
+from samewise.backends.cpu.grouped import Packing, choose_packing, pack_grouped
 from samewise.backends.weight_loader import WeightLoader
 from samewise.errors import InputError
 from samewise.models.ops import LinearSpec
@@ -28,11 +29,18 @@ class PackedWeights:
         self._device, self.loader, self._quantization = device, loader, quantization
         self.on_packed: Callable[[int], object] | None = None
         """It hears how many weights each new matrix has."""
+        self.formats: set[str] = set()
+        """The checkpoint's names for those of the grouped matrices."""
         # By the tensors that each holds, in order, so that a tied head shares the embedding's panels.
         self.matrices: dict[tuple[tuple[str, ...], bool], Matrix] = {}
 
+    def packing(self, layer: LinearSpec, role: Role) -> Packing | None:
+        """None unless the layer keeps the codes that its checkpoint has."""
+        tensor = self.loader.quantized(layer)
+        return choose_packing(tensor, self.loader.dtype, self._quantization, is_table=role is not Role.LAYER)
+
     def matrix(self, layers: Sequence[LinearSpec], role: Role, *, gated: bool = False) -> Matrix:
-        """One matrix with the outputs of all the layers; or, if gated, of its two halves."""
+        """One matrix with the outputs of all the layers; or, if gated, of its two halves. They have one packing."""
         key = self.loader.names(layers), gated
         if key not in self.matrices:
             self.matrices[key] = self._pack(layers, role, gated)
@@ -59,6 +67,10 @@ class PackedWeights:
         return np.ascontiguousarray(array.T) if layer.transposed else array
 
     def _pack(self, layers: Sequence[LinearSpec], role: Role, gated: bool) -> Matrix:
+        if packing := self.packing(layers[0], role):
+            tensors = [(layer, tensor) for layer in layers if (tensor := self.loader.quantized(layer))]
+            self.formats.update(tensor.kind for _, tensor in tensors)
+            return pack_grouped(self._device, packing, tensors, gated=gated)
         arrays = self.loader.matrices(layers)
         storage = self._storage(arrays, role)
         outputs = layers[0].outputs if gated else sum(layer.outputs for layer in layers)

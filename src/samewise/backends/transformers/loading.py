@@ -1,19 +1,24 @@
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
 import transformers as hf
 
 from samewise.checkpoint import Checkpoint, ModelFiles, locate
 from samewise.checkpoint.adapter_config import CONFIG
+from samewise.checkpoint.gguf.files import GgufFiles
 from samewise.checkpoint.stores import WEIGHT_FILES, weight_files
+from samewise.checkpoint.tensors import open_tensors, quantized_format
 from samewise.errors import LoadError, SamewiseError, brief, first_line
 from samewise.models.ops import UNFIXED_CONTEXT, ModelDims
 from samewise.models.registry import architecture_of, model_type_of
 from samewise.models.rope import scaled_context
+from samewise.tokenization import builders
+from samewise.tokenization.config import ROLES, read_config
 
 _NO_REMOTE_CODE = "samewise never runs a model's own code, even with trust_remote_code"
 
@@ -53,7 +58,10 @@ def _config_class(files: ModelFiles) -> Any:
 def _load_config(files: ModelFiles) -> Any:
     name = files.name
     with reporting_failure(f"the config of {name}"):
-        config = _config_class(files).from_pretrained(files.path("config.json"), trust_remote_code=False)
+        if isinstance(files, GgufFiles):
+            config = hf.AutoConfig.for_model(**files.read_json("config.json") or {})
+        else:
+            config = _config_class(files).from_pretrained(files.path("config.json"), trust_remote_code=False)
     if config.is_encoder_decoder:
         generates = type(config) in hf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     else:
@@ -108,24 +116,52 @@ def load_model(name: str, revision: str | None, dtype: str, device: Any) -> Any:
 
 def load_checkpoint(files: ModelFiles, dtype: str, device: Any) -> Any:
     name, config = files.name, _load_config(files)
-    loader = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
-    with reporting_failure(name), _without_adapter(files) as location:
-        model, report = loader.from_pretrained(
-            location,
-            config=config,
-            revision=files.revision,
-            cache_dir=files.cache_dir,
-            adapter_kwargs={"cache_dir": files.cache_dir},
-            dtype=getattr(torch, dtype),
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
+    with reporting_failure(name):
+        load = _load_dequantized if quantized_format(files) else _load_as_stored
+        model, report = load(files, config, dtype=getattr(torch, dtype), output_loading_info=True)
         # transformers would fill them with random values.
         if missing := sorted(report["missing_keys"]):
             raise LoadError(
                 f"{name} lacks the tensor {missing[0]}, and {len(missing) - 1} more. Save the whole generating model."
             )
         return model.to(device).eval()
+
+
+def _load_as_stored(files: ModelFiles, config: Any, **options: Any) -> Any:
+    loader = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
+    with _without_adapter(files) as location:
+        return loader.from_pretrained(
+            location,
+            config=config,
+            revision=files.revision,
+            cache_dir=files.cache_dir,
+            adapter_kwargs={"cache_dir": files.cache_dir},
+            trust_remote_code=False,
+            **options,
+        )
+
+
+def _load_dequantized(files: ModelFiles, config: Any, **options: Any) -> Any:
+    """The dense model that a quantized checkpoint means. transformers' own readers may round more than the weights."""
+    for key in ("quantization_config", "compression_config"):
+        vars(config).pop(key, None)
+    with closing(open_tensors(files)) as tensors:
+        weights = {name: torch.from_numpy(array.astype(np.float32, order="C")) for name, array in tensors.read_floats()}
+    kinds = hf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING if config.is_encoder_decoder else hf.MODEL_FOR_CAUSAL_LM_MAPPING
+    settings = files.read_json("generation_config.json")
+    generation = settings and hf.GenerationConfig.from_dict(settings)
+    return kinds[type(config)].from_pretrained(
+        None, config=config, state_dict=weights, generation_config=generation or None, **options
+    )
+
+
+def load_tokenizer_of(files: ModelFiles) -> Any:
+    """For a GGUF file it is ours in transformers' class, so that both sides read the same ids."""
+    if not isinstance(files, GgufFiles):
+        return load_tokenizer(files.location, files.revision, files.cache_dir)
+    given = read_config(files)
+    pipeline, config = builders.build(files, given, given["tokenizer_class"])
+    return hf.PreTrainedTokenizerFast(tokenizer_object=pipeline, **{role: config.get(role) for role in ROLES})
 
 
 def load_tokenizer(name: str, revision: str | None, cache_dir: str | None = None) -> Any:

@@ -1,0 +1,1 @@
+"""GGUF files, read as the transformers checkpoints that they were made from."""
