@@ -53,8 +53,8 @@ def bare_tokenizer(model: str) -> Any:
     return Tokenizer.from_file(str(hub_file(model, "tokenizer.json")))
 
 
-def samewise(model: str, options: Options, mode: str = "exact") -> Generate:
-    """`plain` is exact without the shortcuts, and `draft` is exact with a draft model."""
+def samewise(model: str, options: Options, mode: str = "exact", gguf_type: str = "") -> Generate:
+    """`plain` is exact without the shortcuts, and `draft` with a draft model. A type loads llama.cpp's file."""
     from samewise import LLM
 
     modes = {
@@ -64,7 +64,7 @@ def samewise(model: str, options: Options, mode: str = "exact") -> Generate:
         "int8": {"quantization": "int8"},
         "int4": {"quantization": "int4"},
     }
-    llm = LLM(model, **modes[mode])
+    llm = LLM(gguf_file(model, gguf_type) if gguf_type else model, **modes[mode])
 
     def generate(prompts: list[str]) -> list[list[int]]:
         llm.reset_prefix_cache()
@@ -188,9 +188,9 @@ def openvino(model: str, options: Options, dtype: str = "float32", batch: str = 
 
 
 def gguf_file(model: str, dtype: str) -> Path:
-    """Needs llama-quantize on PATH, and the model as F32.gguf among its conversions."""
+    """Needs llama-quantize on PATH, and the model as BF16.gguf among its conversions."""
     if not (file := converted(model, f"{dtype}.gguf")).exists():
-        subprocess.run(["llama-quantize", converted(model, "F32.gguf"), file, dtype], check=True, stdout=sys.stderr)
+        subprocess.run(["llama-quantize", converted(model, "BF16.gguf"), file, dtype], check=True, stdout=sys.stderr)
     return file
 
 

@@ -14,11 +14,16 @@ def rate(run: Run) -> float:
 
 
 def is_full(engine: str) -> bool:
-    return not {"int8", "int4", "Q8_0", "Q4_0", "bfloat16"} & set(engine.split(":"))
+    return not {"int8", "int4", "Q8_0", "Q4_0", "Q4_K_M", "bfloat16"} & set(engine.split(":"))
 
 
 def rivals(ours: str, heats: dict[str, Run]) -> list[str]:
-    """The fastest peer that is as exact and has no more help. With a draft model, also the fastest of all."""
+    """The fastest peer that is as exact and has no more help. With a draft model, also the fastest of all.
+
+    On a GGUF file, it is llama.cpp on that file.
+    """
+    if gguf_type := ours.split(":")[2:]:
+        return [f"llamacpp:{gguf_type[0]}"]
     ranking = sorted(heats, key=lambda name: -rate(heats[name]))
     if not is_full(ours):
         return ranking[:1]

@@ -115,7 +115,10 @@ def main() -> None:
         "--peers", nargs="+", help="set-ups such as ct2:float32:2:32; by default all that are installed"
     )
     parser.add_argument(
-        "--ours", nargs="+", help="of samewise and samewise:draft, :int8, :int4 and :plain; by default the first three"
+        "--ours",
+        nargs="+",
+        help="of samewise and samewise:draft, :int8, :int4 and :plain, by default the first three; "
+        "or with a GGUF type, as in samewise:exact:Q4_K_M",
     )
     parser.add_argument("--rounds", type=int, default=3, help="of the final; 0 runs only the heats")
     parser.add_argument("--results", type=Path, default=Path("build/benchmark.json"))

@@ -45,7 +45,7 @@ struct PageRange {
 
 template <class T>
 SAMEWISE_INLINE Vec load_and_prefetch(const T* from, size_t lead) {
-  prefetch(from, lead);
+  prefetch_far(reinterpret_cast<uintptr_t>(from) + lead);
   if constexpr (sizeof(T) == sizeof(float)) {
     return load(from);
   } else {

@@ -6,10 +6,12 @@
 // formula gives in float32; checkpoint/quantized.py says why. A layout pairs a type of codes with a type of scales, and
 // a panel (formats.h) holds all of its scales and then all of its codes.
 //
-// Codes come in units of 32 rows. Unpacked, a unit is eight quads: a byte for each code, as in Int8Format. A type has:
+// Codes come in units of 32 rows, which are read in four steps. A step gives two quads, each with a byte for each of
+// four rows, as in Int8Format. A type of codes has:
 //   kLines    the cache lines of a unit
 //   kZero     the code of a weight of zero, where the scales have no offsets of their own
-//   quad      one of a unit's quads
+//   quad      the first or second quad of a step
+//   value     one row of a quad, as floats
 //
 // Scales lie in planes, each with 16 values, one for each column, for each group. A type has:
 //   planes    their sizes, for packing
@@ -20,53 +22,69 @@
 
 namespace samewise::SAMEWISE_SET {
 
-constexpr int kUnitRows = 32, kUnitQuads = kUnitRows / 4;
+constexpr int kUnitRows = 32, kStepRows = 8;
 
-SAMEWISE_INLINE Vec load_line(const char* from, int line) {
+SAMEWISE_INLINE Vec load_line(const char* from, size_t line) {
   return load(reinterpret_cast<const float*>(from) + line * kLanes);
 }
 
 SAMEWISE_INLINE Vec splat_bytes(uint32_t byte) { return splat_bits(byte * 0x01010101); }
 
-// Four lines have the low four bits, with two quads in each. Any higher bits follow, in a line or two.
-template <int Bits>
-struct SplitCodes {
-  static constexpr int kLines = Bits, kZero = 1 << (Bits - 1), kHighBits = Bits - 4;
-
-  template <int Index>
-  static SAMEWISE_INLINE Vec quad(const char* unit) {
-    const Vec pair = load_line(unit, Index / 2);
-    const Vec low = bit_and(Index % 2 ? shift_right<4>(pair) : pair, splat_bytes(0xf));
-    if constexpr (kHighBits == 0) {
-      return low;
-    } else {
-      constexpr int kBit = Index * kHighBits % 8;
-      Vec high = load_line(unit, 4 + Index * kHighBits / 8);
-      if constexpr (kBit < 4) high = shift_left<4 - kBit>(high);
-      if constexpr (kBit > 4) high = shift_right<kBit - 4>(high);
-      return bit_or(low, bit_and(high, splat_bytes(((1 << kHighBits) - 1) << 4)));
-    }
+// Codes that stand for the numbers that they are.
+struct IntegerCodes {
+  static SAMEWISE_INLINE Vec value(Vec quad, int byte) {
+    static constexpr uint8_t kPicks[2][16] = {
+        {1, 128, 128, 128, 5, 128, 128, 128, 9, 128, 128, 128, 13, 128, 128, 128},
+        {2, 128, 128, 128, 6, 128, 128, 128, 10, 128, 128, 128, 14, 128, 128, 128}};
+    if (byte == 0) return ints_to_floats(bit_and(quad, splat_bits(0xff)));
+    return ints_to_floats(byte == 3 ? shift_right<24>(quad) : shuffle_bytes(quad, repeat_bytes(kPicks[byte - 1])));
   }
 };
 
-// Also for FP8, whose bytes become floats in another way.
-struct ByteCodes {
+// Four lines have the low four bits, with a step's two quads in each. Any higher bits follow, in a line or two.
+template <int Bits>
+struct SplitCodes : IntegerCodes {
+  static constexpr int kLines = Bits, kZero = 1 << (Bits - 1), kHighBits = Bits - 4;
+
+  static SAMEWISE_INLINE Vec quad(const char* unit, unsigned step, int half) {
+    const Vec pair = load_line(unit, step);
+    const Vec low = bit_and(half ? shift_right<4>(pair) : pair, splat_bytes(0xf));
+    if constexpr (kHighBits == 0) return low;
+    const unsigned bit = 2 * kHighBits * step;
+    const Vec both = shift_right_by(load_line(unit, 4 + bit / 8), bit % 8);
+    const Vec high = half ? shift_left<4 - kHighBits>(both) : shift_left<4>(both);
+    return bit_or(low, bit_and(high, splat_bytes(((1 << kHighBits) - 1) << 4)));
+  }
+};
+
+struct ByteCodes : IntegerCodes {
   static constexpr int kLines = 8, kZero = 128;
 
-  template <int Index>
-  static SAMEWISE_INLINE Vec quad(const char* unit) {
-    return load_line(unit, Index);
+  static SAMEWISE_INLINE Vec quad(const char* unit, unsigned step, int half) {
+    return load_line(unit, 2 * step + half);
   }
 };
 
 // Four bits choose one of IQ4's sixteen levels.
-struct TableCodes {
+struct TableCodes : IntegerCodes {
   static constexpr int kLines = 4, kZero = 128;
 
-  template <int Index>
-  static SAMEWISE_INLINE Vec quad(const char* unit) {
+  static SAMEWISE_INLINE Vec quad(const char* unit, unsigned step, int half) {
     static constexpr uint8_t kLevels[] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
-    return shuffle_bytes(repeat_bytes(kLevels), SplitCodes<4>::quad<Index>(unit));
+    return shuffle_bytes(repeat_bytes(kLevels), SplitCodes<4>::quad(unit, step, half));
+  }
+};
+
+// E4M3 has a sign, four bits of exponent and three of fraction. With 112 added to the exponent, a normal value reads as
+// a 256th of itself. A subnormal one has then gained a leading 1, which the second term takes away.
+struct Fp8Codes : ByteCodes {
+  static constexpr int kZero = 0;
+
+  static SAMEWISE_INLINE Vec value(Vec quad, int byte) {
+    const Vec top = byte == 3 ? quad : shift_left<24>(shift_right_by(quad, 8 * byte));
+    const Vec read = bit_or(bit_and(shift_right<4>(top), splat_bits(0x07f00000)), splat_bits(112 << 23));
+    const Vec magnitude = min(read * splat(256), fma(read, splat(512), splat(-0x1p-6f)));
+    return bit_or(magnitude, bit_and(top, splat_bits(0x80000000)));
   }
 };
 
@@ -133,7 +151,8 @@ SAMEWISE_INLINE auto with_codes(Codes codes, F f) {
   if (codes == Codes::bits5) return f(SplitCodes<5>{});
   if (codes == Codes::bits6) return f(SplitCodes<6>{});
   if (codes == Codes::table4) return f(TableCodes{});
-  return f(ByteCodes{});
+  if (codes == Codes::bits8) return f(ByteCodes{});
+  return f(Fp8Codes{});
 }
 
 template <class F>

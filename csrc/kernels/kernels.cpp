@@ -11,7 +11,7 @@ namespace samewise {
 using namespace SAMEWISE_SET;
 
 const KernelSet SAMEWISE_SET_TABLE = {SAMEWISE_SET_NAME, sizeof(QuantizedBlock), kPairsStrips,
-                                      // matmul.h, matmul_int8.h, matmul_int4.h, chunk.h
+                                      // matmul.h, matmul_int8.h, matmul_int4.h, dequantize.h
                                       matmul, matmul_panel, quantize, pack_int4, read_chunk,
                                       // norm_rope.h, attention.h
                                       norm, rope, round_to_half, attention, attention_stage,

@@ -59,7 +59,7 @@ struct GroupLayout {
   int run;                    // The rows come in runs of this many from one group: 32, 16 or 1.
   const int32_t* row_groups;  // Padded to whole blocks.
   size_t scale_bytes;         // Of a panel.
-  size_t scale_step;          // How many of them each chunk prefetches.
+  unsigned step_bytes;        // A panel's bytes for each eight rows, rounded up.
 };
 
 // y = activation(x W + bias) + residual. When gated, y = activation(gate) * up + residual.
@@ -125,7 +125,7 @@ struct KernelSet {
   int quantized_block_bytes;
   bool pairs_strips;  // Whether a matmul goes faster through two strips at once.
 
-  // matmul.h, matmul_int8.h, matmul_int4.h, chunk.h
+  // matmul.h, matmul_int8.h, matmul_int4.h, dequantize.h
   void (*matmul)(const MatmulArgs&, int first_row, int rows, int strip, int strips, const char* next);
   void (*matmul_panel)(const MatmulArgs&, int row, int panel, float* y);
   void (*quantize)(const float* x, const float* smoothing, int k, int run, QuantizedActivations, int row,

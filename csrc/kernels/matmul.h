@@ -128,7 +128,7 @@ void matmul_strips(const MatmulArgs& args, int first_row, int rows, int strip, c
 template <int Strips>
 void matmul_grouped_strips(const MatmulArgs& args, int first_row, int rows, int strip, const char* next) {
   alignas(kCacheLine) float sums[kMaxGroupedRows * kSumsStride];
-  grouped_sums<2 * Strips>(args, first_row, rows, args.panels + 2 * strip * args.panel_bytes, next, sums);
+  matmul_grouped<2 * Strips>(args, {first_row, args.panels + 2 * strip * args.panel_bytes, next, 0, 1, sums}, rows);
   for (int i = 0; i < Strips; ++i) epilogue(args, sums + i * kStripColumns, first_row, rows, strip + i);
 }
 

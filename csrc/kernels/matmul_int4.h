@@ -72,7 +72,8 @@ SAMEWISE_FLAT void matmul_int4_tile(const MatmulArgs& args, const TileArgs& part
     const char* const scales = panel;
     panel += kCacheLine;
     prefetcher.advance();
-    unroll<2>([&](int group) {
+    SAMEWISE_UNROLL
+    for (int group = 0; group < 2; ++group) {
       tile.for_each([=](IntVec& sum, int r, int) { sum = splat_int(blocks[r].group_compensations[group]); });
       SAMEWISE_ROLLED
       for (int line = 0; line < kLines; ++line, panel += kCacheLine) {
@@ -90,7 +91,7 @@ SAMEWISE_FLAT void matmul_int4_tile(const MatmulArgs& args, const TileArgs& part
         float* const to = out + r * kSumsStride + c * kLanes;
         store(to, fma(to_floats(sum), scale, load(to)));
       });
-    });
+    }
   }
 }
 

@@ -22,7 +22,7 @@ struct QuantizedBlock {
   int32_t compensation;  // What a sum starts from, to take the weights' zero point back out of it.
   union {
     int32_t group_compensations[2];           // The same for int4.
-    float run_sums[kQuantBlock / kShortRun];  // For grouped weights, the sum of each run's values.
+    float run_sums[kQuantBlock / kShortRun];  // For grouped weights, each run's sum, in the place of its start.
   };
 };
 
@@ -53,7 +53,7 @@ inline void quantize(const float* x, const float* smoothing, int k, int run, Qua
     block->scale = is_finite ? scale : sum;
     block->compensation = is_finite ? -Int8Format::kZeroPoint * static_cast<int32_t>(sum) : 0;
     for (int half = 0; half < 2; ++half) {
-      if (run == 2 * kShortRun) block->run_sums[half] = scale * sums[half];
+      if (run == 2 * kShortRun) block->run_sums[2 * half] = scale * sums[half];
       if (run == 0)
         block->group_compensations[half] = is_finite ? -Int4Format::kZeroPoint * static_cast<int32_t>(sums[half]) : 0;
     }

@@ -65,6 +65,7 @@ constexpr int tile_width(int height, int max_width, int accumulators = kAccumula
   return fits || max_width == 1 ? max_width : tile_width(height, max_width / 2, accumulators);
 }
 
+// GCC leaves a tile in memory if it is used in a lambda within another lambda.
 template <class Sum, int Height, int Width>
 struct Tile {
   Sum sums[Height][Width];
@@ -129,14 +130,15 @@ constexpr int unroll_factor(int height, int width) {
 template <int Width, int StreamsPerPanel>
 class Prefetcher {
  public:
-  SAMEWISE_INLINE Prefetcher(const TileArgs& tile, size_t panel_bytes)
+  // `pace` is how many bytes of each stream the tiles together fetch in one call of `advance`.
+  SAMEWISE_INLINE Prefetcher(const TileArgs& tile, size_t panel_bytes, unsigned pace = kCacheLine)
       : stream_bytes_(panel_bytes / StreamsPerPanel),
-        step_((kCacheLine + tile.num_tiles - 1) / tile.num_tiles),
+        step_((pace + tile.num_tiles - 1) / tile.num_tiles),
         address_(reinterpret_cast<uintptr_t>(tile.next_panels) + stream_bytes_ * tile.index / tile.num_tiles) {}
 
-  // Call it once for every StreamsPerPanel cache lines that the tile reads of each panel.
+  // At the usual pace, call it once for every StreamsPerPanel cache lines that the tile reads of each panel.
   SAMEWISE_INLINE void advance() {
-    unroll<Width * StreamsPerPanel>([&](int stream) { prefetch(address_ + stream * stream_bytes_); });
+    unroll<Width * StreamsPerPanel>([&](int stream) { prefetch_far(address_ + stream * stream_bytes_); });
     address_ += step_;
   }
 

@@ -57,6 +57,10 @@ SAMEWISE_INLINE Vec shift_right(Vec a) {
   return {_mm256_castsi256_ps(_mm256_srli_epi32(_mm256_castps_si256(a.lo), N)),
           _mm256_castsi256_ps(_mm256_srli_epi32(_mm256_castps_si256(a.hi), N))};
 }
+SAMEWISE_INLINE Vec shift_right_by(Vec a, int count) {
+  return {_mm256_castsi256_ps(_mm256_srlv_epi32(_mm256_castps_si256(a.lo), _mm256_set1_epi32(count))),
+          _mm256_castsi256_ps(_mm256_srlv_epi32(_mm256_castps_si256(a.hi), _mm256_set1_epi32(count)))};
+}
 SAMEWISE_INLINE Vec ints_to_floats(Vec a) {
   return {_mm256_cvtepi32_ps(_mm256_castps_si256(a.lo)), _mm256_cvtepi32_ps(_mm256_castps_si256(a.hi))};
 }

@@ -47,6 +47,9 @@ template <int N>
 SAMEWISE_INLINE Vec shift_right(Vec a) {
   return as_floats(_mm512_srli_epi32(as_bits(a), N));
 }
+SAMEWISE_INLINE Vec shift_right_by(Vec a, int count) {
+  return as_floats(_mm512_srlv_epi32(as_bits(a), _mm512_set1_epi32(count)));
+}
 SAMEWISE_INLINE Vec ints_to_floats(Vec a) { return {_mm512_cvtepi32_ps(as_bits(a))}; }
 SAMEWISE_INLINE __m128i load_16_bytes(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
 SAMEWISE_INLINE Vec load_bytes(const int8_t* p) { return {_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_16_bytes(p)))}; }

@@ -68,6 +68,9 @@ template <int N>
 SAMEWISE_INLINE Vec shift_right(Vec a) {
   return map_registers([](auto x) { return as_floats(vshrq_n_u32(as_bits(x), N)); }, a);
 }
+SAMEWISE_INLINE Vec shift_right_by(Vec a, int count) {
+  return map_registers([=](auto x) { return as_floats(vshlq_u32(as_bits(x), vdupq_n_s32(-count))); }, a);
+}
 SAMEWISE_INLINE Vec ints_to_floats(Vec a) {
   return map_registers([](auto x) { return vcvtq_f32_s32(vreinterpretq_s32_f32(x)); }, a);
 }

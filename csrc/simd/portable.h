@@ -70,6 +70,9 @@ template <int N>
 inline Vec shift_right(Vec a) {
   return map_lanes([](float x) { return from_bits(to_bits(x) >> N); }, a);
 }
+inline Vec shift_right_by(Vec a, int count) {
+  return map_lanes([=](float x) { return from_bits(to_bits(x) >> count); }, a);
+}
 inline Vec ints_to_floats(Vec a) {
   return map_lanes([](float x) { return static_cast<float>(static_cast<int32_t>(to_bits(x))); }, a);
 }

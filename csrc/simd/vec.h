@@ -7,6 +7,7 @@
 //   if_less(a, b, x, y)        `a < b ? x : y`
 //   any_greater(a, b)
 //   shift_left<N>, shift_right<N>, bit_and, bit_or   on the lanes' bits
+//   shift_right_by(x, count)   the same, by a count that is known only when it runs
 //   ints_to_floats             takes the lanes' bits for integers
 //   load_bytes                 sixteen int8 as floats
 //   repeat_bytes               sixteen bytes, in each quarter of a Vec
@@ -78,6 +79,16 @@ SAMEWISE_INLINE void prefetch(uintptr_t address) {
 #endif
 }
 
+// Only into the second-level cache, which can wait for more lines at once than the first.
+SAMEWISE_INLINE void prefetch_far(uintptr_t address) {
+#if !defined(_MSC_VER)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  __asm__ volatile("");
+#elif defined(SAMEWISE_VEC_X86)
+  _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T1);
+#endif
+}
+
 SAMEWISE_INLINE void prefetch(const void* from, size_t bytes_ahead = 0) {
   prefetch(reinterpret_cast<uintptr_t>(from) + bytes_ahead);
 }
@@ -103,6 +114,13 @@ SAMEWISE_INLINE Vec fma_in_place(Vec sum, Vec a, Vec b) {
 SAMEWISE_INLINE void compiler_barrier() {
 #if defined(__GNUC__)
   __asm__ volatile("" ::: "memory");
+#endif
+}
+
+// From here on, a barrier holds for this local array too.
+SAMEWISE_INLINE void keep_in_memory([[maybe_unused]] const void* array) {
+#if defined(__GNUC__)
+  __asm__ volatile("" ::"r"(array) : "memory");
 #endif
 }
 

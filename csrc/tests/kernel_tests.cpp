@@ -177,7 +177,7 @@ class Suite {
     const auto matrix = std::make_shared<Matrix>(device_, outputs, grouping, gated);
     matrix->fill(0, {bytes.data(), columns, planes});
 
-    const int zero = codes == Codes::table4 ? 128 : 1 << (bits - 1);
+    const int zero = codes == Codes::fp8 ? 0 : codes == Codes::table4 ? 128 : 1 << (bits - 1);
     const int shift = scales == Scales::floats ? 1 : scales == Scales::nested_with_minimums ? -1 : -zero;
     Floats weights(columns * k);
     for (int column = 0; column < columns; ++column) matrix->read(column, &weights[column * k]);

@@ -8,6 +8,8 @@ namespace {
 
 using namespace portable;
 
+constexpr int kUnitQuads = kUnitRows / 4;
+
 Planes planes_of(const GroupLayout& layout) {
   return with_scales(layout.scales, [&](auto format) { return format.planes(layout); });
 }
@@ -60,7 +62,7 @@ Grouping::Grouping(Codes codes, Scales scales, std::vector<int32_t> row_groups, 
   for (const Plane& plane : planes_of(layout_).planes)
     layout_.scale_bytes += size_t{kLanes} * plane.count * plane.element_bytes;
   layout_.scale_bytes = round_up(layout_.scale_bytes, kCacheLine);
-  layout_.scale_step = round_up(ceil_div(layout_.scale_bytes, ceil_div(k, kChunkRows)), kCacheLine);
+  layout_.step_bytes = static_cast<unsigned>(ceil_div(panel_bytes(), ceil_div(k, kStepRows)));
 }
 
 size_t Grouping::panel_bytes() const {
