@@ -9,7 +9,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # The tests start a hundred processes, which should not each compile the same modules.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-large test-verl test-kernels test-neon test-sanitizers fuzz soak lint format docs bench check-cuda
+.PHONY: demo test test-large test-verl test-llama-cpp test-kernels test-neon test-sanitizers fuzz soak lint format docs bench check-cuda
 
 demo: .venv/built
 	$(BIN)/samewise generate google-t5/t5-small --max-tokens 60 \
@@ -30,6 +30,10 @@ test-verl:
 	build/verl/bin/pip install --quiet torch==2.13.0
 	build/verl/bin/pip install --quiet verl==0.9.1 pytest hypothesis -Cbuild-dir=build/verl/native .
 	build/verl/bin/pytest -q tests/rollouts/verl/check_plugin.py
+
+# LLAMA_CPP is its source folder, with llama-quantize and llama-gguf-split in build/bin.
+test-llama-cpp: .venv/dev
+	LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest -q tests/quantized/llama_cpp/check_files.py
 
 test-kernels: .venv/built
 	$(KERNEL_TESTS) > build/native/digest

@@ -24,6 +24,7 @@ from trl import GRPOConfig, GRPOTrainer
 import samewise
 from samewise.cli import _app
 from samewise.server import http_server, properties
+from tests.support.gguf_files import save_gguf
 from tests.support.models import SMOL, T5
 from tests.support.pieces import with_own_tokenizer
 
@@ -74,6 +75,8 @@ def localised(tiny, real, serve, tmp_path, monkeypatch):
     def localise(text):
         text = re.sub(r"(localhost|127\.0\.0\.1):8000", lambda _: f"127.0.0.1:{server(text).port}", text)
         text = re.sub(r"facebook/nllb[\w-]+", lambda _: str(nllb()), text)
+        if ".gguf" in text:
+            text = re.sub(r"\S+\.gguf", str(save_gguf(tiny("t5"), tmp_path, "F32").name), text)
         if "samewise compare" in text:  # tests/compare runs it on t5-small.
             text = re.sub(rf"google-t5/t5-\w+|{SMOL}", str(tiny("t5").name), text)
         text = text.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOL)

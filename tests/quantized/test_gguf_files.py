@@ -154,6 +154,7 @@ def test_an_unknown_tokenizer_is_refused_until_the_original_is_named(tiny, tmp_p
         (lambda w: w.add_expert_count(8), "has llama.expert_count=8"),
         (lambda w: w.add_rope_dimension_count(12), "has llama.rope.dimension_count=12"),
         (lambda w: w.add_tensor("blk.0.attn_sinks.weight", np.ones(4, "f")), "the tensor 'blk.0.attn_sinks.weight'"),
+        (lambda w: w.add_tensor("blk.1.attn_norm.bias", np.ones(96, "f")), "layers.1.input_layernorm.bias, for which"),
         (lambda w: w.add_block_count(3), "lacks the tensors layers.2.* which its header calls for"),
         (lambda w: w.add_feed_forward_length(1 << 24), r"its header calls for \[16777216, 96\]"),
         (lambda w: w.add_head_count_kv(3), "The header of .* cannot be used"),

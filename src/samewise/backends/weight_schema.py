@@ -132,7 +132,19 @@ def open_checked(checkpoint: Checkpoint, model: Model, *, mapped: bool = False) 
     adapter = checkpoint.open_adapter(model.tensor_prefix, model.embedding_ties)
     with closing(open_tensors(checkpoint.files, model.tensor_prefix, adapter, mapped=mapped)) as tensors:
         check_complete(checkpoint.files.name, model, tensors)
+        if checkpoint.quantized_format == "GGUF":
+            _check_all_used(checkpoint.files.name, model, tensors)
         yield tensors
+
+
+def _check_all_used(name: str, model: Model, tensors: TensorReader) -> None:
+    """In a GGUF file, it is a tensor's presence that switches it on."""
+    used = {each for names in _list_tensors(model).wanted for each in names}
+    if unused := sorted(set(tensors) - used - set(tensors.adapter.replacements if tensors.adapter else ())):
+        raise LoadError(
+            f"{name} has {some(unused)}, for which samewise's {type(model).__name__} has no place. "
+            "Use the transformers checkpoint."
+        )
 
 
 def check_complete(name: str, model: Model, tensors: TensorReader) -> None:

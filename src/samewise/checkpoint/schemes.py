@@ -24,7 +24,7 @@ class Scheme(NamedTuple):
 
 def read_scheme(name: str, config: Mapping[str, Any]) -> Scheme | None:
     """None if the model is not quantized."""
-    given = config.get("quantization_config") or config.get("compression_config")
+    given = config.get("quantization_config")
     if not isinstance(given, dict):
         return None
     # Early configs of bitsandbytes, and those of MLX, name no method.

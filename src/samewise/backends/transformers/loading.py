@@ -143,8 +143,7 @@ def _load_as_stored(files: ModelFiles, config: Any, **options: Any) -> Any:
 
 def _load_dequantized(files: ModelFiles, config: Any, **options: Any) -> Any:
     """The dense model that a quantized checkpoint means. transformers' own readers may round more than the weights."""
-    for key in ("quantization_config", "compression_config"):
-        vars(config).pop(key, None)
+    vars(config).pop("quantization_config", None)
     with closing(open_tensors(files)) as tensors:
         weights = {name: torch.from_numpy(array.astype(np.float32, order="C")) for name, array in tensors.read_floats()}
     kinds = hf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING if config.is_encoder_decoder else hf.MODEL_FOR_CAUSAL_LM_MAPPING
