@@ -50,7 +50,7 @@ def write(path: Path) -> int:
         writer.add_uint32(f"llama.{key}", size)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("llama")
-    writer.add_token_list(["<unk>", *(f"t{number}" for number in range(1, VOCABULARY))])
+    writer.add_token_list(["<unk>", "<s>", "</s>", *(f"t{number}" for number in range(3, VOCABULARY))])
     for name in ("output", *(f"blk.{layer}.{part}" for layer in range(LAYERS) for part in ("attn", "ffn"))):
         writer.add_tensor(f"{name}_norm.weight", np.ones(WIDTH, np.float32))
     read = 0

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import transformers as hf
 
-from samewise import LLM, InputError, LoadError
+from samewise import LLM, InputError, LoadError, pipeline
 from samewise.checkpoint import locate
 from samewise.frontend.model_spec import ModelSpec
 from samewise.settings.options import read_options
@@ -50,10 +50,12 @@ def copies(model, folder, *names):
         ("", {"gguf_file": "m-BF16.gguf"}, "m-BF16.gguf"),
         ("", {"gguf_file": "inner/n.gguf"}, "n.gguf"),
         ("/sha256-0a", {}, "sha256-0a"),
+        (":Q6_K", {}, "m-imatrix-Q6_K.gguf"),
     ],
 )
 def test_each_way_to_name_a_file(small, tmp_path, suffix, options, chosen):
     names = "m-Q4_K_M.gguf m.q4_k.GGUF m-f16.gguf m-BF16.gguf m-UD-Q4_K_XL.gguf mmproj-F16.gguf inner/n.gguf sha256-0a"
+    names += " Q6_K/m-imatrix-Q6_K.gguf ._m-Q4_K_M.gguf"
     files = locate(f"{copies(small, tmp_path, *names.split())}{suffix}", **options)
     assert files.source_of("generation_config.json") == chosen
 
@@ -69,6 +71,8 @@ def test_a_folder_with_one_file_needs_no_choice_unless_it_has_other_weights(smal
     ("suffix", "options", "error", "message"),
     [
         ("", {}, LoadError, r"has 2 GGUF models. Choose one, as in .*:Q4_K_M. It has Q4_K_M, Q8_0\."),
+        (":8_0", {}, LoadError, "has no GGUF model in '8_0'"),
+        (":Q8_0", {"adapter": "lora.gguf"}, LoadError, "reads no GGUF adapters"),
         (":Q5_0", {}, LoadError, "has no GGUF model in 'Q5_0'. Choose one"),
         ("", {"gguf_file": "x.gguf"}, LoadError, "has no file 'x.gguf'. It has m-Q4_K_M.gguf, m-Q8_0.gguf"),
         (":Q8_0", {"gguf_file": "m-Q8_0.gguf"}, InputError, "names its GGUF file twice"),
@@ -102,6 +106,7 @@ def test_from_the_hub_only_the_chosen_file_downloads_and_it_then_works_offline(h
     for environment in ({}, {"HF_HUB_OFFLINE": "1"}):
         done = hub.run("generate", "org/files:q8_0", "one", "--max-tokens", "3", **environment)
         assert expected.strip() in done.stdout, done.stderr
+    assert "The cache has no GGUF file 'Q4_K_M'" in hub.run("explain", "org/files:Q4_K_M", HF_HUB_OFFLINE="1").stderr
     assert set(hub.fetched) == {"m-Q8_0.gguf"}
 
 
@@ -137,6 +142,26 @@ def test_the_tokenizer_is_the_originals(tiny, tmp_path, name, pre):
         assert ours.encode(text) == (ids := original(text).input_ids)
         for skips in (False, True):
             assert ours.decode(ids, skip_special_tokens=skips) == original.decode(ids, skip_special_tokens=skips)
+
+
+def test_a_pad_id_leaves_an_ordinary_token_ordinary(tiny, tmp_path):
+    original = tiny("gpt2", **SIZES["gpt2"])
+    [pad] = original.tokenizer("e").input_ids
+    tokenizer = save_gguf(original, tmp_path, edit=lambda writer: writer.add_pad_token_id(pad)).llm.get_tokenizer()
+    assert tokenizer.encode("e the red") == (ids := original.tokenizer("e the red").input_ids)
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "e the red"
+
+
+def test_a_pipeline_says_that_the_file_has_no_tasks(tiny, tmp_path, caplog):
+    name = str(save_gguf(tiny("t5", **SIZES["t5"]), tmp_path).name)
+    pipeline("translation_en_to_fr", name, prefix="translate English to French: ")
+    assert "task_specific_params" not in caplog.text
+    pipeline("translation_en_to_fr", name)
+    assert "has no task_specific_params" in caplog.text
+
+
+def test_explain_names_the_file(small, run):
+    assert "model.gguf" in run("explain", small.name.parent)[1]
 
 
 def test_an_unknown_tokenizer_is_refused_until_the_original_is_named(tiny, tmp_path):

@@ -75,7 +75,10 @@ def test_int8_keeps_the_weights_and_stays_close(tiny, tmp_path, kind):
     ],
 )
 def test_each_family(tiny, tmp_path, family, config):
-    model = save_gguf(tiny(family, **config), tmp_path, "Q5_0", pre="qwen2" if "qwen" in family else "gpt-2")
+    def kinds(name):
+        return {"attn_output": "F32", "ffn_down": "Q4_1", "ffn_up": "F16"}.get(name.split(".")[-2], "Q5_0")
+
+    model = save_gguf(tiny(family, **config), tmp_path, kinds, pre="qwen2" if "qwen" in family else "gpt-2")
     assert bits_of(model.llm) == bits_of(model.dense.llm)
     model.check(PROMPTS[2], max_new_tokens=5, num_beams=2, eos_token_id=1)
     for backend in ("torch", "transformers"):

@@ -1,5 +1,6 @@
 """AWQ, GPTQ, FP8 and compressed-tensors mean the dense model with its weights dequantized in float32."""
 
+import json
 from functools import partial
 
 import numpy as np
@@ -71,6 +72,7 @@ def test_each_scheme_gives_the_dense_bits_on_each_instruction_set(llama, tmp_pat
     ("family", "sizes", "save"),
     [
         ("gpt2", SIZES["gpt2"], gptq),
+        ("gpt2", SIZES["gpt2"], partial(gptq, dtype=torch.float32)),
         ("t5", SIZES["t5"], awq),
         ("qwen2", SIZES["llama"], awq),
         ("bart", {}, partial(save_fp8, block=[16, 16])),
@@ -89,13 +91,23 @@ def test_a_family_without_kernels_runs_dequantized(tiny, tmp_path):
 
 def test_vllms_name_for_the_scheme_is_taken_and_updates_are_refused(llama, tmp_path, caplog):
     model = awq(llama, tmp_path)
-    llm = LLM(model.name, quantization="awq_marlin")
+    llm = LLM(model.name, quantization="AWQ")
     assert bits_of(llm) == bits_of(model.llm)
     assert "no effect" not in caplog.text
     with pytest.raises(InputError, match="stored as AWQ, and takes no updates"):
         llm.update_weights(model.theirs.state_dict())
     LLM(llama.name, quantization="fp8")
     assert "quantization=fp8 has no effect" in caplog.text
+
+
+def test_older_places_for_the_scheme(llama, tmp_path):
+    model = save_compressed(llama, tmp_path, "W8A8")
+    scheme = json.loads((model.name / "config.json").read_text())["quantization_config"]
+    edit_json(model.name / "config.json", quantization_config=None, compression_config=scheme)
+    assert bits_of(model.llm) == bits_of(model.dense.llm)
+    edit_json((folder := gptq(llama, tmp_path / "gptq").name) / "config.json", quantization_config=None)
+    with pytest.raises(LoadError, match=r"has quantized layers, but its config.json has no quantization_config"):
+        LLM(folder)
 
 
 def group(**weights):

@@ -149,6 +149,11 @@ def _check_all_used(name: str, model: Model, tensors: TensorReader) -> None:
 
 def check_complete(name: str, model: Model, tensors: TensorReader) -> None:
     lister = _list_tensors(model)
+    if any(each.endswith(".qweight") for each in tensors):
+        raise LoadError(
+            f"{name} has quantized layers, but its config.json has no quantization_config. Copy quantize_config.json "
+            'into that key, with "quant_method": "gptq" or "awq".'
+        )
     if missing := dict.fromkeys(names[0] for names in lister.wanted if not any(each in tensors for each in names)):
         raise LoadError(
             f"{name} lacks the tensor{'s' * (len(missing) > 1)} {some(missing, _MOST_NAMED)}, which its "

@@ -22,6 +22,9 @@ _MODEL_FILE = re.compile(
 class ModelFiles:
     """The files of one model, in a folder. `name` is what the user called it."""
 
+    lists_all = True
+    """Unless it is a cache, which has only what was downloaded."""
+
     def __init__(self, name: str, folder: Path, names: Collection[str] | None = None) -> None:
         self.name = name
         # How transformers finds the same files.

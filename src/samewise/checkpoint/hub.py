@@ -14,6 +14,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors, file_download, utils
 
 from samewise.checkpoint.files import ModelFiles
+from samewise.checkpoint.gguf.choice import ANY_GGUF, in_subfolders
 from samewise.errors import LoadError, brief, first_line
 
 _log = logging.getLogger("samewise")
@@ -44,7 +45,7 @@ class _Repository:
         # A repository of GGUF files has none of those, and the library finds only a file that it is given by name.
         folder = file_download.repo_folder_name(repo_id=self.name, repo_type="model")
         snapshots = Path(self.cache_dir or constants.HF_HUB_CACHE, folder, "snapshots")
-        for path in sorted(snapshots.glob("*/**/*.gguf")):
+        for path in sorted(snapshots.glob(f"*/**/{ANY_GGUF}")):
             commit, *inner = path.relative_to(snapshots).parts
             if self.cached_folder("/".join(inner), revision) == path.parent:
                 return snapshots / commit
@@ -124,11 +125,12 @@ class _HubFiles(ModelFiles):
 
 
 class _CachedFiles(ModelFiles):
+    lists_all = False
+
     def __init__(self, repository: _Repository, folder: Path) -> None:
         super().__init__(repository.name, folder)
         self._repository = repository
-        # As the hub lists them, since a large model's parts lie in a subfolder.
-        self.names |= {path.relative_to(folder).as_posix() for path in folder.glob("*/*.gguf")}
+        self.names |= in_subfolders(folder)
 
     def fingerprint(self) -> str:
         """A snapshot's folder is named after its commit."""

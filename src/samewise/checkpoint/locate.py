@@ -133,6 +133,8 @@ def _locate_with_adapter(
 ) -> tuple[ModelFiles, ModelFiles | None]:
     files = locate(model, options.revision, cache_dir, gguf_file=options.gguf_file)
     if CONFIG not in files.names or ("config.json" in files.names and _has_weights(files)):
+        if options.adapter and options.adapter.lower().endswith(".gguf"):
+            raise LoadError(f"samewise reads no GGUF adapters, such as {options.adapter}. Give PEFT's own folder.")
         adapter_files = locate(options.adapter, None, cache_dir) if options.adapter else None
         if adapter_files and CONFIG not in adapter_files.names:
             _refuse_parent_folder(adapter_files, CONFIG)
@@ -189,6 +191,7 @@ def locate(
 
     if os.path.isdir(path):  # noqa: PTH112
         files = ModelFiles(place, Path(path))
+        files.names |= choice.in_subfolders(Path(path)) if tag else set()
     else:
         _check_hub_id(place, is_path=isinstance(model, os.PathLike))
         from samewise.checkpoint.hub import locate_on_hub
@@ -198,7 +201,7 @@ def locate(
 
 
 def _check_hub_id(name: str, *, is_path: bool) -> None:
-    if name.endswith(".gguf"):
+    if name.lower().endswith(".gguf"):
         raise LoadError(
             f"There is no file {brief(name)}. For one on the hub, give its repository, and the file as `gguf_file`."
         )

@@ -47,7 +47,7 @@ class QuantizedStore:
             return self._shards[key].read(key)
         with np.errstate(all="ignore"):  # A weight that is not finite shows in the logits, as in any model.
             weights = layer.dequantize()
-        return weights.T if is_conv1d(self._config, key) else weights
+        return np.ascontiguousarray(weights.T) if is_conv1d(self._config, key) else weights
 
     def close(self) -> None:
         self._read_part.cache_clear()

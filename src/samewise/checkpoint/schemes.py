@@ -25,6 +25,8 @@ class Scheme(NamedTuple):
 def read_scheme(name: str, config: Mapping[str, Any]) -> Scheme | None:
     """None if the model is not quantized."""
     given = config.get("quantization_config")
+    if isinstance(early := config.get("compression_config"), dict) and early.get("format") in _COMPRESSED_FORMATS:
+        given = given or {"quant_method": "compressed-tensors", **early}
     if not isinstance(given, dict):
         return None
     # Early configs of bitsandbytes, and those of MLX, name no method.

@@ -25,7 +25,7 @@ from samewise.settings import BeamSearchParams, SamplingParams
 from samewise.settings.explanation import Explanation
 from samewise.settings.notices import inherited_params
 from samewise.settings.options import OPTIONS, read_options
-from samewise.settings.vllm_options import STORED_QUANTIZATIONS
+from samewise.settings.vllm_options import names_a_storage
 from samewise.tokenization import Tokenizer
 
 _log = logging.getLogger("samewise")
@@ -68,7 +68,7 @@ class BaseLLM:
         )
         if idle := [name for name, value in options.items() if name not in OPTIONS and value is not None]:
             _log.warning("These options of vLLM have no effect in samewise: %s.", ", ".join(idle))
-        if options.get("quantization") in STORED_QUANTIZATIONS and not spec.checkpoint.quantized_format:
+        if names_a_storage(options.get("quantization")) and not spec.checkpoint.quantized_format:
             _log.warning(
                 "quantization=%s has no effect, since %s is not stored that way. int8 and int4 round any model.",
                 *(options["quantization"], spec.name),

@@ -61,6 +61,7 @@ def load_defaults(
     name, content = ("config.json", generation_keys(checkpoint.config)) if content is None else (_FILE, content)
     is_config, name = name != _FILE, checkpoint.files.source_of(name)
     own = layer(f"the model's {name}", content, in_use=uses_own)._replace(is_own=True)
+    own = own._replace(gguf_file=name) if checkpoint.quantized_format == "GGUF" else own
     inherited, switched_off = ([*inherited, own], []) if uses_own else (inherited, [own])
 
     if not any("eos_token_id" in each.values for each in (*inherited[1:], own)):

@@ -65,6 +65,16 @@ def pipeline(task: str | None = None, model: Any = None, *, tokenizer: Any = Non
             fitting = "text2text-generation" if has_encoder else "text-generation"
             raise InputError(f"{spec.name} is no model for {kind}. Use the task {fitting}.")
         options["task"] = _own_task(spec, task or kind)
+        if (
+            spec.checkpoint.quantized_format == "GGUF"
+            and kind in ("summarization", "translation")
+            and "prefix" not in defaults
+        ):
+            _log.warning(
+                "A GGUF file has no task_specific_params, so nothing tells %s its task or language. "
+                'Give the words as `prefix`, such as "translate English to French: ".',
+                spec.name,
+            )
         own_task = spec.tasks.get(options["task"], {})
         if "prefix" not in own_task and isinstance(prefix := spec.checkpoint.config.get("prefix"), str):
             defaults = {"prefix": prefix, **defaults}  # bart-large-cnn's is a space, which changes its summaries.

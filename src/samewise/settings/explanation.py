@@ -80,6 +80,11 @@ def explain(
             request |= {key: None for layer in params.layers if layer.is_own for key in layer.unimplemented}
         return Export(request, lost + [f"The prefix: put {brief(prefix)} before each prompt."] * bool(prefix))
 
+    notices += [
+        Notice("inherited", f"The model's settings come from {layer.gguf_file}.")
+        for layer in params.layers
+        if layer.gguf_file
+    ]
     if prefix:
         notices.append(Notice("inherited", f"The task puts {brief(prefix)} before each prompt."))
     overridden = {name: lower for name, lower in overridden.items() if lower}

@@ -47,6 +47,9 @@ class Layer(NamedTuple):
         ids = {name: value for name, value in self.values.items() if name in TOKEN_FIELDS}
         return self._replace(values=ids, faults=())
 
+    gguf_file: str = ""
+    """Its name, if the values come from one and not from the usual JSON file."""
+
 
 class RolloutDefaults(NamedTuple):
     """Rollout mode, and the length that the engine's set-up gives. None is the rest of the context."""

@@ -23,7 +23,7 @@ from samewise.settings.kinds import (
 )
 from samewise.settings.layers import SYSTEMS
 from samewise.settings.speculative import SPECULATIVE, read_speculative
-from samewise.settings.vllm_options import HARMLESS, IDLE_TASKS, LACKING, STORED_QUANTIZATIONS, refuse_lacking
+from samewise.settings.vllm_options import HARMLESS, IDLE_TASKS, LACKING, names_a_storage, refuse_lacking
 
 SHARED_STEP_SECONDS = 0.08
 
@@ -126,7 +126,7 @@ def read_options(given: Mapping[str, Any]) -> EngineConfig:
     others = dict(given)
     if others.get("task") in IDLE_TASKS:
         del others["task"]
-    if others.get("quantization") in STORED_QUANTIZATIONS:
+    if names_a_storage(others.get("quantization")):
         del others["quantization"]
     config = pop_options(EngineConfig, others)
     for name, value in others.items():

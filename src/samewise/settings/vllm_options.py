@@ -22,8 +22,7 @@ HARMLESS = (
 )
 # To vLLM a task is a kind of model, and these ask for one that generates.
 IDLE_TASKS = ("generate", "auto")
-# To vLLM these say how the checkpoint is stored, which samewise reads from the checkpoint.
-STORED_QUANTIZATIONS = ("awq", "awq_marlin", "gptq", "gptq_marlin", "fp8", "compressed-tensors", "gguf")
+_STORED_QUANTIZATIONS = ("awq", "awq_marlin", "gptq", "gptq_marlin", "fp8", "compressed-tensors", "gguf")
 
 _ADAPTER = "samewise does not switch adapters. Give one as `adapter`."
 _CONFIG = "samewise reads config.json as it is. Edit a copy of the model."
@@ -49,6 +48,11 @@ LACKING: Lacking = {
     "scheduling_policy": (("fcfs", "priority"), "samewise has one policy, which takes priorities. Leave it out."),
     "structured_outputs_config": (({},), "samewise has one library for grammars, with no options. Leave it out."),
 }
+
+
+def names_a_storage(quantization: object) -> bool:
+    """To vLLM these values say how the checkpoint is stored, which samewise reads from the checkpoint."""
+    return isinstance(quantization, str) and quantization.lower() in _STORED_QUANTIZATIONS
 
 
 def refuse_lacking(name: str, value: Any, lacking: Lacking = LACKING, spelling: str = "") -> None:

@@ -37,6 +37,9 @@ def convert(tmp_path_factory):
     def get(name):
         if not (path := folder / f"{Path(name).name}.gguf").exists():
             files = snapshot_download(name, allow_patterns=["model.safetensors", "*.json", "*.model", "*.txt"])
+            if name == GPT2:  # The converter stumbles over the masks that old checkpoints hold.
+                for part in (Model(name).theirs, Model(name).tokenizer):
+                    part.save_pretrained(files := folder / "saved")
             call(sys.executable, SOURCE / "convert_hf_to_gguf.py", files, "--outtype", "f32", "--outfile", path)
         return path
 
@@ -87,4 +90,6 @@ def test_llama_cpps_vocabularies_give_the_ids_that_it_recorded_from_the_original
     tokenizer = load_tokenizer_files(locate(tmp_path), None)
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().split("\n")[:-1]]
+    if name == "llama-spm":  # SentencePiece puts its space before any text, and transformers 5 not before another.
+        texts = [" " * text.startswith(" ") + text for text in texts]
     assert [tokenizer.encode(text, add_special_tokens=False) for text in texts] == expected

@@ -36,7 +36,7 @@ class GgufStore:
         array = self._tensors[key].read()
         if self._config.get("model_type") == "gemma3_text" and key.endswith("norm.weight"):
             return array.astype(np.float32) - 1  # The converter has added the 1 that the model adds.
-        return array.T if is_conv1d(self._config, key) else array
+        return np.ascontiguousarray(array.T) if is_conv1d(self._config, key) else array
 
     def close(self) -> None:
         while self._open:

@@ -37,7 +37,8 @@ class Vocabulary:
         self.types, self.scores = self._numbers("token_type", TokenType.NORMAL), self._numbers("scores", 0)
         is_added = np.isin(self.types, (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN))
         self._ids = {role: self._id(key) for role, key in _ROLES.items()}
-        self.named = {i: text for i, text in enumerate(self.tokens) if is_added[i] or i in self._ids.values()}
+        ends = self._ids["bos"], self._ids["eos"]  # Any other role may be an ordinary token's, as a pad id of 0 is.
+        self.named = {i: text for i, text in enumerate(self.tokens) if is_added[i] or i in ends}
         """The tokens that are not parts of ordinary text."""
         used = np.flatnonzero(self.types != TokenType.UNUSED)
         self.size = int(used[-1]) + 1 if len(used) else 0
@@ -64,7 +65,7 @@ class Vocabulary:
             "chat_template": self._templates(),
             **dict.fromkeys(("pad_token", "mask_token")),  # Or a class would add its own to the vocabulary.
         }
-        config |= {f"{role}_token": self.named[i] for role, i in self._ids.items() if i is not None}
+        config |= {f"{role}_token": self.named[i] for role, i in self._ids.items() if i is not None and i in self.named}
         for role in ("bos", "eos"):
             config[f"add_{role}_token"] &= f"{role}_token" in config
         return config
@@ -78,7 +79,7 @@ class Vocabulary:
         ]
         values: dict[str, Any] = {theirs: self._sampling(own) for own, theirs in _SAMPLING.items()}
         # The converter leaves do_sample out, and a model states these for sampling.
-        is_sampled = any(values.values()) and values["temperature"] != 0
+        is_sampled = values["temperature"] != 0 and any(value not in (None, 0, 1) for value in values.values())
         values |= {
             "do_sample": is_sampled or None,
             "repetition_penalty": self._sampling("penalty_repeat"),
