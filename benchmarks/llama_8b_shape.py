@@ -51,6 +51,7 @@ def write(path: Path) -> int:
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(["<unk>", "<s>", "</s>", *(f"t{number}" for number in range(3, VOCABULARY))])
+    writer.add_eos_token_id(2)
     for name in ("output", *(f"blk.{layer}.{part}" for layer in range(LAYERS) for part in ("attn", "ffn"))):
         writer.add_tensor(f"{name}_norm.weight", np.ones(WIDTH, np.float32))
     read = 0
@@ -73,7 +74,7 @@ def write(path: Path) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--exact", action="store_true", help="keep the activations in float32")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=13)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         step_bytes = write(path := Path(folder, "model.gguf"))

@@ -123,6 +123,7 @@ def group(**weights):
         ({"quant_method": "gptq", "bits": 3}, "GPTQ and bits=3"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "GPTQ and checkpoint_format='marlin'"),
         ({"quant_method": "awq", "version": "GEMV"}, "AWQ and version='gemv'"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "FP8 and weight_scale_semantics='inverse'"),
         (group(type="float", num_bits=4), "compressed-tensors and num_bits=4"),
         (group() | {"format": "nvfp4-pack-quantized"}, "compressed-tensors and format='nvfp4-pack-quantized'"),
         (group() | {"transform_config": {"config_groups": {}}}, "compressed-tensors and a transform_config"),

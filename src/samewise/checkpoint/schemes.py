@@ -76,6 +76,7 @@ def _awq(given: Mapping[str, Any]) -> Scheme:
 
 def _fp8(given: Mapping[str, Any]) -> Scheme:
     _one_of("FP8", given, "fmt", ("e4m3",))
+    _one_of("FP8", given, "weight_scale_semantics", (None,))  # GPTQModel's tensors have the usual names, but divide.
     return Scheme("FP8", 8, _sizes([given.get("weight_block_size")]))
 
 
