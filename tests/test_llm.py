@@ -86,7 +86,7 @@ def test_a_bad_call_is_refused_before_any_of_it_is_queued(tiny, monkeypatch, fam
     ("options", "message"),
     [
         ({"tensor_parallel_size": 2}, "no tensor parallelism"),
-        ({"quantization": "awq"}, "quantization.*'awq'.*int8|quantization.*int8.*'awq'"),
+        ({"quantization": "hqq"}, "quantization.*'hqq'.*int8|quantization.*int8.*'hqq'"),
         ({"max_model_length": 5}, "Did you mean max_model_len"),
         ({"temperature": 1}, "pass it to generate"),
         ({"max_model_len": 257}, "only 256 positions"),

@@ -77,7 +77,7 @@ def test_a_common_line_starts_the_server(start, line, options, idle):
         ("a/b --kv-cache-dtype fp8", "--kv-cache-dtype='fp8' is not supported"),
         ("a/b --lora-modules x=y z=w", "Give one as `adapter`"),
         ("a/b --hf-token hf_secret", "--hf-token is not supported"),
-        ("a/b -q awq", "quantization is 'awq'"),
+        ("a/b -q hqq", "quantization is 'hqq'"),
         ("a/b --max-model-len 8kb", "such as 8k or 8K, or auto"),
         ("a/b --max-model-len --port 1", "--max-model-len needs a value"),
         ("a/b --enforce-eager false", "--enforce-eager takes no value"),

@@ -96,8 +96,8 @@ def test_vllms_name_for_the_scheme_is_taken_and_updates_are_refused(llama, tmp_p
     assert "no effect" not in caplog.text
     with pytest.raises(InputError, match="stored as AWQ, and takes no updates"):
         llm.update_weights(model.theirs.state_dict())
-    LLM(llama.name, quantization="fp8")
-    assert "quantization=fp8 has no effect" in caplog.text
+    LLM(llama.name, quantization="gptq")
+    assert "quantization=gptq has no effect" in caplog.text
 
 
 def test_older_places_for_the_scheme(llama, tmp_path):

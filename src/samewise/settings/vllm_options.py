@@ -22,7 +22,7 @@ HARMLESS = (
 )
 # To vLLM a task is a kind of model, and these ask for one that generates.
 IDLE_TASKS = ("generate", "auto")
-_STORED_QUANTIZATIONS = ("awq", "awq_marlin", "gptq", "gptq_marlin", "fp8", "compressed-tensors", "gguf")
+_STORED_QUANTIZATIONS = ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "gguf")
 
 _ADAPTER = "samewise does not switch adapters. Give one as `adapter`."
 _CONFIG = "samewise reads config.json as it is. Edit a copy of the model."
