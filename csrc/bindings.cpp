@@ -6,6 +6,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <unordered_map>
@@ -147,16 +148,16 @@ Ragged read_ragged(nb::handle object, const char* name, Slice slice) {
   return {values.copy({values.size(), first, end - first}), std::move(offsets)};
 }
 
-// A field that is a list of T.
+// A field that is a list of T. If it `allows_none`, that reads as an empty T.
 template <class T>
-std::vector<T> read_list(nb::handle object, const char* name, Slice slice) {
+std::vector<T> read_list(nb::handle object, const char* name, Slice slice, bool allows_none = false) {
   const nb::object list = field(object, name);
   require_type(nb::isinstance<nb::list>(list), name);
   slice.check(nb::len(list));
   std::vector<T> items(slice.count);
   for (size_t i = 0; i < slice.count; ++i) {
     const nb::object item = list[slice.first + i];
-    require_type(!item.is_none() && nb::try_cast(item, items[i]), name);
+    require_type(item.is_none() ? allows_none : nb::try_cast(item, items[i]), name);
   }
   return items;
 }
@@ -164,7 +165,8 @@ std::vector<T> read_list(nb::handle object, const char* name, Slice slice) {
 Spans read_spans(nb::handle object, bool with_sources) {
   const IntField starts(object, "starts");
   const Slice all = starts.whole();
-  Spans spans{starts.copy(all), read_ragged(object, "tokens", all), read_ragged(object, "pages", all), {}, {}};
+  Spans spans{starts.copy(all), read_ragged(object, "tokens", all), read_ragged(object, "pages", all), {}, {}, {}};
+  spans.loras = read_list<std::shared_ptr<const Lora>>(object, "loras", all, true);
   if (with_sources) {
     spans.source_lengths = IntField(object, "source_lengths").copy(all);
     spans.source_pages = read_ragged(object, "source_pages", all);
@@ -274,6 +276,25 @@ std::shared_ptr<Matrix> rounded(const Matrix& matrix, Storage storage) {
   return matrix.rounded(storage);
 }
 
+// For each layer: its first output, its down matrix and its up matrix.
+void make_low_rank(LowRank* place, int outputs, int k, bool gated,
+                   const std::vector<std::tuple<int, Table<const float>, Table<const float>>>& given) {
+  std::vector<LowRankView> layers;
+  for (const auto& [first, down, up] : given) {
+    require(is_extent(down.shape(0)) && down.shape(1) == static_cast<size_t>(k) && is_extent(up.shape(0)) &&
+                up.shape(1) == down.shape(0),
+            "the adapter's layers do not fit the matrix");
+    layers.push_back({down.data(), up.data(), static_cast<int>(down.shape(0)), first, static_cast<int>(up.shape(0))});
+  }
+  nb::gil_scoped_release release;
+  new (place) LowRank(outputs, k, gated, layers);
+}
+
+void make_lora(Lora* place, const std::vector<std::optional<std::shared_ptr<const LowRank>>>& slots) {
+  Lora* const lora = new (place) Lora;
+  for (const auto& change : slots) lora->slots.push_back(change.value_or(nullptr));
+}
+
 void observe(Graph& graph, int x, nb::callable observer) {
   graph.observe(x, [observer](const Graph::Floats& values) {
     nb::gil_scoped_acquire acquire;
@@ -326,6 +347,8 @@ void bind_weights(nb::module_& m) {
       .def("fill_codes", fill_codes, "first"_a, "codes"_a, "planes"_a)
       .def("rounded", rounded, "storage"_a, WithoutGil())
       .def("unpack", unpack, "first"_a, "out"_a.noconvert());
+  nb::class_<LowRank>(m, "LowRank").def("__init__", make_low_rank, "outputs"_a, "k"_a, "gated"_a, "layers"_a);
+  nb::class_<Lora>(m, "Lora").def("__init__", make_lora, "slots"_a);
 }
 
 void bind_graphs(nb::module_& m) {
@@ -344,13 +367,14 @@ void bind_graphs(nb::module_& m) {
       .def(nb::init<std::shared_ptr<Device>, PageLayout, std::string>(), "device"_a, "layout"_a, "name"_a)
       .def("width", &Graph::width)
       .def("input", &Graph::input)
-      .def("embed", &Graph::embed)
+      .def("embed", &Graph::embed, "table"_a, "scale"_a, "slot"_a = kNoSlot)
       .def("add_positions", &Graph::add_positions)
       .def("add", &Graph::add)
       .def("multiply", &Graph::multiply)
       .def("gather", &Graph::gather)
       .def("norm", &Graph::norm, "x"_a, "weight"_a, "bias"_a.none(), "epsilon"_a, "centred"_a, "scale"_a)
-      .def("linear", &Graph::linear, "x"_a, "matrix"_a, "bias"_a.none(), "activation"_a, "residual"_a.none())
+      .def("linear", &Graph::linear, "x"_a, "matrix"_a, "bias"_a.none(), "activation"_a, "residual"_a.none(),
+           "slot"_a = kNoSlot)
       .def("slice", &Graph::slice)
       .def("rope_angles", &Graph::rope_angles)
       .def("rope", &Graph::rope)
@@ -369,7 +393,8 @@ void bind_graphs(nb::module_& m) {
       .def_prop_ro("num_screened", &Executor::num_screened)
       .def("execute", execute, "plan"_a);
   nb::class_<SourceEncoding>(m, "SourceEncoding")
-      .def(nb::init<std::shared_ptr<Executor>, Ids, Ids>(), "executor"_a, "tokens"_a, "pages"_a)
+      .def(nb::init<std::shared_ptr<Executor>, Ids, Ids, std::shared_ptr<const Lora>>(), "executor"_a, "tokens"_a,
+           "pages"_a, "lora"_a = nb::none())
       .def("advance", &SourceEncoding::advance, "end"_a, WithoutGil());
 }
 

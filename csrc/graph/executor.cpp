@@ -57,6 +57,10 @@ ForwardBatch Executor::make_batch(const Spans& spans, bool with_sources) const {
       }
     }
     for (int position = start; position < start + count; ++position) batch.positions.push_back(position);
+    if (const Lora* const lora = spans.loras[i].get()) {
+      batch.loras.resize(batch.tokens.size());
+      std::fill_n(batch.loras.begin() + batch.num_tokens, count, lora);
+    }
     batch.num_tokens += count;
   }
   batch.is_independent = are_independent(batch.own);
@@ -74,7 +78,8 @@ std::vector<SampleResult> Executor::execute(const StepPlan& plan) {
   Device::Lock lock(*decoder_->device);
   if (!plan.copy_from.empty()) copy_pages(plan.copy_from, plan.copy_to);
   if (encoder.num_tokens) encoder_->run(encoder);
-  if (plan.samples.size()) return head_->sample(plan.samples, decoder_->run(decoder), decoder_->result_width());
+  if (plan.samples.size())
+    return head_->sample(plan.samples, {decoder_->run(decoder), decoder_->result_width(), decoder});
   if (decoder.num_tokens) decoder_->run_for_effects(decoder);
   return {};
 }

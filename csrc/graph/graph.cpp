@@ -92,7 +92,7 @@ int Graph::input(int width) {
   return y;
 }
 
-int Graph::embed(std::shared_ptr<Matrix> table, float scale) {
+int Graph::embed(std::shared_ptr<Matrix> table, float scale, int slot) {
   require(table && table->device == device, "there is no such table on this device");
   const int y = add_value(table->k);
   record("embedding", {}, [=](const ForwardBatch& batch) {
@@ -100,6 +100,11 @@ int Graph::embed(std::shared_ptr<Matrix> table, float scale) {
     device->for_each_row(batch.num_tokens, [&](int row) {
       float* out = row_of(y, row);
       table->read(batch.tokens[row], out);
+      if (const LowRank* const change = low_rank_of(batch.lora_of(row), slot)) {
+        require(change->k == table->outputs && change->outputs == table->k && !change->gated,
+                "the adapter does not fit the table");
+        change->add_to_embedding(batch.tokens[row], out);
+      }
       for (int i = 0; i < table->k; ++i) out[i] *= scale;
     });
   });
@@ -167,15 +172,17 @@ int Graph::norm(int x, Floats weight, Floats bias, float epsilon, bool centred, 
 }
 
 int Graph::linear(int x, std::shared_ptr<Matrix> matrix, const Floats& bias, Activation activation,
-                  std::optional<int> residual) {
+                  std::optional<int> residual, int slot) {
   require(matrix && matrix->device == device && matrix->k == width(x), "the matrix does not fit its input");
   require(!residual || width(*residual) == matrix->outputs, "the residual has another width than the output");
   record_write();
-  const auto layer = std::make_shared<const Linear>(matrix, bias, activation);
+  const auto layer = std::make_shared<const Linear>(matrix, bias, activation, slot);
   const int y = add_value(matrix->outputs);
   const std::string sizes = std::to_string(matrix->k) + " to " + std::to_string(matrix->outputs);
   record((matrix->gated ? "gated linear " : "linear ") + sizes, {x, residual},
-         [=](const ForwardBatch& batch) { layer->run(rows_of(x), batch.num_tokens, rows_of(residual), rows_of(y)); },
+         [=](const ForwardBatch& batch) {
+           layer->run(rows_of(x), batch.num_tokens, rows_of(residual), rows_of(y), {}, batch.loras);
+         },
          {1.0 * matrix->k * matrix->columns(), 0});
   if (layer->is_plain() && !residual) last_layer_ = {layer, x, y};
   return y;

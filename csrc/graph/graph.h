@@ -19,6 +19,9 @@ struct ForwardBatch {
   std::vector<const float*> input;  // The rows of Graph::input.
   int input_width = 0;
   float* pages = nullptr;
+  RowLoras loras;
+
+  const Lora* lora_of(int row) const { return loras.empty() ? nullptr : loras[row]; }
 };
 
 // The memory of one run over `num_tokens` tokens.
@@ -45,7 +48,8 @@ class Graph {
   Graph(std::shared_ptr<Device> device, PageLayout layout, std::string name);
 
   int input(int width);
-  int embed(std::shared_ptr<Matrix> table, float scale);
+  // `slot` is where an adapter has its change of this operation, here and for `linear`.
+  int embed(std::shared_ptr<Matrix> table, float scale, int slot);
   // As Padding in the Python ops has it; a padding of -1 is none.
   int add_positions(int x, std::shared_ptr<Matrix> table, int offset, int padding, bool skips_padding);
   int add(int x, int other);
@@ -55,7 +59,7 @@ class Graph {
   // A row may be several times as wide as the weight. Each part is then taken on its own.
   int norm(int x, Floats weight, Floats bias, float epsilon, bool centred, float scale);
   int linear(int x, std::shared_ptr<Matrix> matrix, const Floats& bias, Activation activation,
-             std::optional<int> residual);
+             std::optional<int> residual, int slot);
   int slice(int x, int column, int width);
   int rope_angles(Floats frequencies, float scale);
   int rope(int x, int angles);

@@ -36,15 +36,16 @@ Head::Head(std::shared_ptr<Graph> graph, bool screens)
 
 // Neighbouring requests for one token share their row.
 template <class IsWanted>
-std::vector<Head::Chunk> Head::split(const SampleRequests& requests, Rows hidden, int width, IsWanted is_wanted) {
+std::vector<Head::Chunk> Head::split(const SampleRequests& requests, const HiddenStates& hidden, IsWanted is_wanted) {
   std::vector<Chunk> chunks;
   for (size_t i = 0; i < requests.size(); ++i) {
     if (!is_wanted(i)) continue;
-    const float* const row = hidden.data + requests.rows[i] * hidden.stride;
+    const float* const row = hidden.rows.data + requests.rows[i] * hidden.rows.stride;
     if (chunks.empty() || row != chunks.back().batch.input.back()) {
       if (chunks.empty() || chunks.back().batch.input.size() == kLogitRows)
-        chunks.emplace_back().batch.input_width = width;
+        chunks.emplace_back().batch.input_width = hidden.width;
       chunks.back().batch.input.push_back(row);
+      chunks.back().batch.loras.push_back(hidden.batch.lora_of(requests.rows[i]));
       ++chunks.back().batch.num_tokens;
     }
     chunks.back().requests.push_back(i);
@@ -60,16 +61,20 @@ bool Head::should_screen(size_t eligible, size_t all) {
   return credit_ > 0;
 }
 
-std::vector<SampleResult> Head::sample(const SampleRequests& requests, Rows hidden, int width) {
+std::vector<SampleResult> Head::sample(const SampleRequests& requests, const HiddenStates& hidden) {
   std::vector<SampleResult> results(requests.size());
-  const auto is_eligible = [&](size_t i) { return allows_screening(requests[i]); };
+  // The bounds are those of the layer without an adapter.
+  const int slot = screens_ ? graph_->last_layer()->slot : kNoSlot;
+  const auto is_eligible = [&](size_t i) {
+    return allows_screening(requests[i]) && !low_rank_of(hidden.batch.lora_of(requests.rows[i]), slot);
+  };
   size_t eligible = 0;
   for (size_t i = 0; i < requests.size(); ++i) eligible += is_eligible(i);
   if (should_screen(eligible, requests.size())) {
-    for (const Chunk& chunk : split(requests, hidden, width, is_eligible)) run_screened(chunk, requests, results);
+    for (const Chunk& chunk : split(requests, hidden, is_eligible)) run_screened(chunk, requests, results);
   }
   const auto is_left = [&](size_t i) { return is_pending(results[i]); };
-  for (const Chunk& chunk : split(requests, hidden, width, is_left)) run_exact(chunk, requests, results);
+  for (const Chunk& chunk : split(requests, hidden, is_left)) run_exact(chunk, requests, results);
   return results;
 }
 

@@ -7,13 +7,20 @@
 
 namespace samewise {
 
+// The decoder's result, and the tokens that it ran over.
+struct HiddenStates {
+  Rows rows;
+  int width;
+  const ForwardBatch& batch;
+};
+
 class Head {
  public:
   // The graph takes the decoder's result as its input. The int8 copy is made when a request first needs it.
   Head(std::shared_ptr<Graph> graph, bool screens);
 
   // The caller holds the device's lock.
-  std::vector<SampleResult> sample(const SampleRequests& requests, Rows hidden, int width);
+  std::vector<SampleResult> sample(const SampleRequests& requests, const HiddenStates& hidden);
 
   // How many requests screening has answered.
   long long num_screened() const { return num_screened_; }
@@ -26,7 +33,7 @@ class Head {
   };
 
   template <class IsWanted>
-  static std::vector<Chunk> split(const SampleRequests& requests, Rows hidden, int width, IsWanted is_wanted);
+  static std::vector<Chunk> split(const SampleRequests& requests, const HiddenStates& hidden, IsWanted is_wanted);
   bool should_screen(size_t eligible, size_t all);
   void run_exact(const Chunk& chunk, const SampleRequests& requests, std::vector<SampleResult>& results);
   void run_screened(const Chunk& chunk, const SampleRequests& requests, std::vector<SampleResult>& results);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "sampler/types.h"
+#include "weights/lora.h"
 
 namespace samewise {
 
@@ -20,7 +21,8 @@ struct Ragged {
 struct Spans {
   Ids starts;  // The position of a span's first token in its sequence.
   Ragged tokens;
-  Ragged pages;  // The page table of the whole sequence.
+  Ragged pages;                                    // The page table of the whole sequence.
+  std::vector<std::shared_ptr<const Lora>> loras;  // Its adapter, or null.
   // What each span attends to across. Only in the decoder of an encoder-decoder.
   Ids source_lengths;
   Ragged source_pages;

@@ -13,6 +13,8 @@ using namespace SAMEWISE_SET;
 const KernelSet SAMEWISE_SET_TABLE = {SAMEWISE_SET_NAME, sizeof(QuantizedBlock), kPairsStrips,
                                       // matmul.h, matmul_int8.h, matmul_int4.h, dequantize.h
                                       matmul, matmul_panel, quantize, pack_int4, read_chunk,
+                                      // low_rank.h
+                                      low_rank_down,
                                       // norm_rope.h, attention.h
                                       norm, rope, round_to_half, attention, attention_stage,
                                       // logits.h

@@ -62,6 +62,18 @@ struct GroupLayout {
   unsigned step_bytes;        // A panel's bytes for each eight rows, rounded up.
 };
 
+// An adapter's up matrix for one panel of outputs: a Vec for each of `rank` entries of the hidden row, from `first` on.
+struct LowRankPanel {
+  const float* weights;
+  int first, rank;
+};
+
+// One row's adapter, or nulls. low_rank.h has the arithmetic.
+struct LowRankRow {
+  float* hidden;
+  const LowRankPanel* panels;
+};
+
 // y = activation(x W + bias) + residual. When gated, y = activation(gate) * up + residual.
 struct MatmulArgs {
   Rows x, y, residual;
@@ -75,6 +87,7 @@ struct MatmulArgs {
   QuantizedActivations quantized_x;  // In place of x, unless null.
   const float* scales;               // For int8, one for each column.
   const GroupLayout* layout;         // For grouped weights.
+  const LowRankRow* low_rank;        // For each row, what is added to x W. May be null.
 };
 
 // What turns a row of estimated logits into upper bounds; weights/screen.h has the proof. For each token t,
@@ -132,6 +145,9 @@ struct KernelSet {
                    float* errors);
   void (*pack_int4)(const float* weights, int rows, char* panel);
   void (*read_chunk)(const GroupLayout&, const char* panel, int start, float* weights);
+
+  // low_rank.h
+  void (*low_rank_down)(const float* panel, int k, const float* const* x, float* const* hidden, int rows);
 
   // norm_rope.h, attention.h
   void (*norm)(const NormArgs&, const float* x, float* y);

@@ -10,6 +10,7 @@
 // k is never split, so each output is a single chain of fused multiply-adds.
 #pragma once
 
+#include "kernels/low_rank.h"
 #include "kernels/matmul_grouped.h"
 #include "kernels/matmul_int4.h"
 #include "simd/math.h"
@@ -61,7 +62,7 @@ SAMEWISE_INLINE Vec activate(Activation activation, Vec x) {
   }
 }
 
-// From one strip's sums to y: the int8 scales, the bias, the activation, the gate and the residual.
+// From one strip's sums to y: the int8 scales, the bias, the adapters, the activation, the gate and the residual.
 inline void epilogue(const MatmulArgs& args, const float* sums, int first_row, int rows, int strip) {
   const int output_panels = args.gated ? 1 : 2;
   // Copies, which the compiler need not load again after each store to y.
@@ -69,12 +70,15 @@ inline void epilogue(const MatmulArgs& args, const float* sums, int first_row, i
   const Rows y = args.y, residual = args.residual;
   const Activation activation = args.activation;
   const bool gated = args.gated;
+  const LowRankRow* const low_rank = args.low_rank;
   for (int r = 0; r < rows; ++r) {
+    const LowRankRow adapter = low_rank ? low_rank[first_row + r] : LowRankRow{};
     const auto biased = [&](int panel) {
       const int column = strip * kStripColumns + panel * kLanes;
       Vec sum = load(sums + r * kSumsStride + panel * kLanes);
       if (scales) sum = sum * load(scales + column);
-      return bias ? sum + load(bias + column) : sum;
+      if (bias) sum = sum + load(bias + column);
+      return adapter.panels ? sum + low_rank_up(adapter, 2 * strip + panel) : sum;
     };
     for (int panel = 0; panel < output_panels; ++panel) {
       const size_t row = first_row + r, column = (strip * output_panels + panel) * kLanes;
@@ -134,6 +138,7 @@ void matmul_grouped_strips(const MatmulArgs& args, int first_row, int rows, int 
 
 // One strip, or two if kPairsStrips. `next` is as many weights again, to be prefetched meanwhile.
 inline void matmul(const MatmulArgs& args, int first_row, int rows, int strip, int strips, const char* next) {
+  if (args.low_rank) prefetch_low_rank(args.low_rank + first_row, rows, 2 * strip, 2 * strips);
   with_constant<kPairsStrips ? 2 : 1>(strips, [&](auto constant) {
     constexpr int kStrips = decltype(constant)::value;
     if (args.layout) return matmul_grouped_strips<kStrips>(args, first_row, rows, strip, next);

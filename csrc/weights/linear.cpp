@@ -27,8 +27,11 @@ size_t quantized_row_bytes(const Matrix& matrix) {
 
 }  // namespace
 
-Linear::Linear(std::shared_ptr<Matrix> weights, const std::vector<float>& bias, Activation activation)
-    : matrix(std::move(weights)), bias_(bias.empty() ? 0 : matrix->strips() * kStripColumns), activation_(activation) {
+Linear::Linear(std::shared_ptr<Matrix> weights, const std::vector<float>& bias, Activation activation, int slot)
+    : matrix(std::move(weights)),
+      slot(slot),
+      bias_(bias.empty() ? 0 : matrix->strips() * kStripColumns),
+      activation_(activation) {
   require(bias.empty() || bias.size() == static_cast<size_t>(matrix->columns()),
           "the bias has another width than the matrix");
   for (size_t i = 0; i < bias.size(); ++i) bias_[matrix->column_of(static_cast<int>(i))] = bias[i];
@@ -38,7 +41,7 @@ MatmulArgs Linear::matmul_args(Rows x, Rows residual, Rows y) const {
   const Matrix& m = *matrix;
   const GroupLayout* const layout = m.grouping ? &m.grouping->layout() : nullptr;
   return {x,      y,           residual, m.panels(), m.panel_bytes, m.storage, m.k,
-          bias(), activation_, m.gated,  {},         m.scales(),    layout};
+          bias(), activation_, m.gated,  {},         m.scales(),    layout,    nullptr};
 }
 
 QuantizedActivations Linear::quantize(Rows x, int rows, Rows errors) const {
@@ -53,11 +56,13 @@ QuantizedActivations Linear::quantize(Rows x, int rows, Rows errors) const {
   return quantized;
 }
 
-void Linear::run(Rows x, int rows, Rows residual, Rows y, Rows errors) const {
+void Linear::run(Rows x, int rows, Rows residual, Rows y, Rows errors, const RowLoras& loras) const {
   Device& device = *matrix->device;
   const bool is_quantized = matrix->rounds_activations();
   MatmulArgs args = matmul_args(x, residual, y);
   if (is_quantized) args.quantized_x = quantize(x, rows, errors);
+  const LowRankRows low_rank(*matrix, slot, x, loras);
+  args.low_rank = low_rank.data();
 
   const size_t row_bytes = is_quantized ? quantized_row_bytes(*matrix) : args.k * sizeof(float);
   const int block_rows = rows_per_block(rows, row_bytes, args.layout != nullptr);

@@ -1,16 +1,16 @@
 // A linear layer: a matrix with its bias and activation.
 #pragma once
 
-#include "weights/matrix.h"
+#include "weights/lora.h"
 
 namespace samewise {
 
 class Linear {
  public:
-  Linear(std::shared_ptr<Matrix> matrix, const std::vector<float>& bias, Activation activation);
+  Linear(std::shared_ptr<Matrix> matrix, const std::vector<float>& bias, Activation activation, int slot = kNoSlot);
 
   // For int8, `errors` may take what rounding took from each activation; its rows hold whole blocks.
-  void run(Rows x, int rows, Rows residual, Rows y, Rows errors = {}) const;
+  void run(Rows x, int rows, Rows residual, Rows y, Rows errors = {}, const RowLoras& loras = {}) const;
 
   // The outputs of one panel for one row, on this thread, with the bits that `run` gives them. Only if `is_plain`.
   void run_panel(const float* x, int panel, float* y) const;
@@ -23,6 +23,7 @@ class Linear {
   const float* bias() const { return bias_.empty() ? nullptr : bias_.data(); }
 
   const std::shared_ptr<Matrix> matrix;
+  const int slot;
 
  private:
   MatmulArgs matmul_args(Rows x, Rows residual, Rows y) const;

@@ -100,9 +100,9 @@ void Matrix::allocate() {
   if (rounds_activations()) smoothing_.assign(round_up(k, kLanes), 1);
 }
 
-int Matrix::strips() const { return ceil_div(outputs, gated ? kLanes : kStripColumns); }
+int count_strips(int outputs, bool gated) { return ceil_div(outputs, gated ? kLanes : kStripColumns); }
 
-int Matrix::column_of(int output) const {
+int packed_column(int output, int outputs, bool gated) {
   if (!gated) return output;
   const int half = output / outputs, index = output % outputs;
   return index / kLanes * kStripColumns + half * kLanes + index % kLanes;

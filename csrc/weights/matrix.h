@@ -17,6 +17,11 @@ struct WeightView {
 // The narrowest type that holds each of these values exactly.
 Storage narrowest_storage(Device& device, const float* values, size_t count);
 
+int count_strips(int outputs, bool gated);
+
+// Where an output lies among a matrix's packed columns.
+int packed_column(int output, int outputs, bool gated);
+
 // A gated matrix alternates panels of its gate and of its up projection, so that a strip holds both for 16 outputs.
 //
 // In int8, each column has a scale that puts its largest weight at 127. In int8 and int4 each row has a smoothing
@@ -42,12 +47,11 @@ class Matrix {
   // The weights of one output, such as a row of an embedding table.
   void read(int output, float* values) const;
 
-  // Where an output lies among the packed columns.
-  int column_of(int output) const;
+  int column_of(int output) const { return packed_column(output, outputs, gated); }
 
   bool is_quantized() const { return storage == Storage::int8 || storage == Storage::int4; }
   bool rounds_activations() const { return grouping ? grouping->rounds_activations : is_quantized(); }
-  int strips() const;
+  int strips() const { return count_strips(outputs, gated); }
   const char* panels() const { return data_.get(); }
   const float* scales() const { return scales_.empty() ? nullptr : scales_.data(); }
   const float* smoothing() const { return smoothing_.data(); }

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from samewise.errors import GenerationError, InputError, LoadError, SamewiseError
 from samewise.inputs import ExplicitEncoderDecoderPrompt, TextPrompt, TokensPrompt
+from samewise.lora.request import LoRARequest
 from samewise.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, Logprob, RequestOutput
 from samewise.settings import BeamSearchParams, SamplingParams, Setting, StructuredOutputsParams
 from samewise.settings.explanation import Explanation
@@ -25,6 +26,7 @@ __all__ = [
     "ExplicitEncoderDecoderPrompt",
     "GenerationError",
     "InputError",
+    "LoRARequest",
     "LoadError",
     "Logprob",
     "RequestOutput",

@@ -3,7 +3,6 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
-from itertools import chain
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -11,11 +10,12 @@ from samewise.checkpoint.named_weights import NamedWeights
 from samewise.decoding.request import Request
 from samewise.engine.control import ControlOp, wake_op
 from samewise.frontend.async_call import Call, Mailbox
-from samewise.frontend.base_llm import BaseLLM, Priority
+from samewise.frontend.base_llm import BaseLLM, Loras, Priority
 from samewise.frontend.input_processor import GivenParams
 from samewise.frontend.lanes import ITEM_WEIGHT, run_by_weight, run_in_lane, weight_of
 from samewise.frontend.results import Converter, gather, to_beam_search_output, to_score_output
 from samewise.inputs import Conversation, Prompt, Prompts
+from samewise.lora.request import LoRARequest
 from samewise.outputs import BeamSearchOutput, RequestOutput
 from samewise.settings import BeamSearchParams, SamplingParams
 
@@ -46,9 +46,11 @@ class AsyncLLM(BaseLLM):
         return await self._run(self._chat_requests, messages, sampling_params, settings)
 
     async def beam_search(
-        self, prompts: Prompts, params: BeamSearchParams, *, priority: Priority = None
+        self, prompts: Prompts, params: BeamSearchParams, *, priority: Priority = None, lora_request: Loras = None
     ) -> list[BeamSearchOutput]:
-        return await self._run(self._beam_requests, prompts, params, priority, convert=to_beam_search_output)
+        return await self._run(
+            self._beam_requests, prompts, params, priority, lora_request, convert=to_beam_search_output
+        )
 
     async def score(self, prompts: Prompts, targets: Prompts, **settings: Any) -> list[RequestOutput]:
         return await self._run(self._score_requests, prompts, targets, settings, convert=to_score_output)
@@ -123,7 +125,7 @@ class AsyncLLM(BaseLLM):
             made.append(Call(self, self._engine, mailbox, requests, streams))
             return requests
 
-        requests = await run_in_lane(weight_of(*arguments), prepare, compiles=_has_constraint(*arguments[1:]))
+        requests = await run_in_lane(weight_of(*arguments), prepare, compiles=_may_take_long(arguments[1:]))
         return requests, made.pop()._start()
 
     def _mailbox(self) -> Mailbox:
@@ -131,8 +133,12 @@ class AsyncLLM(BaseLLM):
         return self._mailboxes.get(loop) or self._mailboxes.setdefault(loop, Mailbox(loop))
 
 
-def _has_constraint(*given: Any) -> bool:
-    """Whether any of these keywords or SamplingParams has structured_outputs."""
-    each_given = chain.from_iterable(each if isinstance(each, list | tuple) else [each] for each in given)
-    each_values = (vars(each) if isinstance(each, SamplingParams) else each for each in each_given)
-    return any(isinstance(values, dict) and values.get("structured_outputs") is not None for values in each_values)
+def _may_take_long(given: Any) -> bool:
+    """Whether these arguments, however small, may have a grammar compiled or an adapter read."""
+    if isinstance(given, list | tuple):
+        are_ids = isinstance(next(iter(given), 0), int)
+        return not are_ids and any(map(_may_take_long, given))
+    if isinstance(values := vars(given) if isinstance(given, SamplingParams) else given, dict):
+        has_grammar = any(values.get(name) is not None for name in ("structured_outputs", "tools"))
+        return has_grammar or _may_take_long(values.get("lora_request"))
+    return isinstance(given, LoRARequest)

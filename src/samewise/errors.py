@@ -97,6 +97,12 @@ def first_line(error: BaseException | str) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
 
 
+def some(names: Iterable[object], most: int = 5) -> str:
+    """The first few of a list, for a message."""
+    listed = list(map(str, names))
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+
+
 def suggestion(name: str, known: Iterable[str], cutoff: float = 0.7) -> str:
     """A sentence to append, with its leading space; empty if no known name is close."""
     close = difflib.get_close_matches(name[:100], list(known), n=1, cutoff=cutoff)

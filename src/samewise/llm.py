@@ -11,7 +11,7 @@ from samewise.decoding.request import Request
 from samewise.engine.control import ControlOp, wake_op
 from samewise.engine.sequence_group import EngineOutput
 from samewise.errors import GenerationError
-from samewise.frontend.base_llm import BaseLLM, Priority
+from samewise.frontend.base_llm import BaseLLM, Loras, Priority
 from samewise.frontend.input_processor import GivenParams
 from samewise.frontend.results import Converter, Outcome, gather, to_beam_search_output, to_score_output
 from samewise.frontend.submission import Submission
@@ -30,7 +30,7 @@ class LLM(BaseLLM):
     """A model, from a hub id, a folder or a GGUF file, and the engine that runs it. Threads may share one.
 
     docs/settings.md lists the `options`, and the `settings` that the methods take. They also take a `priority`,
-    where lower is sooner: one integer, or one for each prompt.
+    where lower is sooner, and a `lora_request`: one for all the prompts, or one for each.
     """
 
     def generate(
@@ -70,10 +70,16 @@ class LLM(BaseLLM):
         return self._stream(self._stream_requests(prompt, sampling_params, settings))
 
     def beam_search(
-        self, prompts: Prompts, params: BeamSearchParams, *, use_tqdm: ProgressBar = None, priority: Priority = None
+        self,
+        prompts: Prompts,
+        params: BeamSearchParams,
+        *,
+        use_tqdm: ProgressBar = None,
+        priority: Priority = None,
+        lora_request: Loras = None,
     ) -> list[BeamSearchOutput]:
         """vLLM's form of `generate(num_beams=..., n=...)`, with every beam. The search is transformers'."""
-        return self._run(self._beam_requests(prompts, params, priority), use_tqdm, to_beam_search_output)
+        return self._run(self._beam_requests(prompts, params, priority, lora_request), use_tqdm, to_beam_search_output)
 
     def score(
         self,

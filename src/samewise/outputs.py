@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
 from samewise.errors import Notice
+from samewise.lora.request import LoRARequest
 from samewise.settings import Setting
 
 FinishReason = Literal["stop", "length"]
@@ -80,6 +81,7 @@ class RequestOutput:
     """Once it has finished."""
     weights_version: int = 0
     """Of the weights that made all of it: 0 for the checkpoint's, and then as `update_weights` counts."""
+    lora_request: LoRARequest | None = None
 
     @property
     def encoder_prompt(self) -> str | None:

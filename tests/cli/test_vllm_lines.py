@@ -75,7 +75,7 @@ def test_a_common_line_starts_the_server(start, line, options, idle):
         ("a/b --reasoning-parser qwen3", "--reasoning-parser='qwen3' is not supported"),
         ("""a/b --hf-overrides '{"a": 1}'""", "Edit a copy of the model"),
         ("a/b --kv-cache-dtype fp8", "--kv-cache-dtype='fp8' is not supported"),
-        ("a/b --lora-modules x=y z=w", "Give one as `adapter`"),
+        ("a/b --lora-modules x=y z", "NAME=PATH"),
         ("a/b --hf-token hf_secret", "--hf-token is not supported"),
         ("a/b -q hqq", "quantization is 'hqq'"),
         ("a/b --max-model-len 8kb", "such as 8k or 8K, or auto"),

@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from samewise import LLM, GenerationError, InputError, LoadError, _native
+from samewise import LLM, GenerationError, InputError, LoadError, LoRARequest, _native
 from tests.backends.test_cpu import runner_of
+from tests.support.adapters import save_adapter
 from tests.support.gguf_files import PROMPTS, SIZES, bits_of
 from tests.support.models import edit_json
 from tests.support.quantized_folders import save_compressed, save_fp8, save_grouped
@@ -40,8 +41,8 @@ SCHEMES = {
 }
 
 
-def logprobs(llm):
-    [output] = llm.score(PROMPTS[0], PROMPTS[2])[0].outputs
+def logprobs(llm, lora=None):
+    [output] = llm.score(PROMPTS[0], PROMPTS[2], lora_request=lora)[0].outputs
     return np.array([each[token].logprob for each, token in zip(output.logprobs, output.token_ids, strict=True)])
 
 
@@ -66,6 +67,17 @@ def test_each_scheme_gives_the_dense_bits_on_each_instruction_set(llama, tmp_pat
         assert bits_of(LLM(model.name, quantization="int8"), together=not index % 2) == rounded
     for backend in ("cpu", "torch", "transformers"):
         model.check(PROMPTS[1], LLM(model.name, backend=backend), max_new_tokens=4)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_requests_adapter_leaves_the_layers_packed(llama, tmp_path, scheme):
+    model = SCHEMES[scheme][0](llama, tmp_path)
+    adapted = save_adapter(model.dense, tmp_path / "lora", target_modules="all-linear")
+    request, integers = LoRARequest("a", 1, adapted.name), LLM(model.name, quantization="int8")
+    exact = logprobs(model.llm, request)
+    assert exact.tolist() == logprobs(model.dense.llm, request).tolist()
+    assert np.abs(logprobs(integers, request) - exact).mean() < 0.2 * np.abs(logprobs(model.llm) - exact).mean()
 
 
 @pytest.mark.parametrize(

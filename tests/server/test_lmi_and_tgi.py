@@ -220,7 +220,7 @@ def test_plain_text_that_is_a_request_or_no_text(serve):
     )
     for content_type in ("text/plain", "text/plain; charset=nonesuch"):
         assert "Send it as UTF-8" in call("/invocations", b"\xe9", content_type=content_type).json["error"]
-    assert "adapter is not supported" in call("/invocations", {"inputs": "a"}, adapter="french").json["error"]
+    assert "no such adapter" in call("/invocations", {"inputs": "a"}, adapter="french").json["error"]
 
 
 def test_under_tgis_defaults_invocations_answers_as_tgis_does(serve):

@@ -16,10 +16,17 @@ def _resized(base, grow):
 
 
 def save_adapter(
-    base, folder, grow=0, adapter_name="default", safe_serialization=True, save_embedding_layers="auto", **config
+    base,
+    folder,
+    grow=0,
+    seed=0,
+    adapter_name="default",
+    safe_serialization=True,
+    save_embedding_layers="auto",
+    **config,
 ):
     """Noise stands in for the training. `grow` adds that many tokens first."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     network = peft.get_peft_model(_resized(base, grow), peft.LoraConfig(**{"r": 3, **config}), adapter_name)
     with torch.no_grad():
         for parameter in network.parameters():

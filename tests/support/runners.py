@@ -45,7 +45,7 @@ class PagedRunner:
         self.num_pages, self.max_idle_pages = pages, max_idle_pages
         self.slots, self.steps = np.full((pages, PAGE_TOKENS), -1), []
 
-    def begin_source(self, tokens, pages):
+    def begin_source(self, tokens, pages, lora):
         return SlowEncoding(self.slots, tokens, pages)
 
     def read(self, pages, length):
@@ -77,7 +77,7 @@ class UnpagedRunner:
     def __init__(self, pages):
         self.num_pages, self.held = pages, {}
 
-    def begin_source(self, tokens, pages):
+    def begin_source(self, tokens, pages, lora):
         return None
 
     def execute(self, plan):

@@ -5,7 +5,7 @@ csrc/graph/step_plan.h have the same names, and the bindings read each field by 
 """
 
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from samewise._native import PAGE_TOKENS, SampleResult, SamplerParams
@@ -47,6 +47,29 @@ class PartialEncoding(Protocol):
         ...
 
 
+class LoraTargets(NamedTuple):
+    """The layers that a request's adapter may change."""
+
+    prefix: str
+    """What the names in an adapter may start with, and these lack."""
+    ties: Sequence[str]
+    """The model's `embedding_ties`."""
+    shapes: Mapping[str, tuple[int, int]]
+    """Each layer's outputs and inputs. An embedding has an input for each token."""
+
+
+class LowRankPair(NamedTuple):
+    """Two float32 arrays, which add `up @ down` to a layer's weights."""
+
+    down: Any
+    up: Any
+
+
+LoraWeights = Mapping[str, LowRankPair]
+PackedLora = Any
+"""An adapter in the form of the runner that packed it."""
+
+
 class StepCosts(NamedTuple):
     """What each part of a step costs, if a decoder token's matmuls cost 1. The defaults suit a mid-sized model."""
 
@@ -67,16 +90,24 @@ class Spans:
         self.tokens = Ragged()
         self.pages = Ragged()
         """The page table of the whole sequence: position p lives in its page number p // PAGE_TOKENS."""
+        self.loras: list[PackedLora | None] = []
         # What each span attends to across. These stay empty, except in the decoder of an encoder-decoder.
         self.source_ids, self.source_lengths, self.source_pages = array("q"), array("i"), Ragged()
 
     def add(
-        self, sequence_id: int, start: int, tokens: list[int], pages: list[int], source: EncodedSource | None = None
+        self,
+        sequence_id: int,
+        start: int,
+        tokens: list[int],
+        pages: list[int],
+        source: EncodedSource | None = None,
+        lora: PackedLora | None = None,
     ) -> None:
         self.sequence_ids.append(sequence_id)
         self.starts.append(start)
         self.tokens.append(tokens)
         self.pages.append(pages)
+        self.loras.append(lora)
         if source:
             self.source_ids.append(source.id)
             self.source_lengths.append(source.length)
@@ -201,9 +232,16 @@ class Runner(Protocol):
     @property
     def draft_model(self) -> DraftModel | None: ...
 
+    @property
+    def lora_targets(self) -> LoraTargets: ...
+
+    def pack_lora(self, weights: LoraWeights) -> PackedLora:
+        """Any thread may call it, while steps run. The result outlasts updates and sleeps."""
+        ...
+
     def execute(self, plan: StepPlan) -> list[SampleResult]: ...
 
-    def begin_source(self, tokens: list[int], pages: list[int]) -> PartialEncoding | None:
+    def begin_source(self, tokens: list[int], pages: list[int], lora: PackedLora | None) -> PartialEncoding | None:
         """It does no work yet. None if this runner can only encode a source whole."""
         ...
 

@@ -6,10 +6,30 @@ import torch
 
 from samewise import _native
 from samewise.backends import machine
-from samewise.backends.runner import SampleRequests
+from samewise.backends.runner import LoraWeights, SampleRequests
 from samewise.errors import InputError
 
 _BLOCK_ROWS = 256  # Bounds the memory of the logits.
+
+
+class TorchLora:
+    """A request's adapter: the down and up matrices of each layer, in float32."""
+
+    def __init__(self, weights: LoraWeights, device: torch.device) -> None:
+        self.layers = {
+            name: (torch.tensor(down, device=device), torch.tensor(up, device=device))
+            for name, (down, up) in weights.items()
+        }
+
+
+def low_rank_product(x: torch.Tensor, pair: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+    down, up = pair
+    return x @ down.T @ up.T
+
+
+def low_rank_lookup(tokens: torch.Tensor, pair: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+    down, up = pair
+    return down.T[tokens] @ up.T
 
 
 def open_device(name: str, threads: int | None) -> torch.device:

@@ -1,7 +1,7 @@
 """The names and shapes of a model's tensors, and the checks of a checkpoint or an update against them."""
 
 import logging
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -9,9 +9,10 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from samewise.backends.runner import LoraTargets
 from samewise.checkpoint import Checkpoint
 from samewise.checkpoint.tensors import TensorReader, open_tensors
-from samewise.errors import InputError, LoadError, brief, suggestion
+from samewise.errors import InputError, LoadError, brief, some, suggestion
 from samewise.models.ops import LinearSpec, Model, Ops, RelativeBias
 
 _log = logging.getLogger("samewise")
@@ -66,11 +67,6 @@ class WeightSchema:
         return validated
 
 
-def some(names: Iterable[str], most: int = 5) -> str:
-    listed = list(names)
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
-
-
 def _are_equal(first: NDArray[Any], second: NDArray[Any]) -> bool:
     return first.__array_interface__ == second.__array_interface__ or np.array_equal(first, second, equal_nan=True)
 
@@ -81,6 +77,16 @@ class _TensorLister:
     def __init__(self) -> None:
         self.wanted: list[Sequence[str]] = []
         self.layers: list[LinearSpec] = []
+        self.embeddings: set[LinearSpec] = set()
+        self.positions: set[LinearSpec] = set()
+
+    def embed(self, table: LinearSpec, **_: Any) -> None:
+        self.embeddings.add(table)
+        self._note(table)
+
+    def add_positions(self, x: None, table: LinearSpec, **_: Any) -> None:
+        self.positions.add(table)
+        self._note(table)
 
     def rms_norm(self, x: None, name: str, *_: Any, **__: Any) -> None:
         self.wanted.append([f"{name}.weight"])
@@ -125,6 +131,16 @@ def list_layers(model: Model) -> list[LinearSpec]:
             layers.append(layer)
         names.update((layer.name, *layer.tied))
     return layers
+
+
+def list_lora_targets(model: Model) -> LoraTargets:
+    lister = _list_tensors(model)
+    shapes = {
+        layer.name: (layer.inputs, layer.outputs) if layer in lister.embeddings else (layer.outputs, layer.inputs)
+        for layer in lister.layers
+        if layer not in lister.positions
+    }
+    return LoraTargets(model.tensor_prefix, model.embedding_ties, shapes)
 
 
 @contextmanager

@@ -89,6 +89,9 @@ class BatchJob:
         identity |= {"input": digest(self.source), "model": self.revision, "seed": self.seed}
         identity |= self.settings | asdict(self.config) | {"input_format": input_format, "output_format": self.format}
         identity["name_of_the_lines"] = self.table.columns[0] if input_format == "txt" != self.format else None
+        if modules := options.lora_modules:
+            locate = spec.checkpoint.locate_adapter
+            identity["lora_modules"] = {name: locate(path).fingerprint() for name, path in modules.items()}
         # An option that may name a file counts by its text.
         path = given_generation_file(options)
         texts = {

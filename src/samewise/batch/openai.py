@@ -27,6 +27,7 @@ class Exchange:
         # Nobody reads the notices of a whole file.
         self._dialect = _DIALECTS[url](model, RequestBody(body or {}, refuses_misspellings=True), str(task.position))
         self.prompts, self.settings, streams, style = self._dialect.request
+        self.adapter = self._dialect.adapter
         if streams:
             raise InputError("A batch file cannot stream. Leave out stream.")
         self.style = None if style is None else ChatStyle(**style)

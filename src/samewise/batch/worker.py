@@ -16,7 +16,7 @@ from samewise.engine.sequence_group import EngineOutput
 from samewise.errors import GenerationError, InputError, NoticeLog
 from samewise.frontend.base_llm import BaseLLM
 from samewise.frontend.chat import ChatStyle
-from samewise.frontend.input_processor import with_seed
+from samewise.frontend.input_processor import with_lora, with_seed
 from samewise.frontend.results import Outcome
 from samewise.frontend.submission import Submission
 from samewise.frontend.waiting import next_in
@@ -60,7 +60,8 @@ class BatchWorker(BaseLLM):
     ) -> None:
         super().__init__(model, **options)
         self._settings, self._notices = read_values(settings), NoticeLog()
-        self._served = ServedModel([name or model], self._spec.tokenizer, self._spec.dims.has_encoder)
+        spec, adapters = self._spec, list(self._spec.options.lora_modules or ())
+        self._served = ServedModel([name or model], spec.tokenizer, spec.dims.has_encoder, adapters=adapters)
         self._params_for = lru_cache(maxsize=64)(self._resolve)
 
     @property
@@ -107,10 +108,11 @@ class BatchWorker(BaseLLM):
         return entry
 
     def _row_requests(self, task: Task) -> tuple[list[Request], Finish]:
-        params = self._params_for(json.dumps(task.settings, default=repr), task.is_chat)
+        settings = dict(task.settings)
+        adapter = settings.pop("lora_request", None)
+        params = self._params_for(json.dumps(settings, default=repr), task.is_chat)
         check_single(params)
-        style = ChatStyle() if task.is_chat else None
-        requests = [self._processor.request(prompt, params, style) for prompt in task.prompts]
+        requests = self._requests(task.prompts, params, ChatStyle() if task.is_chat else None, adapter)
         # A row has no room for what its chat template left out. The summary counts its other notices.
         for request in requests:
             self._notices.log(notice for notice in request.params.notices if notice.code in ("no_effect", "ignored"))
@@ -119,7 +121,14 @@ class BatchWorker(BaseLLM):
     def _openai_requests(self, task: Task) -> tuple[list[Request], Finish]:
         exchange = Exchange(self._served, task)
         params = self._params_for(json.dumps(exchange.settings), exchange.style is not None)
-        return [self._processor.request(prompt, params, exchange.style) for prompt in exchange.prompts], exchange.answer
+        return self._requests(exchange.prompts, params, exchange.style, exchange.adapter), exchange.answer
+
+    def _requests(
+        self, prompts: list[Any], params: ResolvedParams, style: ChatStyle | None, adapter: Any
+    ) -> list[Request]:
+        loras = self._processor.loras_for(adapter, len(prompts))
+        requests = (self._processor.request(prompt, params, style) for prompt in prompts)
+        return list(map(with_lora, requests, loras))
 
     def _resolve(self, row_settings: str, is_chat: bool) -> ResolvedParams:
         settings = beneath(self._settings, read_values(json.loads(row_settings)))

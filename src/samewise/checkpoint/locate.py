@@ -78,6 +78,10 @@ class Checkpoint:
     def open_adapter(self, prefix: str, ties: Sequence[str]) -> Adapter | None:
         return Adapter(self.adapter_files, prefix, ties, self.adapter_vocab_size) if self.adapter_files else None
 
+    def locate_adapter(self, name: str) -> ModelFiles:
+        """One that a request names."""
+        return _locate_adapter(name, self._cache_dir)
+
     def fingerprint(self) -> str:
         """The revisions of all its parts."""
         parts = dict.fromkeys([self.files, self.tokenizer_files, self.adapter_files])
@@ -133,12 +137,7 @@ def _locate_with_adapter(
 ) -> tuple[ModelFiles, ModelFiles | None]:
     files = locate(model, options.revision, cache_dir, gguf_file=options.gguf_file)
     if CONFIG not in files.names or ("config.json" in files.names and _has_weights(files)):
-        if options.adapter and options.adapter.lower().endswith(".gguf"):
-            raise LoadError(f"samewise reads no GGUF adapters, such as {options.adapter}. Give PEFT's own folder.")
-        adapter_files = locate(options.adapter, None, cache_dir) if options.adapter else None
-        if adapter_files and CONFIG not in adapter_files.names:
-            _refuse_parent_folder(adapter_files, CONFIG)
-        return files, adapter_files
+        return files, _locate_adapter(options.adapter, cache_dir) if options.adapter else None
     if options.adapter:
         raise InputError(f"{files.name} is an adapter already. Give a whole model, or leave out `adapter`.")
     config = read_adapter_config(files)
@@ -149,6 +148,15 @@ def _locate_with_adapter(
     except LoadError as error:
         advice = "Or give the base as the model, and this as `adapter`."
         raise LoadError(f"The adapter {files.name} is for {brief(base)}. {error} {advice}") from error
+
+
+def _locate_adapter(name: str, cache_dir: str | None) -> ModelFiles:
+    if name.lower().endswith(".gguf"):
+        raise LoadError(f"samewise reads no GGUF adapters, such as {name}. Give PEFT's own folder.")
+    files = locate(name, None, cache_dir)
+    if CONFIG not in files.names:
+        _refuse_parent_folder(files, CONFIG)
+    return files
 
 
 def locate(

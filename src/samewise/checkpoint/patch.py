@@ -27,6 +27,10 @@ class LowRank(NamedTuple):
     magnitude: StoredTensor | None
     """DoRA's."""
 
+    def matrices(self, outputs: int, inputs: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        rank = self.down.shape[0]
+        return _floats(self.down, rank, inputs), _floats(self.up, outputs, rank)
+
 
 class AddedBias(NamedTuple):
     values: StoredTensor
@@ -65,7 +69,7 @@ def _add_low_rank(weight: NDArray[np.float32], change: LowRank) -> None:
     if weight.ndim != 2:
         raise _does_not_fit(change.down)
     rank, (outputs, inputs) = change.down.shape[0], weight.shape
-    down, up = _floats(change.down, rank, inputs), _floats(change.up, outputs, rank)
+    down, up = change.matrices(outputs, inputs)
     # Rank by rank, since the order of a library's sums varies with the processor.
     for start in range(0, outputs, step := max(_BLOCK_VALUES // inputs, 1)):
         rows = slice(start, start + step)

@@ -96,6 +96,9 @@ class TensorReader:
             self._entries.get(self._adapted.get(name, name)), patch, shape, transposed=transposed
         )
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self._entries[name].shape
+
     def quantized(self, name: str, shape: tuple[int, ...]) -> QuantizedTensor | None:
         """None if it is stored as floats, or if the adapter changes or resizes it."""
         entry = self._entries.get(name)

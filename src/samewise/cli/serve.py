@@ -9,7 +9,7 @@ import samewise
 from samewise.cli.terminal import say
 from samewise.server.config import ServerConfig
 from samewise.settings.kinds import pop_options
-from samewise.settings.options import SHARED_STEP_SECONDS
+from samewise.settings.options import SERVER_PREFIX_CACHE_TOKENS, SHARED_STEP_SECONDS
 
 
 def serve(
@@ -47,6 +47,7 @@ def serve(
     options = {**(properties.SAGEMAKER_OPTIONS if sagemaker else {}), **({"api_key": key} if key else {}), **options}
     config = pop_options(ServerConfig, options)
     options.setdefault("max_step_seconds", SHARED_STEP_SECONDS)  # Another client may come at any moment.
+    options.setdefault("prefix_cache_tokens", SERVER_PREFIX_CACHE_TOKENS)  # A conversation comes back at each turn.
 
     log = logging.getLogger("samewise")
     log.setLevel(logging.INFO)

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from samewise._native import LogprobsMode, SamplerParams
+from samewise.backends.runner import PackedLora
 from samewise.decoding.constraint import Constraint
+from samewise.errors import Notice
+from samewise.lora.request import LoRARequest
 from samewise.settings.fields import FILTERS
 from samewise.settings.resolve import ResolvedParams
 from samewise.tokenization import Detokenizer, StopChecker, Tokenizer
@@ -39,6 +42,15 @@ class TokenLists(NamedTuple):
 
 
 @dataclass(frozen=True)
+class LoadedLora:
+    request: LoRARequest
+    serial: int
+    """No two readings of an adapter have the same, so it tells their pages apart in the prefix cache."""
+    packed: PackedLora
+    notices: tuple[Notice, ...]
+
+
+@dataclass(frozen=True)
 class Request:
     id: str
     text: str | None
@@ -59,6 +71,7 @@ class Request:
     """The first position that gets prompt logprobs."""
     priority: int = 0
     """Lower is sooner. It changes no output, so it is no setting."""
+    lora: LoadedLora | None = None
 
     @property
     def max_tokens(self) -> int:

@@ -12,8 +12,8 @@ from samewise.engine.sequence_group import PageTable, SequenceGroup
 class KVCacheManager:
     """A page joins the prefix cache as soon as a step is planned to fill it, so that groups share work in that step."""
 
-    def __init__(self, runner: Runner, *, caches_prefixes: bool) -> None:
-        self.pool = PagePool(runner.num_pages, runner.max_idle_pages)
+    def __init__(self, runner: Runner, *, caches_prefixes: bool, least_idle_tokens: int = 0) -> None:
+        self.pool = PagePool(runner.num_pages, max(runner.max_idle_pages, pages_for(least_idle_tokens)))
         self.next_plan = StepPlan()
         """Holds only the page copies, forks and releases that the runner has yet to make. `fill_plan` adds the rest."""
         self.newly_cached: list[int] = []
@@ -24,7 +24,9 @@ class KVCacheManager:
         self.draft_cache: KVCacheManager | None = None
         """A draft model's. It holds the twins of running groups."""
         if runner.draft_model:
-            self.draft_cache = KVCacheManager(runner.draft_model.runner, caches_prefixes=caches_prefixes)
+            self.draft_cache = KVCacheManager(
+                runner.draft_model.runner, caches_prefixes=caches_prefixes, least_idle_tokens=least_idle_tokens
+            )
 
     def take_plan(self) -> StepPlan:
         plan, self.next_plan = self.next_plan, StepPlan()
@@ -40,8 +42,8 @@ class KVCacheManager:
 
     def admit(self, group: SequenceGroup) -> None:
         """Gives the group its page tables and its source's pages, with whatever the prefix cache has of them."""
-        source = group.request.source_ids
-        root = chain_hash(b"epoch %d;" % self._epoch, source or ())
+        source, lora = group.request.source_ids, group.request.lora
+        root = chain_hash(b"epoch %d, adapter %d;" % (self._epoch, lora.serial if lora else -1), source or ())
         if source is not None:
             # An encoder looks both ways, so only a whole source can be reused.
             hashes = [chain_hash(b"source" + root, [index]) for index in range(pages_for(len(source)))]

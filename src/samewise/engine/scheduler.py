@@ -45,7 +45,9 @@ class Scheduler:
 
     def __init__(self, runner: Runner, config: EngineConfig) -> None:
         self._runner, self._config = runner, config
-        self.kv_cache = KVCacheManager(runner, caches_prefixes=config.enable_prefix_caching)
+        self.kv_cache = KVCacheManager(
+            runner, caches_prefixes=config.enable_prefix_caching, least_idle_tokens=config.prefix_cache_tokens or 0
+        )
         self.queues = Queues(self.kv_cache, config.max_num_seqs)
         self.running, self.waiting = self.queues.running, self.queues.waiting
         self.speculator = Speculator(runner, self.kv_cache, read_speculative(config.speculative_config)[0])
@@ -147,7 +149,7 @@ class Scheduler:
             return None
         if group.source and group.num_encoded < len(source):
             is_long = self.budget.is_long_source(len(source))
-            if is_long and (encoding := self._runner.begin_source(source, group.source.pages)):
+            if is_long and (encoding := self._runner.begin_source(source, group.source.pages, group.lora)):
                 group.source_encoding = encoding
                 return self._schedule_source_chunk(group)
             self.budget.spend_on_source(len(source), len(source))

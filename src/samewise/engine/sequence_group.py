@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from samewise.backends.runner import EncodedSource, PartialEncoding
+from samewise.backends.runner import EncodedSource, PackedLora, PartialEncoding
 from samewise.decoding.beam_search import BeamSearch
 from samewise.decoding.request import Request
 from samewise.decoding.sampling import ParallelSampling
@@ -41,6 +41,7 @@ class SequenceGroup:
         self.listener = listener
         """Called on the engine's thread: at the end, or if it `streams` at every token."""
         self.streams = streams
+        self.lora: PackedLora | None = request.lora.packed if request.lora else None
         self.call_key: object = None
         """Groups with one key are one call, even if they are submitted apart. They must have one priority."""
         self.page_tables: list[PageTable] = []
@@ -65,6 +66,7 @@ class SequenceGroup:
     def make_twin(self) -> "SequenceGroup":
         twin = copy.copy(self)
         twin.page_tables, twin.source, twin.source_encoding, twin.num_encoded = [], None, None, 0
+        twin.lora = None  # It is for the main model's layers.
         self.twin = twin
         return twin
 

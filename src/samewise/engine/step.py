@@ -17,7 +17,7 @@ def fill_plan(scheduled: list[ScheduledGroup], plan: StepPlan) -> StepPlan:
         if group.source_encoding:
             plan.source_chunks.append((group.source_encoding, group.num_encoded))
         elif each.encodes_source and group.source:
-            plan.encoder.add(group.source.id, 0, group.request.source_ids or [], group.source.pages)
+            plan.encoder.add(group.source.id, 0, group.request.source_ids or [], group.source.pages, lora=group.lora)
         for index, start, tokens in each.spans:
             table = group.page_tables[index]
             decoder.add(
@@ -26,6 +26,7 @@ def fill_plan(scheduled: list[ScheduledGroup], plan: StepPlan) -> StepPlan:
                 tokens + each.draft.tokens if each.draft else tokens,
                 table.pages,
                 group.source,
+                group.lora,
             )
         try:
             _request_samples(each, samples, first_row)

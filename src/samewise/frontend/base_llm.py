@@ -21,6 +21,7 @@ from samewise.frontend.draft_model import find_draft_model, load_draft_model
 from samewise.frontend.input_processor import GivenParams, InputProcessor
 from samewise.frontend.model_spec import ModelSpec
 from samewise.inputs import Conversation, Prompt
+from samewise.lora.request import LoRARequest
 from samewise.settings import BeamSearchParams, SamplingParams
 from samewise.settings.explanation import Explanation
 from samewise.settings.notices import inherited_params
@@ -32,6 +33,8 @@ _log = logging.getLogger("samewise")
 
 Priority = int | Sequence[int] | None
 """Lower is sooner. One for all of a call's prompts, or one for each."""
+Loras = LoRARequest | str | Sequence[LoRARequest | str | None] | None
+"""An adapter, or its name in `lora_modules`. One for all of a call's prompts, or one for each."""
 
 _SCORE_SETTINGS = (
     *("logprobs", "logprobs_mode", "temperature", "truncate_prompt_tokens", "truncation_side"),
@@ -57,8 +60,8 @@ class BaseLLM:
         runner = load_runner(spec.backend, spec.checkpoint, spec.family, spec.dims, config)
         if draft:
             load_draft_model(draft, runner)
+        self._processor = InputProcessor(spec, runner)
         self._engine = Engine(EngineCore(runner, config))
-        self._processor = InputProcessor(spec, runner.num_pages)
         self._notice_log = NoticeLog()
         self._finalize = weakref.finalize(self, self._engine.close)
 
@@ -169,11 +172,11 @@ class BaseLLM:
             raise InputError(f"stream takes one prompt, not {len(prompts)}. Use generate for many.")
         return self._generate_requests(prompts, params, settings)
 
-    def _beam_requests(self, prompts: Any, params: BeamSearchParams, priority: Priority) -> list[Request]:
+    def _beam_requests(self, prompts: Any, params: BeamSearchParams, priority: Priority, lora: Loras) -> list[Request]:
         if not isinstance(params, BeamSearchParams):
             raise InputError(f"params must be a samewise.BeamSearchParams, not {brief(params)}.")
         given = SamplingParams(**vars(params), n=params.beam_width, do_sample=False, logprobs=0)
-        return self._generate_requests(prompts, given, {"priority": priority})
+        return self._generate_requests(prompts, given, {"priority": priority, "lora_request": lora})
 
     def _score_requests(self, prompts: Any, targets: Any, keywords: Mapping[str, Any]) -> list[Request]:
         settings = dict(keywords)
@@ -187,9 +190,9 @@ class BaseLLM:
             each_prompt *= len(each_target)
         if len(each_prompt) != len(each_target):
             raise InputError(f"There are {len(each_target)} targets for {len(each_prompt)} prompts. Give one for each.")
-        priority = settings.pop("priority", None)
+        of_the_call = {name: settings.pop(name, None) for name in ("priority", "lora_request")}
         given = vars(SamplingParams(**settings))
         if extra := [name for name in given if name not in _SCORE_SETTINGS]:
             raise InputError(f"score does not take {extra[0]}. It takes {', '.join(_SCORE_SETTINGS)}.")
         given |= {"prompt_logprobs": given.pop("logprobs", 0), "max_tokens": 0, "generation_config": "none"}
-        return self._processor.process(each_prompt, None, {**given, "priority": priority}, targets=each_target)
+        return self._processor.process(each_prompt, None, given | of_the_call, targets=each_target)

@@ -8,11 +8,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from samewise._native import PAGE_TOKENS
-from samewise.backends.runner import pages_for
-from samewise.decoding.request import Request, TokenLists
+from samewise.backends.runner import Runner, pages_for
+from samewise.decoding.request import LoadedLora, Request, TokenLists
 from samewise.errors import ContextLengthError, InputError, Notice, brief
 from samewise.frontend.chat import ChatStyle, tokenize_chat
 from samewise.frontend.constraints import ConstraintCache
+from samewise.frontend.loras import LoraCache
 from samewise.frontend.model_spec import ModelSpec
 from samewise.frontend.prompts import TRUNCATE, TokenizedPrompt, fix_for_length, tokenize_prompt, tokenize_single
 from samewise.frontend.translation import resolve_languages, source_prefix
@@ -32,10 +33,11 @@ _CHECKED_STOPS = 16
 
 
 class InputProcessor:
-    """`num_pages` is the size of the engine's KV cache, if there is an engine."""
+    """Without an engine's `runner`, the cache's size sets no limit, and there are no adapters."""
 
-    def __init__(self, spec: ModelSpec, num_pages: int | None = None) -> None:
-        self._spec, self._num_pages, seed = spec, num_pages, spec.options.seed
+    def __init__(self, spec: ModelSpec, runner: Runner | None = None) -> None:
+        self._spec, self._num_pages, seed = spec, runner.num_pages if runner else None, spec.options.seed
+        self._loras = LoraCache(spec, runner) if runner else None
         self._seeds = random.SystemRandom() if seed in (None, -1) else random.Random(str(seed))
         self._ids = count()
         self._constraints = ConstraintCache(spec)
@@ -54,6 +56,7 @@ class InputProcessor:
         use: Use = "chat" if chat else "text"
         keywords = dict(keywords)
         priorities = _read_priorities(keywords.pop("priority", None), len(prompts))
+        loras = self.loras_for(keywords.pop("lora_request", None), len(prompts))
         if not isinstance(given, list | tuple):
             each_params = [self.resolve(given, keywords, use)] * len(prompts)
         elif len(given) == len(prompts):
@@ -76,9 +79,13 @@ class InputProcessor:
                 if len(prompts) > 1:
                     error.args = (f"Prompt {index + 1} of {len(prompts)}: {error}",)
                 raise
+            request = with_lora(request, loras[index])
             requests.append(replace(request, priority=priorities[index]) if priorities[index] else request)
         # Last, so that a refused call uses up no seeds.
         return [with_seed(request, lambda: self._seeds.getrandbits(_SEED_BITS)) for request in requests]
+
+    def loras_for(self, given: Any, num_prompts: int) -> Sequence[LoadedLora | None]:
+        return self._loras.for_prompts(given, num_prompts) if self._loras else [None] * num_prompts
 
     def resolve(self, given: Any, keywords: Mapping[str, Any], use: Use) -> ResolvedParams:
         """The resolver's result, checked against the tokenizer and with its notices."""
@@ -223,6 +230,10 @@ def _read_priorities(given: Any, num_prompts: int) -> list[int]:
             f"There are {len(given)} priorities for {num_prompts} prompts. Give one for all, or one for each."
         )
     return [PRIORITY.parse("A priority", each) for each in given]
+
+
+def with_lora(request: Request, lora: LoadedLora | None) -> Request:
+    return replace(request, lora=lora, params=request.params.updated(*lora.notices)) if lora else request
 
 
 def with_seed(request: Request, draw: Callable[[], int]) -> Request:

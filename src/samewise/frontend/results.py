@@ -29,6 +29,7 @@ def to_request_output(group: SequenceGroup, output: EngineOutput) -> RequestOutp
         weights_version=group.weights_version,
         num_cached_tokens=group.num_cached_tokens or 0,
         decoder_prompt_token_ids=None if source is None else list(request.prompt_ids),
+        lora_request=request.lora.request if request.lora else None,
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from samewise.errors import ContextLengthError, InputError, SamewiseError, brief, suggestion
+from samewise.errors import ContextLengthError, InputError, SamewiseError, brief, some, suggestion
 from samewise.outputs import RequestOutput, to_jsonable
 from samewise.settings.fields import BY_ANY_NAME, GenerationSettings, read_values
 from samewise.settings.foreign import FOREIGN
@@ -29,7 +29,6 @@ _LACKING = {
         ("audio", "prompt_embeds", "mm_processor_kwargs", "web_search_options"), "samewise takes and gives text only."
     ),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), "Use structured_outputs."),
-    **dict.fromkeys(("adapter_id", "adapter", "adapters"), "Merge the adapter into the model."),
     "suffix": "samewise does not fill in a middle.",
     "watermark": "samewise does not watermark.",
     "cache_salt": "Start the server with --no-enable-prefix-caching to share nothing.",
@@ -57,12 +56,25 @@ class ServedModel:
     tgi_compat: bool = False
     output_formatter: str = "json"
     max_n: int = 1 << 24
+    adapters: Sequence[str] = ()
+    """The names in `lora_modules`. A client can name no other, and no path."""
 
     def check_name(self, name: str | None) -> str:
         """Returns the name for the reply."""
-        if name and name not in (*self.names, *_PLACEHOLDERS):
-            raise HttpError(404, f"There is no model {brief(name)} here. Use {brief(self.names[0])}.")
-        return name if name and name in self.names else self.names[0]
+        if name and name in (*self.names, *self.adapters):
+            return name
+        if name and name not in _PLACEHOLDERS:
+            adapters = f", or an adapter: {some(map(brief, self.adapters), _MOST_NAMED)}" if self.adapters else ""
+            raise HttpError(404, f"There is no model {brief(name)} here. Use {brief(self.names[0])}{adapters}.")
+        return self.names[0]
+
+    def check_adapter(self, field: str, name: object) -> str | None:
+        """An empty name is the model without an adapter."""
+        if name and (not isinstance(name, str) or name not in self.adapters):
+            served = f"Use one of these: {some(map(brief, self.adapters), _MOST_NAMED)}"
+            advice = served if self.adapters else "Start the server with --lora-modules"
+            raise InputError(f"{field} is {brief(name)}, but there is no such adapter here. {advice}.")
+        return str(name) if name else None
 
 
 class RequestBody:
@@ -129,6 +141,8 @@ class Dialect(ABC):
     """Server-sent events, or else JSON lines."""
     body_bytes = 0
     """The size of the request, if it came over HTTP."""
+    adapter: str | list[str | None] | None = None
+    """The name of one for all the prompts, or of one for each."""
 
     def __init__(self, model: ServedModel, body: RequestBody, request_id: str) -> None:
         self.model, self.request_id, self.tokenizer = model, request_id, model.tokenizer
@@ -137,7 +151,25 @@ class Dialect(ABC):
         self.explains = body.flag("explain")
         self.priority = body.take("priority", object)
         """As it was given, for the engine's frontend to check."""
+        self.take_adapter(body)
         self.request = self.read(body)
+
+    def take_adapter(self, body: RequestBody) -> None:
+        """TGI's field and LMI's two. The last may hold a name for each prompt."""
+        for field in ("adapter_id", "adapter", "adapters"):
+            if isinstance(given := body.take(field, object), list) and len(given) > 1:
+                self.choose_adapter([self.model.check_adapter(field, name) for name in given])
+            else:
+                self.choose_adapter(
+                    self.model.check_adapter(field, given[0] if given and isinstance(given, list) else given)
+                )
+
+    def choose_adapter(self, chosen: str | list[str | None] | None) -> None:
+        if chosen and self.adapter not in (None, chosen):
+            raise InputError(
+                f"The request names the adapters {brief(self.adapter)} and {brief(chosen)}. Give only one."
+            )
+        self.adapter = chosen or self.adapter
 
     @abstractmethod
     def read(self, body: RequestBody) -> ParsedRequest: ...

@@ -24,6 +24,7 @@ class InputsDialect(Dialect):
         stream_outside = body.take("stream", bool)
         # Settings beside `parameters` are a common slip, and are taken too.
         given, outer = RequestBody(body.take("parameters", dict) or {}), body.settings(self.notices)
+        self.take_adapter(given)
         stream = self.decide_stream(stream_outside, given.take("stream", bool))
         asks_details, self.explains = given.take("details", bool), given.flag("explain") or self.explains
         if (priority := given.take("priority", object)) is not None:

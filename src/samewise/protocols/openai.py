@@ -30,6 +30,7 @@ class OpenAI(Dialect):
 
     def __init__(self, model: ServedModel, body: RequestBody, request_id: str) -> None:
         name = model.check_name(body.take("model", str))
+        self.adapter = name if name in model.adapters else None
         self._head = {
             "id": f"{self.id_prefix}-{body.take('request_id', str) or request_id}",
             "created": int(time.time()),

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from samewise.checkpoint.adapter_config import CONFIG as ADAPTER_CONFIG
 from samewise.checkpoint.files import read_text
 from samewise.errors import InputError, brief
 from samewise.server.config import SERVER_OPTIONS
@@ -25,7 +26,7 @@ _RENAMED = {
 }
 _KNOWN = OPTIONS | {option.name: option for option in SERVER_OPTIONS}
 # The engine refuses these by name, unless they are off.
-_LACKING = ("tensor_parallel_size", "enable_lora")
+_LACKING = ("tensor_parallel_size",)
 _OFF = ("max", "1", "false", "none")
 # To LMI a task is a kind of pipeline.
 _PIPELINES = ("text-generation", "text2text-generation", "conversational", "generate", "auto")
@@ -37,7 +38,7 @@ _IDLE_VARIABLE = re.compile(
     r"SERVING_\w+|HF_TASK|TENSOR_PARALLEL_DEGREE|SM_NUM_GPUS|ENABLE_CUDA_GRAPHS|SAGEMAKER_PROGRAM"
     r"|MAX_(INPUT_(LENGTH|TOKENS)|TOTAL_TOKENS|BATCH_\w+|CONCURRENT_REQUESTS)"
 )
-_IDLE_FILES = ("model.py", "requirements.txt", "adapters", "code/inference.py")
+_IDLE_FILES = ("model.py", "requirements.txt", "code/inference.py")
 
 
 class Deployment(NamedTuple):
@@ -83,6 +84,9 @@ def read_deployment(folder: Path, environment: Mapping[str, str]) -> Deployment:
     ignored += [name for name, revision in revisions.items() if revision != options.get("revision")]
     ignored += filter(_IDLE_VARIABLE.fullmatch, environment)
     ignored += [name for name in _IDLE_FILES if (folder / name).exists() or (folder / model / name).exists()]
+    found = (path.parent for place in (folder, folder / model) for path in place.glob(f"adapters/*/{ADAPTER_CONFIG}"))
+    if adapters := {path.name: str(path) for path in sorted(found)}:
+        options.setdefault("lora_modules", adapters)
     return Deployment(str(folder / model) if is_local else model, options, ignored)
 
 

@@ -3,7 +3,7 @@
 import logging
 
 from samewise.async_llm import AsyncLLM
-from samewise.errors import AsleepError, ContextLengthError, GenerationError, InputError
+from samewise.errors import AsleepError, ContextLengthError, GenerationError, InputError, brief
 from samewise.frontend.model_spec import ModelSpec
 from samewise.protocols.dialect import HttpError, ServedModel
 from samewise.server.admission import Admission
@@ -17,6 +17,9 @@ class ServerState:
     def __init__(self, llm: AsyncLLM, config: ServerConfig) -> None:
         self.llm, self.config, info = llm, config, llm.model_info
         names = config.served_model_name or [info.name]
+        adapters = list(self.spec.options.lora_modules or ())
+        if twice := set(names).intersection(adapters):
+            raise InputError(f"{brief(min(twice))} names both the model and an adapter. Rename one in --lora-modules.")
         self.model = ServedModel(
             names,
             llm.get_tokenizer(),
@@ -24,6 +27,7 @@ class ServerState:
             config.tgi_compat,
             config.output_formatter,
             config.max_n,
+            adapters,
         )
         self.admission, self.metrics = Admission(config), Metrics(names[0])
 

@@ -27,7 +27,7 @@ FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
     "output_kind": ((), "Use LLM.stream for pieces."),
     "guided_decoding": ((), "Use structured_outputs."),
     "extra_args": (({},), "Leave it out."),
-    "lora_request": ((), "Give the adapter as the option `adapter`."),
+    "lora_request": ((), "It is a keyword of LLM's methods. To a server, send the adapter's name as model."),
     "tokenization_kwargs": (({},), "Use truncate_prompt_tokens, or pass token ids."),
     "spaces_between_special_tokens": ((True,), "Leave it out."),
     "truncation": (

@@ -1,5 +1,7 @@
 """Every option of an engine, declared once: the keywords of `LLM`, and the CLI's flags."""
 
+import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -26,6 +28,7 @@ from samewise.settings.speculative import SPECULATIVE, read_speculative
 from samewise.settings.vllm_options import HARMLESS, IDLE_TASKS, LACKING, names_a_storage, refuse_lacking
 
 SHARED_STEP_SECONDS = 0.08
+SERVER_PREFIX_CACHE_TOKENS = 8192
 
 _DTYPES = {"float": "float32", "fp32": "float32", "bf16": "bfloat16", "half": "float16", "fp16": "float16"}
 _DTYPES |= {f"torch.{name}": name for name in ("float32", "bfloat16", "float16")}
@@ -47,6 +50,24 @@ def _size(high: int, *, automatic: tuple[Any, ...] = ()) -> Kind[Any]:
     return replace(plain, words=words, annotation=int | None, prepare=prepare)
 
 
+def _as_lora_modules(value: Any) -> dict[Any, Any]:
+    """A mapping, or vLLM's entries: NAME=PATH, or a JSON object with a name and a path."""
+    if isinstance(value, Mapping):
+        return {name: os.fspath(path) for name, path in value.items()}
+    modules: dict[Any, Any] = {}
+    for entry in [value] if isinstance(value, str) else value:
+        fields = json.loads(entry) if str(entry).lstrip().startswith("{") and isinstance(entry, str) else entry
+        name, path = (fields.get("name"), fields.get("path")) if isinstance(fields, dict) else str(fields).split("=", 1)
+        if modules.setdefault(name, path) != path:
+            raise ValueError
+    return modules
+
+
+_LORA_MODULES = Kind[dict[str, str]](
+    "texts", "NAME=PATH for each adapter, with no name twice", dict, prepare=_as_lora_modules, items=(text(), text())
+)
+
+
 # fmt: off
 @dataclass(frozen=True)
 class ModelOptions:
@@ -60,6 +81,8 @@ class ModelOptions:
     trust_remote_code: bool = declare(FLAG, False,
         "Taken for vLLM's sake. samewise never runs a model's own code, and refuses a model that needs it.")
     adapter: str | None = declare(_LOCATION, None, "A PEFT LoRA adapter, merged as the model loads.")
+    lora_modules: dict[str, str] | None = declare(_LORA_MODULES, None,
+        "LoRA adapters that a request may choose by name, as NAME=PATH or in Python as a dict.")
     tokenizer: str | None = declare(_LOCATION, None, "Take the tokenizer from another hub id or folder.")
     tokenizer_revision: str | None = declare(text(), None, "The revision of that tokenizer.")
     chat_template: str | None = declare(text(1 << 20), None, "A Jinja template, or its file, in place of the model's.")
@@ -101,6 +124,9 @@ class RunOptions:
     kv_cache_memory_bytes: int | None = declare(_size(1 << 60), None,
         "The cache's limit. Unset: a quarter of the RAM, or half a GPU's.")
     enable_prefix_caching: bool = declare(FLAG, True, "Reuse the work on prompts and sources that come again.")
+    prefix_cache_tokens: int | None = declare(_size(1 << 40), None,
+        "How many tokens of finished requests stay cached for later ones, if that is more than 256 MB holds. "
+        f"Unset: {SERVER_PREFIX_CACHE_TOKENS} in a server.")
     enable_vocabulary_screening: bool = declare(FLAG, True,
         "Compute only the logits that can win, where that is enough. No output changes.")
     enable_speculation: bool = declare(FLAG, True,

@@ -8,7 +8,7 @@ from samewise.errors import InputError, brief
 Lacking = Mapping[str, tuple[tuple[Any, ...], str]]
 """For each name: the values that change nothing, and what to say of any other."""
 
-# They tune memory, speed or logs, or concern images.
+# They tune memory, speed or logs, concern images, or turn on what is always on here.
 HARMLESS = (
     *("enforce_eager", "gpu_memory_utilization", "swap_space", "cpu_offload_gb", "block_size", "disable_log_stats"),
     *("enable_chunked_prefill", "disable_custom_all_reduce", "compilation_config", "max_logprobs", "enable_sleep_mode"),
@@ -18,13 +18,12 @@ HARMLESS = (
     *("disable_cascade_attn", "max_parallel_loading_workers"),
     *("safetensors_load_strategy", "guided_decoding_backend", "max_loras", "max_lora_rank", "max_cpu_loras"),
     *("limit_mm_per_prompt", "mm_processor_cache_gb", "mm_encoder_tp_mode", "allowed_local_media_path"),
-    *("language_model_only", "code_revision"),
+    *("language_model_only", "code_revision", "enable_lora", "fully_sharded_loras", "enable_auto_tool_choice"),
 )
 # To vLLM a task is a kind of model, and these ask for one that generates.
 IDLE_TASKS = ("generate", "auto")
 _STORED_QUANTIZATIONS = ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "gguf")
 
-_ADAPTER = "samewise does not switch adapters. Give one as `adapter`."
 _CONFIG = "samewise reads config.json as it is. Edit a copy of the model."
 _GENERATES = "samewise only generates text. Leave it out."
 LACKING: Lacking = {
@@ -33,8 +32,6 @@ LACKING: Lacking = {
         for kind in ("tensor", "pipeline", "data")
     },
     "skip_tokenizer_init": ((False,), "samewise needs a tokenizer. Name one with `tokenizer`."),
-    "enable_lora": ((False,), _ADAPTER),
-    "lora_modules": ((), _ADAPTER),
     **dict.fromkeys(("hf_overrides", "hf_config_path", "rope_scaling", "rope_theta"), (({},), _CONFIG)),
     "disable_sliding_window": ((False,), _CONFIG),
     "config_format": (("auto", "hf"), "samewise reads transformers' config.json. Leave it out."),

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Set
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from samewise.errors import Notice, brief
+from samewise.errors import Notice, brief, some
 from samewise.tokenization.conversation import (
     REASONING_FIELDS,
     RESULT_ROLES,
@@ -144,9 +144,7 @@ class MarkedChat:
 
 def describe(losses: list[Loss]) -> Iterator[Notice]:
     for kind in dict.fromkeys(loss.kind for loss in losses):
-        lost = [loss for loss in losses if loss.kind == kind]
-        more = f" and {len(lost) - _MOST_SHOWN} more" if len(lost) > _MOST_SHOWN else ""
-        shown = ", ".join(map(str, lost[:_MOST_SHOWN])) + more
+        shown = some((loss for loss in losses if loss.kind == kind), _MOST_SHOWN)
         yield Notice("no_effect", f"The chat template leaves out these {kind}, so the model never sees them: {shown}.")
 
 

@@ -84,8 +84,10 @@ def _quantized_bytes(name: str, model: Model, tensors: TensorReader, options: Ru
         if storage in ("auto", "float32"):
             _log.warning(
                 "%s has %d layers %s. Expanded to float32, they take up to %s, and each step reads all of that. "
-                "With quantization int8 they take %s, which may change the answers.",
+                "With quantization int8 they take %s, which may change the answers.%s",
                 *(name, len(layers), reason, _size(size), _size(count.bytes_in("int8"))),
+                " As a request's adapter (lora_request, --lora-modules), it leaves them packed."
+                * ("adapter" in reason),
             )
     return total
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from samewise import _native
 from samewise.backends.cpu.grouped import Packing
+from samewise.backends.cpu.lora import Product
 from samewise.backends.cpu.weights import PackedWeights, Role
 from samewise.models.ops import Activation, LinearSpec, Observer, Padding, RelativeBias, Rotary
 
@@ -31,7 +32,8 @@ class Recorder:
         """Of the linear layers so far."""
 
     def embed(self, table: LinearSpec, *, scale: float = 1.0) -> int:
-        return self._graph.embed(self._weights.matrix([table], Role.VOCABULARY), scale)
+        slot = self._weights.lora_slots.slot_of(Product([table]))
+        return self._graph.embed(self._weights.matrix([table], Role.VOCABULARY), scale, slot)
 
     def add_positions(self, x: int, table: LinearSpec, *, offset: int = 0, padding: Padding | None = None) -> int:
         matrix = self._weights.matrix([table], Role.POSITIONS)
@@ -114,10 +116,11 @@ class Recorder:
         gated: bool = False,
     ) -> int:
         self.matrices.append(matrix := self._weights.matrix(layers, self._role, gated=gated))
-        if (packing := self._packing(layers[0])) and packing.order:
-            x = self._graph.gather(x, packing.order)
+        if order := packing.order if (packing := self._packing(layers[0])) else ():
+            x = self._graph.gather(x, order)
+        slot = self._weights.lora_slots.slot_of(Product(layers, gated, order))
         bias, function = self._loader.bias(layers), _native.Activation[activation or "none"]
-        return self._graph.linear(x, self._copies.get(matrix, matrix), bias, function, residual)
+        return self._graph.linear(x, self._copies.get(matrix, matrix), bias, function, residual, slot)
 
     def _slices(self, x: int, widths: list[int]) -> list[int]:
         return [self._graph.slice(x, end - width, width) for width, end in zip(widths, accumulate(widths), strict=True)]

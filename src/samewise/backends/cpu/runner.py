@@ -10,9 +10,9 @@ from samewise.backends.cpu.recorder import Recorder
 from samewise.backends.cpu.self_draft import CpuSelfDraft
 from samewise.backends.cpu.weights import PackedWeights
 from samewise.backends.machine import MEMORY_BOUND_TOKENS, usable_cores
-from samewise.backends.runner import DraftModel, StepCosts, StepPlan
+from samewise.backends.runner import DraftModel, LoraTargets, LoraWeights, StepCosts, StepPlan
 from samewise.backends.weight_loader import WeightLoader
-from samewise.backends.weight_schema import Arrays
+from samewise.backends.weight_schema import Arrays, list_lora_targets
 from samewise.checkpoint.tensors import TensorReader
 from samewise.models.ops import Model
 from samewise.settings.options import RunOptions
@@ -85,6 +85,13 @@ class CpuRunner:
     def self_draft(self) -> CpuSelfDraft | None:
         return self._recording.self_draft if self._recording and self._has_self_draft else None
 
+    @property
+    def lora_targets(self) -> LoraTargets:
+        return list_lora_targets(self._model)
+
+    def pack_lora(self, weights: LoraWeights) -> _native.Lora:
+        return self._weights.lora_slots.pack(weights)
+
     def execute(self, plan: StepPlan) -> list[_native.SampleResult]:
         assert self._recording
         results = self._recording.executor.execute(plan)
@@ -92,9 +99,9 @@ class CpuRunner:
             encoding.advance(end)
         return results
 
-    def begin_source(self, tokens: list[int], pages: list[int]) -> _native.SourceEncoding:
+    def begin_source(self, tokens: list[int], pages: list[int], lora: _native.Lora | None) -> _native.SourceEncoding:
         assert self._recording
-        return _native.SourceEncoding(self._recording.executor, tokens, pages)
+        return _native.SourceEncoding(self._recording.executor, tokens, pages, lora)
 
     def check_weights(self, weights: Arrays) -> None:
         self._weights.without(self._weights.loader.schema.validate(weights, whole=False))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from samewise._native import Device, Matrix, Storage
 from samewise.backends.cpu.grouped import Packing, choose_packing, pack_grouped
+from samewise.backends.cpu.lora import LoraSlots
 from samewise.backends.weight_loader import WeightLoader
 from samewise.errors import InputError
 from samewise.models.ops import LinearSpec
@@ -33,6 +34,7 @@ class PackedWeights:
         """The checkpoint's names for those of the grouped matrices."""
         # By the tensors that each holds, in order, so that a tied head shares the embedding's panels.
         self.matrices: dict[tuple[tuple[str, ...], bool], Matrix] = {}
+        self.lora_slots = LoraSlots()
 
     def packing(self, layer: LinearSpec, role: Role) -> Packing | None:
         """None unless the layer keeps the codes that its checkpoint has."""
@@ -57,6 +59,7 @@ class PackedWeights:
                 )
         rest = PackedWeights(self._device, self.loader, self._quantization)
         rest.matrices = {key: matrix for key, matrix in self.matrices.items() if set(key[0]).isdisjoint(changed)}
+        rest.lora_slots = self.lora_slots
         return rest
 
     def unpack(self, layers: Sequence[LinearSpec], index: int) -> NDArray[np.float32]:

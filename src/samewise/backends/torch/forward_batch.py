@@ -10,6 +10,7 @@ import torch
 
 from samewise._native import PAGE_TOKENS
 from samewise.backends.runner import Spans
+from samewise.backends.torch_support import TorchLora
 
 _MOST_GATHERED_KEYS = 1 << 15
 
@@ -84,8 +85,11 @@ class ForwardBatch:
     def __init__(self, spans: Spans, device: torch.device) -> None:
         own: list[Segment] = []
         source: list[Segment] = []
+        self.loras: list[TorchLora | None] = []
+        """Each row's."""
         for index, (start, (row, end)) in enumerate(zip(spans.starts, pairwise(spans.tokens.offsets), strict=True)):
             own.append(Segment(row, end - row, start, start + end - row, spans.pages[index]))
+            self.loras += [spans.loras[index]] * (end - row)
             if not spans.source_ids:
                 continue
             # Neighbours with one source, such as beams, read it as the queries of one sequence.

@@ -1,5 +1,6 @@
 """A model's operations on tensors."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
@@ -11,6 +12,7 @@ from torch.nn import functional
 from samewise._native import PAGE_TOKENS
 from samewise.backends.torch.forward_batch import ForwardBatch, Segments
 from samewise.backends.torch.weights import TorchWeights
+from samewise.backends.torch_support import TorchLora, low_rank_lookup, low_rank_product
 from samewise.models.ops import Activation, LinearSpec, Observer, Padding, RelativeBias, Rotary
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -28,11 +30,26 @@ class TorchOps:
     residual stream nor what is added to it can overflow.
     """
 
-    def __init__(self, weights: TorchWeights, kernels: ModuleType, pool: Tensor, batch: ForwardBatch) -> None:
+    def __init__(
+        self,
+        weights: TorchWeights,
+        kernels: ModuleType,
+        pool: Tensor,
+        batch: ForwardBatch,
+        rows: Sequence[int] | None = None,
+    ) -> None:
+        """`rows` are those of the batch that the values hold, if they do not hold all."""
         self._weights, self._kernels, self._pool, self._batch = weights, kernels, pool, batch
+        by_lora = defaultdict[TorchLora, list[int]](list)
+        for index, lora in enumerate(batch.loras if rows is None else [batch.loras[row] for row in rows]):
+            if lora:
+                by_lora[lora].append(index)
+        self._lora_rows = [(lora, batch.own.tensor(indices)) for lora, indices in by_lora.items()]
 
     def embed(self, table: LinearSpec, *, scale: float = 1.0) -> Tensor:
-        return self._weights.matrix((table,))[self._batch.tokens].float() * scale
+        x = self._weights.matrix((table,))[self._batch.tokens].float()
+        self._add_adapters(x, table, low_rank_lookup, self._batch.tokens)
+        return x * scale
 
     def add_positions(self, x: Tensor, table: LinearSpec, *, offset: int = 0, padding: Padding | None = None) -> Tensor:
         ids = self._batch.positions + offset
@@ -80,7 +97,10 @@ class TorchOps:
         y = self._kernels.matmul(x.to(self._pool.dtype), self._weights.matrix(layers))
         if (bias := self._weights.bias(layers)) is not None:
             y += bias
-        return list(y.split([layer.outputs for layer in layers], 1))
+        parts = list(y.split([layer.outputs for layer in layers], 1))
+        for part, layer in zip(parts, layers, strict=True):
+            self._add_adapters(part, layer, low_rank_product, x)
+        return parts
 
     def split(self, x: Tensor, parts: int) -> Sequence[Tensor]:
         return list(x.chunk(parts, 1))
@@ -124,6 +144,13 @@ class TorchOps:
 
     def observe(self, x: Tensor, observer: Observer) -> None:
         observer(x.cpu().numpy().copy())
+
+    def _add_adapters(
+        self, y: Tensor, layer: LinearSpec, change: Callable[[Tensor, tuple[Tensor, Tensor]], Tensor], x: Tensor
+    ) -> None:
+        for lora, rows in self._lora_rows:
+            if pair := lora.layers.get(layer.name):
+                y[rows] += change(x[rows], pair)
 
     def _attend(
         self,

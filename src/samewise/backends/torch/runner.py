@@ -3,6 +3,7 @@
 import importlib.util
 import math
 from contextlib import nullcontext
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -10,13 +11,13 @@ import torch
 
 from samewise._native import PAGE_TOKENS, SampleResult, SamplerParams
 from samewise.backends import machine, torch_support
-from samewise.backends.runner import StepCosts, StepPlan, plan_for_one
+from samewise.backends.runner import LoraTargets, LoraWeights, PackedLora, StepCosts, StepPlan, plan_for_one
 from samewise.backends.torch import plain_kernels
 from samewise.backends.torch.forward_batch import ForwardBatch
 from samewise.backends.torch.ops import TorchOps
 from samewise.backends.torch.weights import TorchWeights
 from samewise.backends.weight_loader import WeightLoader
-from samewise.backends.weight_schema import Arrays
+from samewise.backends.weight_schema import Arrays, list_lora_targets
 from samewise.checkpoint.tensors import TensorReader
 from samewise.errors import LoadError
 from samewise.models.ops import Model
@@ -60,10 +61,17 @@ class TorchRunner:
     def __str__(self) -> str:
         return f"{self._device}, {self._kernels.NAME} kernels, {self._dtype}"
 
+    @property
+    def lora_targets(self) -> LoraTargets:
+        return list_lora_targets(self._model)
+
+    def pack_lora(self, weights: LoraWeights) -> torch_support.TorchLora:
+        return torch_support.TorchLora(weights, self._device)
+
     def execute(self, plan: StepPlan) -> list[SampleResult]:
         return self._run(plan, self._weights, self._pool)
 
-    def begin_source(self, tokens: list[int], pages: list[int]) -> None:
+    def begin_source(self, tokens: list[int], pages: list[int], lora: PackedLora | None) -> None:
         """It encodes a source whole."""
 
     def check_weights(self, weights: Arrays) -> None:
@@ -109,6 +117,8 @@ class TorchRunner:
                 self._model.encode(TorchOps(weights, self._kernels, pool, ForwardBatch(plan.encoder, self._device)))
             if not plan.decoder:
                 return []
-            ops = TorchOps(weights, self._kernels, pool, ForwardBatch(plan.decoder, self._device))
-            hidden, samples = self._model.decode(ops), plan.samples
-            return self._sampler.sample(samples, 0, len(samples), lambda rows: self._model.logits(ops, hidden[rows]))
+            ops = partial(TorchOps, weights, self._kernels, pool, ForwardBatch(plan.decoder, self._device))
+            hidden, samples = self._model.decode(ops()), plan.samples
+            return self._sampler.sample(
+                samples, 0, len(samples), lambda rows: self._model.logits(ops(rows), hidden[rows])
+            )

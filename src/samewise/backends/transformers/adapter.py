@@ -16,7 +16,7 @@ from samewise.checkpoint.tensors import TensorReader
 def merge_adapter(model: Any, checkpoint: Checkpoint) -> None:
     if not checkpoint.adapter_files:
         return
-    prefix, ties = f"{model.base_model_prefix}.", _embedding_ties(model)
+    prefix, ties = f"{model.base_model_prefix}.", embedding_ties(model)
     adapter = checkpoint.open_adapter(prefix, [name.removeprefix(prefix) for name in ties])
     assert adapter
     base = HeldTensors(model.state_dict())
@@ -56,7 +56,7 @@ def resize_vocabulary(model: Any, checkpoint: Checkpoint) -> None:
         model.resize_token_embeddings(checkpoint.adapter_vocab_size, mean_resizing=False)
 
 
-def _embedding_ties(model: Any) -> list[str]:
+def embedding_ties(model: Any) -> list[str]:
     embedding = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
     declared = model.get_expanded_tied_weights_keys(all_submodels=True)
     own = f"{embedding}.weight"

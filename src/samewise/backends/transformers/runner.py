@@ -10,9 +10,10 @@ import torch
 
 from samewise._native import PAGE_TOKENS, SampleResult
 from samewise.backends import torch_support
-from samewise.backends.runner import Spans, StepCosts, StepPlan, plan_for_one
+from samewise.backends.runner import LoraWeights, PackedLora, Spans, StepCosts, StepPlan, plan_for_one
 from samewise.backends.transformers.adapter import merge_adapter
 from samewise.backends.transformers.loading import load_checkpoint
+from samewise.backends.transformers.lora import LoraHooks
 from samewise.backends.transformers.positions import dynamic_ropes, forget_lengths, restart_length
 from samewise.backends.transformers.weights import TransformersWeights
 from samewise.backends.weight_schema import Arrays
@@ -44,6 +45,8 @@ class TransformersRunner:
         self.model = load_checkpoint(checkpoint.files, "float32", self._device)
         merge_adapter(self.model, checkpoint)
         self._weights, self._is_asleep = TransformersWeights(self.model, options.dtype), False
+        self._hooks = LoraHooks(self.model, dims.vocab_size)
+        self.lora_targets = self._hooks.targets
         self._arguments = inspect.signature(self.model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), None)
         self._dynamic_ropes, self._restart_length = dynamic_ropes(self.model), restart_length(self.model)
@@ -56,6 +59,9 @@ class TransformersRunner:
     def __str__(self) -> str:
         return f"{type(self.model).__name__} on {self._device}"
 
+    def pack_lora(self, weights: LoraWeights) -> torch_support.TorchLora:
+        return torch_support.TorchLora(weights, self._device)
+
     def execute(self, plan: StepPlan) -> list[SampleResult]:
         for parent, child in plan.forks:
             self._states[child] = copy.deepcopy(self._states[parent])
@@ -64,10 +70,12 @@ class TransformersRunner:
             self._sources.pop(released, None)
         with torch.no_grad():
             for index, source_id in enumerate(plan.encoder.sequence_ids):
-                self._sources[source_id] = self.model.get_encoder()(input_ids=self._tensor(plan.encoder.tokens[index]))
+                with self._hooks.applying(plan.encoder.loras[index]):
+                    ids = self._tensor(plan.encoder.tokens[index])
+                    self._sources[source_id] = self.model.get_encoder()(input_ids=ids)
             return [result for index in range(len(plan.decoder)) for result in self._run_span(plan, index)]
 
-    def begin_source(self, tokens: list[int], pages: list[int]) -> None:
+    def begin_source(self, tokens: list[int], pages: list[int], lora: PackedLora | None) -> None:
         """It encodes a source whole."""
 
     def check_weights(self, weights: Arrays) -> None:
@@ -109,7 +117,8 @@ class TransformersRunner:
             inputs |= {self._cache_name: state.cache, "use_cache": True}
         if "logits_to_keep" in self._arguments:
             inputs["logits_to_keep"] = keep
-        result = self.model(**inputs, return_dict=True)
+        with self._hooks.applying(spans.loras[index]):
+            result = self.model(**inputs, return_dict=True)
         state.cache = result.get(self._cache_name)
         return result.logits[0]
 

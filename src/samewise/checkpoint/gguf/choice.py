@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from samewise.checkpoint.files import ModelFiles
-from samewise.errors import LoadError, brief
+from samewise.errors import LoadError, brief, some
 
 ANY_GGUF = "*.[gG][gG][uU][fF]"
 
@@ -48,12 +48,13 @@ def choose(files: ModelFiles, tag: str | None, file: str | None) -> str:
     if not models:
         raise LoadError(f"{files.name} has no GGUF file. Leave out the tag or `gguf_file`, or name another model.")
     if file:
-        raise LoadError(f"{files.name} has no file {brief(file)}. It has {_listed(models)}.")
+        raise LoadError(f"{files.name} has no file {brief(file)}. It has {some(models, _MOST_LISTED)}.")
     tags = list(dict.fromkeys(filter(None, map(_tag_of, models))))
     if len(tags) < len(models):
-        advice = f"Name one with the option `gguf_file`: {_listed(found or models)}."
+        advice = f"Name one with the option `gguf_file`: {some(found or models, _MOST_LISTED)}."
     else:
-        advice = f"Choose one, as in {files.name}:{'Q4_K_M' if 'Q4_K_M' in tags else tags[0]}. It has {_listed(tags)}."
+        example = "Q4_K_M" if "Q4_K_M" in tags else tags[0]
+        advice = f"Choose one, as in {files.name}:{example}. It has {some(tags, _MOST_LISTED)}."
     problem = f"{len(found)} GGUF models" if found else "no GGUF model"
     raise LoadError(f"{files.name} has {problem}{f' in {brief(tag)}' if tag else ''}. {advice}")
 
@@ -64,7 +65,3 @@ def _stem(name: str) -> str:
 
 def _tag_of(name: str) -> str:
     return match[1] if (match := _TAG.search(_stem(name))) else ""
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)

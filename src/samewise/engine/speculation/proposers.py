@@ -124,7 +124,7 @@ class DraftModelProposer:
         plan, search, table = StepPlan(), twin.search, twin.page_tables[0]
         if twin.source and twin.num_encoded < twin.source_length:
             encoding = twin.source_encoding or self._model.runner.begin_source(
-                search.request.source_ids or [], twin.source.pages
+                search.request.source_ids or [], twin.source.pages, None
             )
             assert encoding
             twin.source_encoding, twin.num_encoded = (
@@ -152,7 +152,7 @@ def _add_span(plan: StepPlan, drafting: DraftingGroup, cached: SequenceGroup, st
     search, draft, table = cached.search, drafting.draft, cached.page_tables[0]
     length = search.length
     tokens = search.tokens(0, start, length) + draft.tokens[max(start - length, 0) :]
-    plan.decoder.add(table.sequence_id, start, tokens, table.pages, cached.source)
+    plan.decoder.add(table.sequence_id, start, tokens, table.pages, cached.source, cached.lora)
     plan.samples.add(len(plan.decoder.tokens.values) - 1, search.draft_params, draft.output(), mask=draft.masks[-1])
     drafting.num_run = start + len(tokens)
 

@@ -77,6 +77,7 @@ class GenerationRoute:
                 "chat": request.chat_style is not None,
                 "stream": request.stream,
                 "priority": dialect.priority,
+                "lora_request": dialect.adapter,
                 **request.settings,
                 **(request.chat_style or {}),
             }

@@ -43,11 +43,13 @@ def operations(state: ServerState) -> APIRouter:
 
     def card(name: str) -> dict[str, Any]:
         standard = {"id": name, "object": "model", "created": started, "owned_by": "samewise", "permission": []}
-        return {**standard, "root": state.model.names[0], "parent": None, "max_model_len": info.max_model_len}
+        base = state.model.names[0]
+        lineage = {"root": name, "parent": base} if name in state.model.adapters else {"root": base, "parent": None}
+        return {**standard, **lineage, "max_model_len": info.max_model_len}
 
     @router.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": list(map(card, state.model.names))})
+        return json_response({"object": "list", "data": list(map(card, [*state.model.names, *state.model.adapters]))})
 
     @router.get("/v1/models/{name:path}")
     async def show_model(name: str) -> Response:

@@ -18,15 +18,18 @@ _ADAPTER_HEADERS = ("adapter", "x-amzn-sagemaker-adapter-identifier")
 
 class InvocationRoute(GenerationRoute):
     def parse(self, request: Request, data: bytes) -> Json:
-        self._state.model.check_name(request.path_params.get("model"))
+        model = self._state.model
+        name = model.check_name(request.path_params.get("model"))
         if request.headers.get("content-type", "").lower().startswith("text/plain"):
             header = EmailMessage()
             header.set_raw("content-type", request.headers["content-type"])
             body = _plain_body(data, header.get_content_charset("utf-8"))
         else:
             body = parse_body(data)
-        # As a field, it is refused by name.
-        return body | {"adapter": True} if any(map(request.headers.get, _ADAPTER_HEADERS)) else body
+        named = [*map(request.headers.get, _ADAPTER_HEADERS), name if name in model.adapters else None]
+        if len(adapters := set(filter(None, named))) > 1:
+            raise InputError("The request's path and headers name different adapters. Give only one.")
+        return body | {"adapter": adapters.pop()} if adapters else body
 
     def dialect_for(self, request: Request, body: Json) -> type[Dialect]:
         if "prompt" in body:

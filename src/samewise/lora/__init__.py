@@ -1,0 +1,1 @@
+"""A package, since programs for vLLM import `LoRARequest` from `lora.request`."""
