@@ -25,7 +25,7 @@ from samewise.pipelines.tasks import Pipeline
 from samewise.server import app
 from samewise.server.config import ServerConfig
 from samewise.settings.fields import BY_ANY_NAME
-from samewise.settings.options import OPTIONS
+from samewise.settings.options import OPTIONS, EngineConfig
 
 MODULES = ("samewise", "samewise.integrations.trl", "samewise.integrations.ray")
 PINNED = Path(__file__).with_name("surface.txt")
@@ -54,7 +54,7 @@ def described(name, value):
 def routes():
     info = ModelInfo("m", "cpu", 9, 9, False, False)
     llm = SimpleNamespace(model_info=info, get_tokenizer=lambda: None, get_stats=lambda: Stats(0, 0, 0, 0))
-    llm._spec, llm.get_draft_stats = SimpleNamespace(max_model_len=9), DraftStats
+    llm._spec, llm.get_draft_stats = SimpleNamespace(max_model_len=9, options=EngineConfig()), DraftStats
     waiting = list(app.build_app(llm, ServerConfig(api_key=["k"], enable_weight_routes=True))._app.routes)
     while waiting:
         if hasattr(route := waiting.pop(), "original_router"):

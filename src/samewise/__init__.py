@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Any
 from samewise.errors import GenerationError, InputError, LoadError, SamewiseError
 from samewise.inputs import ExplicitEncoderDecoderPrompt, TextPrompt, TokensPrompt
 from samewise.lora.request import LoRARequest
-from samewise.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, Logprob, RequestOutput
+from samewise.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    CompletionOutput,
+    FunctionCall,
+    Logprob,
+    RequestOutput,
+    ToolCall,
+)
 from samewise.settings import BeamSearchParams, SamplingParams, Setting, StructuredOutputsParams
 from samewise.settings.explanation import Explanation
 
@@ -24,6 +32,7 @@ __all__ = [
     "CompletionOutput",
     "Explanation",
     "ExplicitEncoderDecoderPrompt",
+    "FunctionCall",
     "GenerationError",
     "InputError",
     "LoRARequest",
@@ -36,6 +45,7 @@ __all__ = [
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
+    "ToolCall",
     "pipeline",
 ]
 

@@ -49,7 +49,7 @@ class GenerationError(SamewiseError, RuntimeError):
 # docs/python.md says what each means.
 NoticeCode = Literal[
     "inherited", "not_applied", "no_effect", "override_no_effect", "ignored", "length_changed", "prompt_truncated",
-    "unknown_tokens", "incomplete", "assumed",
+    "unknown_tokens", "incomplete", "assumed", "not_parsed",
 ]  # fmt: skip
 
 

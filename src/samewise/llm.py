@@ -59,7 +59,7 @@ class LLM(BaseLLM):
 
         For the template it also takes `chat_template`, `chat_template_kwargs`, `tools`, `documents`,
         `add_generation_prompt` and `continue_final_message`. With `plain_without_template`, a model that has none takes
-        one user message as it is.
+        one user message as it is. With `tools`, it takes `tool_choice` and `parallel_tool_calls` as OpenAI does.
         """
         return self._run(self._chat_requests(messages, sampling_params, settings), use_tqdm)
 

@@ -9,7 +9,7 @@ from samewise.errors import Notice
 from samewise.lora.request import LoRARequest
 from samewise.settings import Setting
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 _JSON_INFINITY = 9999.0  # As in vLLM.
 
@@ -31,9 +31,25 @@ def mean_logprob(total: float, token_ids: Sequence[int]) -> float:
     return total / max(len(token_ids), 1)
 
 
+@dataclass(frozen=True, slots=True)
+class FunctionCall:
+    name: str
+    arguments: str
+    """A JSON object."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """In OpenAI's form."""
+
+    id: str
+    function: FunctionCall
+    type: Literal["function"] = "function"
+
+
 @dataclass(slots=True)
 class CompletionOutput:
-    """One generated sequence. In a stream, `text`, `token_ids` and `logprobs` hold only what is new."""
+    """One generated sequence. In a stream, its texts and lists hold only what is new."""
 
     index: int
     text: str
@@ -47,6 +63,20 @@ class CompletionOutput:
     """The stop string or stop token; None for EOS."""
     score: float | None = None
     """A beam's score: transformers' `sequences_scores`."""
+    content: str | None = None
+    """In a chat: the text without the reasoning and the calls."""
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's message in OpenAI's form, to append to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text if self.content is None else self.content}
+        if self.reasoning:
+            message |= {"reasoning": self.reasoning, "reasoning_content": self.reasoning}  # vLLM's two names.
+        if self.tool_calls:
+            message |= {"content": self.content or None, "tool_calls": to_jsonable(self.tool_calls)}
+        return message
 
 
 @dataclass(slots=True)

@@ -276,7 +276,7 @@ def test_a_batch_file_names_adapters(run, tiny, adapters, tmp_path):
         return list(map(json.loads, target.read_text().splitlines()))
 
     rows = answers([{"prompt": "one", "settings": {"lora_request": "first"}}, {"prompt": "one"}])
-    assert [row["output"] for row in rows] == expected
+    assert [row["generated_text"] for row in rows] == expected
     bodies = [{"prompt": "one", "model": "first"}, {"prompt": "one"}]
     lines = answers({"custom_id": str(i), "url": "/v1/completions", "body": body} for i, body in enumerate(bodies))
     assert [line["response"]["body"]["choices"][0]["text"] for line in lines] == expected

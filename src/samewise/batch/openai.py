@@ -8,10 +8,15 @@ from samewise.batch.tasks import Answer, Task
 from samewise.errors import InputError, brief
 from samewise.frontend.chat import ChatStyle
 from samewise.outputs import RequestOutput
-from samewise.protocols.dialect import HttpError, RequestBody, ServedModel, encode
+from samewise.protocols.dialect import Dialect, HttpError, RequestBody, ServedModel, encode
 from samewise.protocols.openai import Chat, Completions, OpenAI
+from samewise.protocols.responses import Responses
 
-_DIALECTS: dict[str, type[OpenAI]] = {"/v1/completions": Completions, "/v1/chat/completions": Chat}
+_DIALECTS: dict[str, type[Dialect]] = {
+    "/v1/completions": Completions,
+    "/v1/chat/completions": Chat,
+    "/v1/responses": Responses,
+}
 
 
 class Exchange:
@@ -35,7 +40,8 @@ class Exchange:
     def answer(self, results: list[RequestOutput]) -> Answer:
         """Without the time and the cache's hits, which would differ between two runs."""
         reply = self._dialect.reply([replace(result, num_cached_tokens=0) for result in results])
-        return Answer(status=200, response=json.loads(encode(reply | {"created": 0})))
+        times = dict.fromkeys(reply.keys() & {"created", "created_at"}, 0)
+        return Answer(status=200, response=json.loads(encode(reply | times)))
 
 
 def output_line(position: int, custom_id: Any, answer: Answer, error: str | None) -> dict[str, Any]:

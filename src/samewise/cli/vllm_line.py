@@ -25,18 +25,15 @@ _HARMLESS = (
     *("uvicorn_log_level", "disable_uvicorn_access_log", "disable_log_requests", "enable_log_requests", "max_log_len"),
     *("enable_log_outputs", "disable_fastapi_docs", "disable_frontend_multiprocessing", "api_server_count"),
     *("enable_prompt_tokens_details", "enable_tokenizer_info_endpoint", "enable_request_id_headers"),
-    *("stream_interval", "allowed_methods", "allowed_headers", "allow_credentials"),
+    *("stream_interval", "allowed_methods", "allowed_headers", "allow_credentials", "enable_reasoning"),
 )
-_NO_TOOLS = "samewise makes no tool calls. Leave it out."
-_NO_REASONING = "samewise leaves a model's reasoning in its text. Leave it out."
+_PLUGIN = "samewise runs no plugins. Describe the format as a response_template in tokenizer_config.json."
 _PROXY = "samewise serves plain HTTP on a port, at the root. Put a proxy in front."
 _LACKING: vllm_options.Lacking = {
     **vllm_options.LACKING,
-    **dict.fromkeys(("enable_auto_tool_choice", "tool_call_parser", "tool_parser_plugin"), ((False,), _NO_TOOLS)),
-    **dict.fromkeys(("enable_reasoning", "reasoning_parser"), ((False,), _NO_REASONING)),
+    **dict.fromkeys(("tool_parser_plugin", "reasoning_parser_plugin"), ((), _PLUGIN)),
     **dict.fromkeys(("ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "root_path", "uds", "middleware"), ((), _PROXY)),
     "chat_template_content_format": (("auto",), "samewise finds the form that the template takes. Leave it out."),
-    "default_chat_template_kwargs": (({},), "Send chat_template_kwargs with each request."),
     "return_tokens_as_token_ids": ((False,), "Send return_tokens_as_token_ids with each request."),
     "enable_force_include_usage": ((False,), "Send stream_options.include_usage with each request."),
     "response_role": (("assistant",), "A reply's role is always assistant. Leave it out."),
@@ -78,7 +75,7 @@ def with_own_flags(arguments: list[str]) -> list[str]:
         elif flag.value in _NEUTRAL.get(flag.name, ()) or _is_foreign(flag.name):
             vllm_options.refuse_lacking(flag.name, _decoded(flag.value), _LACKING, flag.dashed)
             idle.append(flag.dashed)
-        elif flag.key and flag.name in _OWN and _OWN[flag.name].kind in (MAPPING, SPECULATIVE):
+        elif flag.key and flag.name in _OWN and _OWN[flag.name].kind.prepare in (MAPPING.prepare, SPECULATIVE.prepare):
             entries.setdefault(flag.dashed, {})[flag.key.replace("-", "_")] = _decoded(flag.value)
         elif flag.name != "config":
             line.append(_written(flag))

@@ -12,6 +12,8 @@ class Constraint(ABC):
 
     notices: Sequence[Notice] = ()
     """What it does not hold the text to, though it was asked to."""
+    subject = "structured_outputs"
+    """What asked for it, for a message."""
     has_labels = False
     """Whether a whole output's text is its `label`, and not what its tokens decode to."""
 

@@ -14,9 +14,9 @@ _BANS = (
 
 
 def notices_of_ending(params: ResolvedParams, sequence: Sequence) -> Iterator[Notice]:
-    if sequence.lifted_bans:
+    if sequence.constraint and sequence.lifted_bans:
         bans = " or ".join(params.cite(name) for name in _BANS if FIELDS[name].is_on(params.settings[name].value))
-        yield Notice("not_applied", f"{bans} gave way, since structured_outputs allowed no other token.")
+        yield Notice("not_applied", f"{bans} gave way, since {sequence.constraint.subject} allowed no other token.")
     if reason := _why_incomplete(params, sequence):
         yield Notice("incomplete", reason)
 
@@ -28,9 +28,9 @@ def _why_incomplete(params: ResolvedParams, sequence: Sequence) -> str | None:
             "as in transformers, a minimum masks only EOS and stop_token_ids."
         )
     if sequence.constraint and sequence.finish_reason == "length":
-        return "The length limit ended the text, so it may not match structured_outputs. Raise max_tokens."
+        return f"The length limit ended the text, so it may not match {sequence.constraint.subject}. Raise max_tokens."
     if sequence.constraint and sequence.stop_reason is not None:
-        return "A stop string or token ended the text, so it may not match structured_outputs."
+        return f"A stop string or token ended the text, so it may not match {sequence.constraint.subject}."
     if sequence.finish_reason == "length" and params.settings["max_tokens"].source != "request":
         layer = params.layer_of("max_tokens", "max_length")
         name = "max_tokens" if "max_tokens" in layer.values else "max_length"

@@ -10,8 +10,14 @@ import llguidance
 
 from samewise.decoding import json_schema
 from samewise.decoding.constraint import Constraint
-from samewise.errors import InputError, Notice, brief, first_line
+from samewise.decoding.lark import LarkWriter
+from samewise.decoding.reply_grammar import invalid_tool, write_call, write_reply
+from samewise.errors import InputError, brief, first_line
 from samewise.tokenization import Tokenizer
+from samewise.tokenization.replies.plan import ReplyPlan
+
+Structure = tuple[str, Any]
+"""The form and the body of structured_outputs."""
 
 # Forcing would allow only one of the ways to spell a fixed text, and T5 spells a word differently at its start.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
@@ -105,6 +111,7 @@ class GrammarCompiler:
         self.size = size
         special = {token for token in (*tokenizer.special_ids, *eos) if token < size}
         tokens = [tokenizer.token_bytes(token) for token in range(size)]
+        self._special_tokens = {piece: token for token in special.difference(eos) if (piece := tokenizer.piece(token))}
         self._endings = {tokens[token].decode(errors="ignore") for token in eos}
         ordinary = {spelling for token, spelling in enumerate(tokens) if token not in special}
         # Imaginary tokens past the end stand for the missing bytes, so that a dead end can be named.
@@ -116,28 +123,48 @@ class GrammarCompiler:
         wrapper = llguidance.TokenizerWrapper(_Spellings(tokens, special, eos[0]))
         self._tokenizer = llguidance.LLTokenizer(wrapper, eos_token=list(eos))
 
-    def compile(self, form: str, body: Any, *, leading_space: bool) -> Grammar:
+    def compile(self, plan: ReplyPlan, structure: Structure | None, *, leading_space: bool) -> Grammar:
         """`leading_space` allows one more space at the start, for a decoder that strips it."""
-        invalid = f"structured_outputs is not a valid {_NAMES[form]}"
-        try:
-            inner, notices = _translate(form, body)
-        except InputError:
-            raise
-        except ValueError as error:
-            raise InputError(f"{invalid} ({first_line(error)}). Mend it.") from error
-        bare = self._matcher([inner])
-        if bare.is_error():
-            raise InputError(f"{invalid} ({' '.join(bare.get_error().split())[:200]}). Mend it.")
-        self._check_spelling(form, body, inner, bare.compute_ff_bytes().decode(errors="ignore"))
-        start = 'start: " "? @body' if leading_space else "start: @body"
-        grammar = Grammar(_Start(partial(self._matcher, [{"lark_grammar": _OPTIONS + start}, inner])), self)
-        grammar.notices = notices
+        writer = LarkWriter(self._special_tokens)
+        inner = self._checked(writer, *structure) if structure else None
+        grammars = _grammars(writer, '" "? ' * leading_space + write_reply(writer, plan, inner))
+        start = _Start(partial(self._matcher, grammars))
+        if fault := _fault_of(start.matcher):
+            self._refuse_faulty_tool(plan)
+            raise InputError(f"The request's grammar cannot be compiled ({fault}). Make it smaller.")
+        grammar = Grammar(start, self)
+        grammar.subject = "strict or tool_choice" if plan.tool_use else grammar.subject
+        grammar.notices = json_schema.describe_unenforced(grammar.subject, writer.unenforced)
         return grammar
 
     def lack_of(self, letter: str | bytes) -> str:
         is_eos = letter in self._endings
         reason = "whose token is an EOS here. Take it out of eos_token_id." if is_eos else _NO_SUCH_TOKEN
         return f"structured_outputs needs {brief(letter)}, {reason}"
+
+    def _checked(self, writer: LarkWriter, form: str, body: Any) -> str:
+        """Adds structured_outputs to the writer's grammars."""
+        if form == "choice":
+            return writer.rule(*map(writer.plain, body))
+        invalid = f"structured_outputs is not a valid {_NAMES[form]}"
+        try:
+            inner, unenforced = _translate(form, body)
+        except InputError:
+            raise
+        except ValueError as error:
+            raise InputError(f"{invalid} ({first_line(error)}). Mend it.") from error
+        if fault := _fault_of(bare := self._matcher([inner])):
+            raise InputError(f"{invalid} ({fault}). Mend it.")
+        self._check_spelling(form, body, inner, bare.compute_ff_bytes().decode(errors="ignore"))
+        writer.unenforced += unenforced
+        return writer.other(inner)
+
+    def _refuse_faulty_tool(self, plan: ReplyPlan) -> None:
+        if plan.tool_use and plan.tool_format:
+            for tool in plan.tool_use.tools:
+                writer = LarkWriter(self._special_tokens)
+                if fault := _fault_of(self._matcher(_grammars(writer, write_call(writer, plan.tool_format, tool)))):
+                    raise invalid_tool(tool, fault)
 
     def _matcher(self, grammars: list[dict[str, Any]]) -> llguidance.LLMatcher:
         return llguidance.LLMatcher(self._tokenizer, json.dumps({"grammars": grammars}), log_level=0, limits=_LIMITS)
@@ -157,14 +184,21 @@ class GrammarCompiler:
                 raise InputError(f"Every match of the regex {brief(body)} has a character {_NO_SUCH_TOKEN}")
 
 
-def _translate(form: str, body: Any) -> tuple[dict[str, Any], list[Notice]]:
+def _translate(form: str, body: Any) -> tuple[dict[str, Any], list[str]]:
     if form == "grammar":
-        return {"lark_grammar": llguidance.grammar_from("grammar", body), "name": "body"}, []
+        return {"lark_grammar": llguidance.grammar_from("grammar", body)}, []
     if form == "regex":
-        text, notices = llguidance.grammar_from("regex", body), list[Notice]()
-    else:
-        text, notices = json_schema.to_grammar(body if form == "json" else {"type": "object"})
-    return {**json.loads(text)["grammars"][0], "name": "body"}, notices
+        return json.loads(llguidance.grammar_from("regex", body))["grammars"][0], []
+    return json_schema.to_grammar(body if form == "json" else {"type": "object"})
+
+
+def _grammars(writer: LarkWriter, start: str) -> list[dict[str, Any]]:
+    text, others = writer.finish(start)
+    return [{"lark_grammar": _OPTIONS + text}, *others]
+
+
+def _fault_of(matcher: llguidance.LLMatcher) -> str | None:
+    return " ".join(matcher.get_error().split())[:200] if matcher.is_error() else None
 
 
 def _has_object(schema: Any) -> bool:

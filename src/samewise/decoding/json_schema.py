@@ -7,7 +7,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from samewise.errors import InputError, Notice, brief
+from samewise.errors import InputError, Notice, brief, some
 
 Schema = dict[str, Any]
 
@@ -26,7 +26,8 @@ _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _ANNOTATIONS = ("type", "title", "description")
 
 
-def to_grammar(schema: Schema) -> tuple[str, list[Notice]]:
+def to_grammar(schema: Schema) -> tuple[dict[str, Any], list[str]]:
+    """An entry of llguidance's list of grammars, and the demands that it does not enforce."""
     root = json.loads(json.dumps(schema))  # A copy to rewrite.
     unenforced: list[str] = []
     for part in subschemas(root):
@@ -36,10 +37,12 @@ def to_grammar(schema: Schema) -> tuple[str, list[Notice]]:
     grammar = _compile(root)
     is_invalid, warnings = LLMatcher.validate_grammar_with_warnings(grammar)
     unenforced += [] if is_invalid else [demand for warning in warnings for demand in _demands_in(warning)]
-    if not (demands := list(dict.fromkeys(unenforced))):
-        return grammar, []
-    named = ", ".join(demands[:_MOST_NAMED]) + (" and more" if len(demands) > _MOST_NAMED else "")
-    return grammar, [Notice("not_applied", f"structured_outputs enforces the schema but for {named}. Check the text.")]
+    return json.loads(grammar)["grammars"][0], unenforced
+
+
+def describe_unenforced(subject: str, demands: list[str]) -> list[Notice]:
+    named = some(dict.fromkeys(demands), _MOST_NAMED)
+    return [Notice("not_applied", f"{subject} enforces the schema but for {named}. Check the text.")] * bool(demands)
 
 
 def subschemas(schema: Any) -> Iterator[Schema]:

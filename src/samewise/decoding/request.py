@@ -1,5 +1,6 @@
 """One prompt with its settings, checked and ready to run."""
 
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -11,6 +12,7 @@ from samewise.lora.request import LoRARequest
 from samewise.settings.fields import FILTERS
 from samewise.settings.resolve import ResolvedParams
 from samewise.tokenization import Detokenizer, StopChecker, Tokenizer
+from samewise.tokenization.replies.plan import ReplyPlan
 
 # Below this, dividing could overflow, and the draw is the arg-max already.
 _LOWEST_TEMPERATURE = 1e-10
@@ -72,6 +74,8 @@ class Request:
     priority: int = 0
     """Lower is sooner. It changes no output, so it is no setting."""
     lora: LoadedLora | None = None
+    reply_plan: ReplyPlan | None = None
+    """Only in a chat."""
 
     @property
     def max_tokens(self) -> int:
@@ -82,13 +86,20 @@ class Request:
     def all_stop_token_ids(self) -> frozenset[int]:
         return self.token_lists.all_stop_token_ids
 
-    def new_stop_checker(self) -> StopChecker:
+    @property
+    def hidden_tokens(self) -> list[int]:
+        """Those that end an output and are not part of its text."""
+        return [] if self.params.include_stop_str_in_output else self.params.stop_token_ids or []
+
+    def new_stop_checker(self, shown: Set[int] = frozenset()) -> StopChecker:
+        """`shown` are special tokens that its text keeps."""
         params = self.params
         detokenizer = Detokenizer(
             self.tokenizer,
             skip_special_tokens=params.skip_special_tokens,
             continues_text=self.continues_text,
             cleans_up=self.constraint is None,  # It could rewrite the text into one that the constraint forbids.
+            shown=shown,
         )
         return StopChecker(
             detokenizer, params.stop or (), self.prompt_ids, keeps_stop=params.include_stop_str_in_output

@@ -80,7 +80,7 @@ class OutputCursor:
         self._stop_checker = request.new_stop_checker() if params.detokenize else None
         # Tokens may decode to another text than they were made from, so a label is given whole, as it was written.
         self._gives_label = bool(request.constraint and request.constraint.has_labels and params.skip_special_tokens)
-        self._hidden_tokens = () if params.include_stop_str_in_output else params.stop_token_ids or ()
+        self._hidden_tokens = request.hidden_tokens
         self._num_sent, self._is_closed = 0, False
 
     def advance(self, sequence: Sequence, length: int | None = None) -> CompletionOutput | None:
@@ -91,10 +91,7 @@ class OutputCursor:
             return None
         delta = CompletionOutput(self._index, "", tokens)
         if self._stop_checker:
-            # The sequence has checked each token as it came. To check a whole output again would hold up the step.
-            self._stop_checker.push_unchecked(tokens[:-1] if is_last else tokens)
-            if is_last and tokens and tokens[-1] not in self._hidden_tokens:
-                self._stop_checker.push(tokens[-1:])
+            self._stop_checker.push_output(tokens, self._hidden_tokens, last=is_last)
             if is_last or not self._gives_label:
                 delta.text = self._stop_checker.take(last=is_last)
             if is_last and self._gives_label and (label := sequence.label()) is not None:

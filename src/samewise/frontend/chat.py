@@ -16,7 +16,7 @@ _ALSO_VARIABLES = ("tools", "documents", "add_generation_prompt")
 
 @dataclass(frozen=True)
 class ChatStyle:
-    """How a conversation becomes a prompt. These are keywords of `chat`."""
+    """How a conversation becomes a prompt, and which tools its reply may call. These are keywords of `chat`."""
 
     chat_template: str | None = None
     add_generation_prompt: bool | None = None
@@ -25,6 +25,8 @@ class ChatStyle:
     chat_template_kwargs: Mapping[str, Any] | None = None
     plain_without_template: bool = False
     documents: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.chat_template_kwargs, Mapping | None):
@@ -48,18 +50,22 @@ class ChatStyle:
         return {**arguments, "continue_final_message": self.continue_final_message, "variables": variables}
 
 
+def template_for(spec: ModelSpec, style: ChatStyle) -> str | None:
+    tokenizer = spec.tokenizer
+    if style.chat_template is not None:
+        return named_template(tokenizer, style.chat_template)
+    if spec.options.chat_template is not None:
+        return spec.chat_template or ""
+    return tokenizer.get_chat_template(tools=style.arguments()["tools"]) if tokenizer.chat_templates else None
+
+
 def tokenize_chat(spec: ModelSpec, conversation: Any, style: ChatStyle, *, must_fit: bool = False) -> TokenizedPrompt:
     from samewise.tokenization.chat_prompt import render_chat
 
-    tokenizer, arguments = spec.tokenizer, style.arguments()
-    if style.chat_template is not None:
-        template = named_template(tokenizer, style.chat_template)
-    elif spec.options.chat_template is not None:
-        template = spec.chat_template or ""
-    elif tokenizer.chat_templates:
-        template = tokenizer.get_chat_template(tools=arguments["tools"])
-    else:
+    if (template := template_for(spec, style)) is None:
         return _tokenize_without_template(spec, conversation, style, must_fit)
+    tokenizer, arguments = spec.tokenizer, style.arguments()
+    arguments["variables"] = (spec.options.default_chat_template_kwargs or {}) | arguments["variables"]
     text, notices = render_chat(template, conversation, tokenizer.special_tokens_map, **arguments)
     # The template writes the special tokens, so adding them would give two BOS.
     result = tokenize_text(spec, text, special_tokens=False, must_fit=must_fit)

@@ -16,6 +16,7 @@ from samewise.frontend.constraints import ConstraintCache
 from samewise.frontend.loras import LoraCache
 from samewise.frontend.model_spec import ModelSpec
 from samewise.frontend.prompts import TRUNCATE, TokenizedPrompt, fix_for_length, tokenize_prompt, tokenize_single
+from samewise.frontend.reply_plans import ReplyPlanner
 from samewise.frontend.translation import resolve_languages, source_prefix
 from samewise.settings import SamplingParams, Setting
 from samewise.settings.explanation import Explanation, explain
@@ -25,6 +26,7 @@ from samewise.settings.lengths import LengthBudget, fit_lengths, longest_prompt
 from samewise.settings.notices import describe
 from samewise.settings.resolve import ResolvedParams, resolve
 from samewise.settings.transformers_keywords import is_generation_config, spelt_out, truncation_length
+from samewise.tokenization.replies.plan import ReplyPlan
 
 GivenParams = SamplingParams | Sequence[SamplingParams | None] | None
 
@@ -41,6 +43,7 @@ class InputProcessor:
         self._seeds = random.SystemRandom() if seed in (None, -1) else random.Random(str(seed))
         self._ids = count()
         self._constraints = ConstraintCache(spec)
+        self._replies = ReplyPlanner(spec)
         self._token_lists: WeakKeyDictionary[ResolvedParams, TokenLists] = WeakKeyDictionary()
 
     def process(
@@ -117,7 +120,8 @@ class InputProcessor:
         """A sampled one still needs `with_seed`."""
         spec, must_fit = self._spec, self._must_fit(params)
         if chat:
-            return self._build_request(tokenize_chat(spec, prompt, chat, must_fit=must_fit), params)
+            tokenized = tokenize_chat(spec, prompt, chat, must_fit=must_fit)
+            return self._build_request(tokenized, params, plan=self._replies.plan(prompt, chat, tokenized, params))
         return self._build_request(tokenize_prompt(spec, prompt, must_fit=must_fit), params)
 
     def explain(self, prompt: Any, given: SamplingParams | None, keywords: Mapping[str, Any], use: Use) -> Explanation:
@@ -143,7 +147,11 @@ class InputProcessor:
         return self._build_request(tokenized, params, ids)
 
     def _build_request(
-        self, prompt: TokenizedPrompt, params: ResolvedParams, target: list[int] | None = None
+        self,
+        prompt: TokenizedPrompt,
+        params: ResolvedParams,
+        target: list[int] | None = None,
+        plan: ReplyPlan | None = None,
     ) -> Request:
         spec, rollout = self._spec, self._spec.defaults.rollout
         if rollout and not rollout.has_length and params.layer_of("max_tokens", "max_length").source == "default":
@@ -165,6 +173,8 @@ class InputProcessor:
         prompt_ids = context + (target or [])
         budget = self._length_budget(source_ids, params.num_sequences)
         fitted = fit_lengths(params.updated(*prompt.notices), len(prompt_ids), budget)
+        if constraint := self._constraints.get(params, plan):
+            fitted = fitted.updated(*(notice for notice in constraint.notices if notice not in fitted.notices))
         if params not in self._token_lists:
             self._token_lists[params] = TokenLists.of(params, spec.tokenizer)
         return Request(
@@ -176,9 +186,10 @@ class InputProcessor:
             tokenizer=spec.tokenizer,
             vocab_size=spec.dims.vocab_size,
             continues_text=prompt.continues_text and not self._constraints.starts_text(params),
-            constraint=self._constraints.get(params),
+            constraint=constraint,
             token_lists=self._token_lists[params],
             prompt_logprobs_start=1 if target is None else len(context),
+            reply_plan=plan,
         )
 
     def _must_fit(self, params: ResolvedParams) -> bool:

@@ -1,11 +1,13 @@
 """One call's requests on an engine."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from samewise.decoding.request import Request
 from samewise.engine.engine import Engine
 from samewise.engine.sequence_group import EngineOutput, SequenceGroup
+from samewise.frontend.reply_reader import ReplyReader, read_replies
 from samewise.frontend.results import Outcome, to_request_output
 
 
@@ -21,6 +23,8 @@ class Submission:
         streams: bool,
     ) -> None:
         self._engine = engine
+        self._readers = defaultdict[int, dict[int, ReplyReader]](dict)
+        """For each chat, those of its outputs."""
         self.unfinished = {
             index: SequenceGroup(request, partial(listener, index), streams=streams)
             for index, request in enumerate(requests)
@@ -35,7 +39,14 @@ class Submission:
     def receive(self, index: int, output: EngineOutput) -> Outcome | None:
         """None for a request that has ended already."""
         group = self.unfinished.pop(index, None) if output.finished else self.unfinished.get(index)
-        return None if group is None else output.error or to_request_output(group, output)
+        if group is None or output.error:
+            return output.error if group else None
+        result = to_request_output(group, output)
+        if group.request.reply_plan:
+            read_replies(group.request, result, self._readers[index])
+        if result.finished:
+            self._readers.pop(index, None)
+        return result
 
     def abort(self) -> None:
         if self.unfinished:

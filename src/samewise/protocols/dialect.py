@@ -24,7 +24,8 @@ _PLACEHOLDERS = ("dummy", "tgi", "-", "model", "lmi")
 
 # Fields that would change the answer, and that we cannot honour. Empty or false is harmless.
 _LACKING = {
-    **dict.fromkeys(("tools", "functions"), "samewise makes no tool calls."),
+    "tools": "Send them to /v1/chat/completions or /v1/responses.",
+    "functions": "Send them to /v1/chat/completions, as tools.",
     **dict.fromkeys(
         ("audio", "prompt_embeds", "mm_processor_kwargs", "web_search_options"), "samewise takes and gives text only."
     ),
@@ -89,6 +90,9 @@ class RequestBody:
         if value is not None and kind is not object and type(value) is not kind:
             raise InputError(f"{name} is {brief(value)}, but must be {_KIND_WORDS[kind]}.")
         return value  # type: ignore[no-any-return]
+
+    def peek(self, name: str) -> Any:
+        return self._left.get(name)
 
     def flag(self, name: str) -> bool:
         return bool(self.take(name, bool))
@@ -180,6 +184,10 @@ class Dialect(ABC):
     @abstractmethod
     def chunks(self, index: int, delta: RequestOutput, so_far: RequestOutput) -> Iterator[Json]:
         """`so_far` has this prompt's whole outputs, up to and with this delta."""
+
+    def opening(self) -> bytes:
+        """The start of a stream."""
+        return b""
 
     def closing(self, results: Sequence[RequestOutput]) -> bytes:
         """The end of a stream. There are no results after a failure."""

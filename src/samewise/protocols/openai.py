@@ -235,10 +235,16 @@ def _appended(held: CompletionOutput, new: CompletionOutput) -> CompletionOutput
 def read_chat_style(body: RequestBody) -> Json:
     if body.flag("add_special_tokens"):
         raise InputError("add_special_tokens is not supported in a chat, where the template writes them. Leave it out.")
+    tools, variables = body.take("tools", list) or None, body.take("chat_template_kwargs", dict)
+    if effort := body.take("reasoning_effort", str):
+        variables = {"reasoning_effort": effort, **(variables or {})}
     return {
+        "tools": tools,
+        "tool_choice": body.take("tool_choice", object) or "auto",
+        "parallel_tool_calls": body.take("parallel_tool_calls", bool),
         "add_generation_prompt": body.take("add_generation_prompt", bool),
         "continue_final_message": body.flag("continue_final_message"),
-        "chat_template_kwargs": body.take("chat_template_kwargs", dict),
+        "chat_template_kwargs": variables,
         "documents": body.take("documents", list),
         "plain_without_template": True,
     }
@@ -250,13 +256,14 @@ class Chat(OpenAI):
     def read(self, body: RequestBody) -> ParsedRequest:
         messages, style = body.need("messages"), read_chat_style(body)
         for name, harmless in (
-            ("tool_choice", ("none", "auto")),
             ("function_call", ("none", "auto")),
             ("modalities", (["text"],)),
             ("echo", (False,)),
         ):
             if (value := body.take(name, object)) is not None and value not in harmless:
                 raise InputError(f"{name}={brief(value)} is not supported in a chat. Leave it out.")
+        self._has_tools, self._hides_reasoning = bool(style["tools"]), body.take("include_reasoning", bool) is False
+        self._calls_sent: Counter[int] = Counter()
         wants_logprobs, self._top = body.flag("logprobs"), body.take("top_logprobs", int) or 0
         if self._top and not wants_logprobs:
             raise InputError("top_logprobs needs logprobs. Set logprobs to true.")
@@ -268,8 +275,15 @@ class Chat(OpenAI):
         logprobs = None
         if output.logprobs is not None:
             logprobs = {"content": list(map(self._position, output.token_ids, output.logprobs))}
-        message = {**({"role": "assistant"} if is_first else {}), "content": output.text}
-        return {"delta" if self.streams else "message": message, "logprobs": logprobs}
+        message = (replace(output, reasoning=None) if self._hides_reasoning else output).message
+        if not self.streams:
+            return {"message": message, "logprobs": logprobs}
+        for call in message.get("tool_calls", ()):
+            call["index"] = self._calls_sent[index]
+            self._calls_sent[index] += 1
+        # A client joins the deltas, and a reply with only calls must come to a content of null.
+        absent = ("role",) * (not is_first) + ("content",) * (self._has_tools and not output.content)
+        return {"delta": {key: value for key, value in message.items() if key not in absent}, "logprobs": logprobs}
 
     def _position(self, token: int, entries: dict[int, Logprob]) -> Json:
         def described(token: int) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from samewise.errors import SamewiseError, brief, suggestion
 from samewise.protocols.dialect import Dialect, HttpError
 from samewise.protocols.lmi import Lmi
 from samewise.protocols.openai import Chat, Completions
+from samewise.protocols.responses import Responses
 from samewise.protocols.tgi import Tgi, TgiGenerate, TgiStream
 from samewise.server.bodies import error_response
 from samewise.server.config import ServerConfig
@@ -23,6 +24,7 @@ from samewise.server.state import ServerState
 _DIALECTS: dict[str, type[Dialect]] = {
     "/v1/completions": Completions,
     "/v1/chat/completions": Chat,
+    "/v1/responses": Responses,
     "/": Tgi,
     "/generate": TgiGenerate,
     "/generate_stream": TgiStream,
@@ -33,7 +35,9 @@ _LMI_PATHS = ("/invocations", "/predictions/{model:path}", "/models/{model:path}
 def _advice(path: str) -> str:
     if path in _DIALECTS:
         return " Use POST."
-    if path in ("/v1/responses", "/v1/messages"):
+    if path.startswith(("/v1/responses/", "/v1/conversations")):
+        return " samewise stores nothing. Send the whole conversation as input."
+    if path == "/v1/messages":
         return " Use /v1/chat/completions."
     if path == "/models" or f"/v1{path}" in _DIALECTS:
         return " End the client's base URL with /v1."

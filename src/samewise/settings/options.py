@@ -63,6 +63,7 @@ def _as_lora_modules(value: Any) -> dict[Any, Any]:
     return modules
 
 
+_VARIABLES = replace(MAPPING, words='a mapping of variables, such as {"enable_thinking": false}')
 _LORA_MODULES = Kind[dict[str, str]](
     "texts", "NAME=PATH for each adapter, with no name twice", dict, prepare=_as_lora_modules, items=(text(), text())
 )
@@ -86,6 +87,12 @@ class ModelOptions:
     tokenizer: str | None = declare(_LOCATION, None, "Take the tokenizer from another hub id or folder.")
     tokenizer_revision: str | None = declare(text(), None, "The revision of that tokenizer.")
     chat_template: str | None = declare(text(1 << 20), None, "A Jinja template, or its file, in place of the model's.")
+    default_chat_template_kwargs: dict[str, Any] | None = declare(_VARIABLES, None,
+        "Variables for the chat template, beneath each request's chat_template_kwargs.")
+    tool_call_parser: str | None = declare(text(), None,
+        "The format of tool calls, by vLLM's name for it. Unset: the one that the model's files show.")
+    reasoning_parser: str | None = declare(text(), None,
+        "The format of reasoning, by vLLM's name for it, or none to leave it in the content. Unset: as the files show.")
     generation_config: str = declare(text(words="auto, none, vllm or a path"), "auto",
         "The model layer: auto for the model's file, none (or vllm) to skip it, or a file or folder to use.")
     override_generation_config: dict[str, Any] | None = declare(MAPPING, None,

@@ -36,6 +36,7 @@ class TokenizerSettings:
     input_names: list[str]
     may_clean_up: bool
     sanitizes_chat: bool
+    response_template: Any
 
 
 def read_config(files: ModelFiles) -> dict[str, Any]:
@@ -59,6 +60,7 @@ def read_settings(config: TokenizerConfig, templates: Mapping[str, str], *, is_b
         input_names=list(config.get("model_input_names") or ["input_ids", "attention_mask"]),
         may_clean_up=not is_bpe or bool(config.get(CLEANS_UP_BPE)),
         sanitizes_chat=bool(config.get("sanitize_control_tokens")),
+        response_template=config.get("response_template"),
     )
 
 

@@ -1,6 +1,6 @@
 """From a growing list of tokens to text that will not change, cut at stop strings."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence, Set
 from copy import copy
 from typing import Self
 
@@ -10,14 +10,22 @@ from samewise.tokenization.tokenizer import BYTE_PIECE, Tokenizer, clean_up
 class Detokenizer:
     """Decodes tokens as they come. The pieces join to exactly what decoding them all at once gives.
 
-    With `continues_text`, a first space that the tokenizer would strip is kept.
+    With `continues_text`, a first space that the tokenizer would strip is kept. The special tokens in `shown`
+    are never skipped.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, *, skip_special_tokens: bool, continues_text: bool, cleans_up: bool = True
+        self,
+        tokenizer: Tokenizer,
+        *,
+        skip_special_tokens: bool,
+        continues_text: bool,
+        cleans_up: bool = True,
+        shown: Set[int] = frozenset(),
     ) -> None:
         self.tokenizer, self._cleans_up = tokenizer, cleans_up and tokenizer.cleans_up
-        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._skipped = skipped.difference(shown) if shown else skipped
         self._after_text = continues_text
         self._tokens: tuple[int, ...] = ()  # Their last character may be incomplete.
         self._ending = ""  # The clean-up may yet rewrite it.
@@ -85,6 +93,12 @@ class StopChecker:
         """Tokens that are known to complete no stop string. Later ones are still checked against the text."""
         self._settled += self._detokenizer.push(token_ids)
         self._spelling = ""
+
+    def push_output(self, token_ids: Sequence[int], hidden: Collection[int], *, last: bool) -> None:
+        """Of a sequence that has checked each token as it came, so that only its very last can be a stop."""
+        self.push_unchecked(token_ids[:-1] if last else token_ids)
+        if last and token_ids and token_ids[-1] not in hidden:
+            self.push(token_ids[-1:])
 
     def take(self, *, last: bool) -> str:
         """The text since the last call that no later token can change."""

@@ -8,6 +8,7 @@ from samewise.tokenization.ambiguity import replace_ids, settle
 from samewise.tokenization.config import CLEANS_UP_BPE, read_settings
 
 _SETTINGS = (
+    "response_template",
     "chat_template",
     "truncation_side",
     "padding_side",

@@ -18,7 +18,11 @@ class OutputView {
   }
 
   append(choice, model) {
-    const text = choice.text ?? (choice.delta ?? choice.message).content ?? "";
+    const message = choice.delta ?? choice.message, text = choice.text ?? message.content ?? "";
+    if (message?.reasoning) {
+      this.#card.querySelector(".reasoning").hidden = false;
+      this.#card.querySelector(".reasoning").append(message.reasoning);
+    }
     this.text += text;
     this.#card.querySelector(".text").firstChild.appendData(text);
     this.tokens.append(text, choice.logprobs);

@@ -88,6 +88,8 @@ class GenerationRoute:
                     headers = [(b"content-type", media), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
                     await send({"type": "http.response.start", "status": 200, "headers": headers})
                     has_begun = True
+                    if data := dialect.opening():
+                        await send({"type": "http.response.body", "body": data, "more_body": True})
                 async for index, delta in call:
                     is_at_an_end = index not in results or any(output.finish_reason for output in delta.outputs)
                     results[index] = so_far = _joined(results.get(index), delta) if request.stream else delta

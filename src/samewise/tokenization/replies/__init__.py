@@ -1,0 +1,1 @@
+"""Reads a chat model's reply as reasoning, content and tool calls."""
