@@ -22,7 +22,7 @@ test: test-kernels .venv/dev
 
 # Adds t5-large, a download of 3 GB.
 test-large: .venv/dev
-	SAMEWISE_TEST_LARGE=1 $(BIN)/pytest -q tests/real
+	SAMEWISE_TEST_LARGE=1 $(BIN)/pytest -q tests/real tests/tools/test_chat_replies.py
 
 # verl needs an older transformers, and so an environment of its own.
 test-verl:

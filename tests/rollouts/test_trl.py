@@ -1,6 +1,7 @@
 """Through the real GRPOTrainer."""
 
 import copy
+import json
 from unittest.mock import patch
 
 import numpy as np
@@ -10,9 +11,11 @@ import torch
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
-from samewise import InputError
+from samewise import LLM, InputError
+from samewise.backends import machine
 from samewise.integrations.policy import plain_weights
 from samewise.integrations.trl import make_rollout_func, rollout_func
+from tests.support.tools import Script, chat_model
 from tests.support.weights import FILTERING
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -84,6 +87,71 @@ def test_each_step_samples_from_the_weights_just_trained_and_the_reward_rises(ti
     assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.15
     assert max(errors) < 1e-3
     assert np.mean(errors) < 1e-4
+
+
+def test_with_tools_every_turn_has_exact_ids_and_logprobs_and_reuses_the_last(tiny, tmp_path, monkeypatch):
+    def add(a: int, b: int) -> int:
+        """Adds.
+
+        Args:
+            a: One number.
+            b: The other.
+        """
+        sums.append(a + b)
+        return a + b
+
+    def recorded(llm, prompts, *arguments, **keywords):
+        # A random model would never make a call, so it is told to, and half of the samples make a second one.
+        is_first = not any(
+            model.tokenizer.decode(each["prompt_token_ids"]).count("<tool_response>") for each in prompts
+        )
+        script.says(*([call] * 2 if is_first else [f"{call} "] if len(prompts) > 1 else []))
+        turns.append(generate(llm, prompts, *arguments, **keywords))
+        return turns[-1]
+
+    def checked_loss(network, inputs, *arguments, **keywords):
+        for row, mask in enumerate(inputs["completion_mask"] * inputs["tool_mask"]):
+            prompt = inputs["prompt_ids"][row][inputs["prompt_mask"][row] == 1]
+            ids = torch.cat([prompt, inputs["completion_ids"][row]])
+            with torch.no_grad():
+                own = (
+                    network(ids[None])
+                    .logits[0, len(prompt) - 1 : -1]
+                    .log_softmax(-1)
+                    .gather(1, ids[len(prompt) :, None])
+                )
+            errors.extend((own[:, 0] - inputs["sampling_per_token_logps"][row])[mask == 1].abs().tolist())
+        return compute_loss(network, inputs, *arguments, **keywords)
+
+    model, script, generate = chat_model(tiny, tmp_path / "model", "qwen3", "llama"), Script(monkeypatch), LLM.generate
+    call = f"<tool_call>\n{json.dumps({'name': 'add', 'arguments': {'a': 2, 'b': 3}})}\n</tool_call>"
+    sums, turns, errors = [], [], []
+    monkeypatch.setattr(LLM, "generate", recorded)
+    model.tokenizer.pad_token = model.tokenizer.eos_token
+    settings = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 260, "max_steps": 3}
+    settings |= {"save_strategy": "no", "report_to": "none", "use_cpu": True, "bf16": False, "disable_tqdm": True}
+    trainer = GRPOTrainer(
+        copy.deepcopy(model.theirs),
+        share_of_low_ids,
+        GRPOConfig(str(tmp_path), learning_rate=0.02, **settings),
+        Dataset.from_dict({"prompt": [[{"role": "user", "content": text}] for text in PROMPTS]}),
+        processing_class=model.tokenizer,
+        tools=[add],
+        rollout_func=make_rollout_func(enable_speculation=False, kv_cache_memory_bytes=1 << 24),
+    )
+    compute_loss, trainer.compute_loss = trainer.compute_loss, checked_loss
+    monkeypatch.setattr(machine, "IDLE_BYTES", 0)
+    trainer.train()
+    assert len(turns) == 9
+    assert sums == [5] * 18
+    assert not torch.equal(trainer.model.lm_head.weight, model.theirs.lm_head.weight)
+    assert len(errors) > 1000
+    assert max(errors) < 1e-3
+    for before, turn in ((turns[step + i], turns[step + i + 1]) for step in (0, 3, 6) for i in (0, 1)):
+        said = [result.prompt_token_ids + output.token_ids for result in before for output in result.outputs]
+        for result in turn:
+            [length] = {len(ids) for ids in said if result.prompt_token_ids[: len(ids)] == ids}
+            assert result.num_cached_tokens >= length - 16
 
 
 def test_each_entry_rank_and_call_has_its_own_draws_and_no_file_touches_them(tiny, tmp_path):

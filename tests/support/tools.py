@@ -59,7 +59,9 @@ def chat_model(tiny, folder, name, family="gpt2", **tokenizer_config):
     style, tokenizer = STYLES[name], tiny_tokenizer(family)
     tokenizer.add_special_tokens({"eos_token": style.eos, "extra_special_tokens": list(style.special)})
     tokenizer.add_tokens([AddedToken(text, normalized=False) for text in style.ordinary])
-    tokenizer.chat_template = style.template if "{" in style.template else (TEMPLATES / f"{style.template}.jinja").read_text()
+    tokenizer.chat_template = (
+        style.template if "{" in style.template else (TEMPLATES / f"{style.template}.jinja").read_text()
+    )
     vars(tokenizer).update(tokenizer_config)
     positions = {"n_positions" if family == "gpt2" else "max_position_embeddings": 8192}
     shutil.copytree(tiny(family, vocab_size=400, **positions).name, folder, dirs_exist_ok=True)
@@ -84,18 +86,18 @@ def as_written(model, tools, calls, content="", reasoning=None, with_ids=False, 
 
 
 class Script:
-    """Each sequence says the lines in turn, and ends. Drafts know nothing of it, so turn speculation off."""
+    """Each request says the next line, and ends. Drafts know nothing of it, so turn speculation off."""
 
     def __init__(self, monkeypatch):
-        self.lines, own_mask = [], Sequence.token_mask
+        self.lines, given, own_mask = [], {}, Sequence.token_mask
 
         def token_mask(sequence):
             request = sequence._request
-            if not sequence.token_ids:
-                sequence.line = self.lines.pop(0) if self.lines else None
-            if sequence.line is None:
+            if (key := (request.tokenizer, request.id)) not in given:
+                given[key] = self.lines.pop(0) if self.lines else None
+            if given[key] is None:
                 return own_mask(sequence)
-            token = [*request.tokenizer.encode(sequence.line, False), *request.params.eos_tokens][
+            token = [*request.tokenizer.encode(given[key], False), *request.params.eos_tokens][
                 len(sequence.token_ids)
             ]
             allowed = int.from_bytes(own_mask(sequence), "little") if sequence.constraint else -1

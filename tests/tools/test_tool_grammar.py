@@ -130,9 +130,7 @@ def test_with_a_structure_the_reply_is_either_calls_or_that_structure(chatty, sc
         options = {"tools": [WEATHER], "tool_choice": "auto", "chat_template_kwargs": variables}
         return model.llm.chat(QUESTION, structured_outputs={"json": schema}, **options)[0]
 
-    assert calls_of(chat(as_written(model, [WEATHER], [CALL], **variables))) == [
-        CALL
-    ]
+    assert calls_of(chat(as_written(model, [WEATHER], [CALL], **variables))) == [CALL]
     for answer in ('{"rain": true}', '{"name": "Oslo", "rain": true}'):
         [output] = chat(answer).outputs
         assert (output.content, output.tool_calls) == (answer, [])

@@ -18,7 +18,7 @@ def write_reply(writer: LarkWriter, plan: ReplyPlan, structure: str | None) -> s
     if use and style:
         rest = _after_opener(writer, style, use)
         # The lexer takes the longest lexeme, so an opener that is JSON must be cut as a structure's JSON is.
-        opener = " ".join(map(writer.marks, re.split(r'(^\{|:$)', style.opener)))
+        opener = " ".join(map(writer.marks, re.split(r"(^\{|:$)", style.opener)))
         calls = f"{opener} {rest}"
         if use.is_parallel and style.separator is not None and not style.is_list:
             calls += f" ({writer.marks(style.separator + style.opener)} {rest})*"

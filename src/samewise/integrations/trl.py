@@ -1,9 +1,11 @@
 """Rollouts for TRL: `GRPOTrainer(..., rollout_func=rollout_func)`."""
 
+import inspect
 import random
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,6 +15,7 @@ from samewise.errors import InputError
 from samewise.inputs import TokensPrompt
 from samewise.integrations.policy import plain_weights, save_plain
 from samewise.llm import LLM
+from samewise.outputs import CompletionOutput
 from samewise.settings import SamplingParams
 from samewise.settings.options import read_options
 
@@ -21,6 +24,7 @@ __all__ = ["make_rollout_func", "rollout_func"]
 RolloutFunc = Callable[[Sequence[Any], Any], dict[str, Any]]
 
 _SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_WHOLE_CACHE = 1 << 40
 
 
 def make_rollout_func(**options: Any) -> RolloutFunc:
@@ -45,30 +49,54 @@ class _RolloutEngine:
         deepspeed = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
         if trainer.is_fsdp_enabled or getattr(deepspeed, "zero_stage", 0) == 3:
             raise InputError("samewise needs the whole model on each rank. Train with DDP, or ZeRO up to stage 2.")
+        if _has_tools(trainer):
+            if "sampling_mask" not in inspect.signature(trainer._tool_call_loop).parameters:
+                raise InputError("This version of TRL has another tool loop than samewise knows. Install trl 1.20.")
+            # Every turn goes on from the last, and each update empties the cache.
+            options = {"prefix_cache_tokens": _WHOLE_CACHE, **options}
         with TemporaryDirectory(prefix="samewise-") as folder:
             save_plain(trainer.model, trainer.processing_class, Path(folder))
             self.llm = LLM(folder, **options)
         self._step, self._calls = -1, Counter[bool]()
 
     def roll_out(self, prompts: Sequence[Any], trainer: Any) -> dict[str, Any]:
+        prompt_ids, seeds = trainer._tokenize_prompts(list(prompts))[0], self._seeds(trainer)
+        prompt_ids, settings = list(map(list, prompt_ids)), _settings(trainer)
+        if _has_tools(trainer):
+            # TRL calls a rollout function for the first turn only, and this method of its own for the later ones.
+            trainer._generate_single_turn = partial(self._next_turn, prompt_ids, settings, seeds)
+        outputs = self._sample(prompt_ids, [settings["max_tokens"]] * len(prompt_ids), settings, seeds)
+        completion_ids = [output.token_ids for output in outputs]
+        return {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "logprobs": list(map(_logprobs, outputs))}
+
+    def _next_turn(
+        self,
+        first_prompts: list[list[int]],
+        settings: dict[str, Any],
+        seeds: random.Random,
+        histories: list[list[int]],
+        *_: Any,
+        **__: Any,
+    ) -> tuple[list[list[int]], list[list[float]], None]:
+        """Each history is a first prompt, and then the very ids of the turns and of the tools' results since."""
+        lengths = []
+        for ids in histories:
+            start = max((len(first) for first in first_prompts if ids[: len(first)] == first), default=len(ids))
+            lengths.append(settings["max_tokens"] and max(settings["max_tokens"] - (len(ids) - start), 1))
+        outputs = self._sample(histories, lengths, settings, seeds)
+        return [output.token_ids for output in outputs], list(map(_logprobs, outputs)), None
+
+    def _sample(
+        self, prompts: list[list[int]], lengths: list[int | None], settings: dict[str, Any], seeds: random.Random
+    ) -> list[CompletionOutput]:
         # TRL has repeated each prompt already. A run of copies is one request, whose samples share its prefill.
-        groups = [(ids, len(list(run))) for ids, run in groupby(_token_ids(prompt, trainer) for prompt in prompts)]
-        seeds, settings = self._seeds(trainer), _settings(trainer)
-        params = []
-        for ids, count in groups:
+        requests, params = [], []
+        for (ids, length), run in groupby(zip(prompts, lengths, strict=True)):
             room = max(self.llm.model_info.max_model_len - len(ids), 1)
-            length = min(settings["max_tokens"] or room, room)
-            params.append(SamplingParams(**settings | {"max_tokens": length}, n=count, seed=seeds.getrandbits(53)))
-        results = self.llm.generate([TokensPrompt(prompt_token_ids=ids) for ids, _ in groups], params, use_tqdm=False)
-        outputs = [output for result in results for output in result.outputs]
-        return {
-            "prompt_ids": [list(ids) for ids, count in groups for _ in range(count)],
-            "completion_ids": [output.token_ids for output in outputs],
-            "logprobs": [
-                [entries[token].logprob for token, entries in zip(output.token_ids, output.logprobs or (), strict=True)]
-                for output in outputs
-            ],
-        }
+            own = {"max_tokens": min(length or room, room), "n": len(list(run)), "seed": seeds.getrandbits(53)}
+            requests.append(TokensPrompt(prompt_token_ids=ids))
+            params.append(SamplingParams(**settings | own))
+        return [output for result in self.llm.generate(requests, params, use_tqdm=False) for output in result.outputs]
 
     def _seeds(self, trainer: Any) -> random.Random:
         """Each rank and call has its own, and a run that resumes at a step draws what the unbroken one drew."""
@@ -90,20 +118,12 @@ def _settings(trainer: Any) -> dict[str, Any]:
     return {**settings, "detokenize": "stop" in extra, **extra}
 
 
-def _token_ids(prompt: Any, trainer: Any) -> list[int]:
-    """From the trainer's tokenizer and template, as its own generation would have them."""
-    tokenizer = trainer.processing_class
-    if isinstance(prompt, str):
-        return list(tokenizer(text=prompt)["input_ids"])
-    ids = tokenizer.apply_chat_template(
-        prompt,
-        tools=getattr(trainer, "tools", None) or None,
-        chat_template=getattr(trainer, "chat_template", None),
-        add_generation_prompt=True,
-        return_dict=False,
-        **getattr(trainer, "chat_template_kwargs", {}),
-    )
-    return list(ids)
+def _has_tools(trainer: Any) -> bool:
+    return bool(getattr(trainer, "tools", None) or getattr(trainer, "environment_factories", None))
+
+
+def _logprobs(output: CompletionOutput) -> list[float]:
+    return [entries[token].logprob for token, entries in zip(output.token_ids, output.logprobs or (), strict=True)]
 
 
 rollout_func = make_rollout_func()

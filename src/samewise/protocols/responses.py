@@ -156,7 +156,7 @@ class Responses(Dialect):
         thoughts = "".join(item["content"][0]["text"] for item in self._items if item["type"] == "reasoning")
         return {
             "input_tokens": read,
-            "input_tokens_details": {"cached_tokens": result.num_cached_tokens},
+            "input_tokens_details": {"cached_tokens": result.num_cached_tokens, "cache_write_tokens": 0},
             "output_tokens": written,
             "output_tokens_details": {"reasoning_tokens": min(len(self.tokenizer.encode(thoughts, False)), written)},
             "total_tokens": read + written,
