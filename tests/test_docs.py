@@ -24,6 +24,7 @@ from trl import GRPOConfig, GRPOTrainer
 import samewise
 from samewise.cli import _app
 from samewise.server import http_server, properties
+from tests.support.adapters import save_adapter
 from tests.support.gguf_files import save_gguf
 from tests.support.models import SMOL, T5
 from tests.support.pieces import with_own_tokenizer
@@ -79,6 +80,9 @@ def localised(tiny, real, serve, tmp_path, monkeypatch):
             text = re.sub(r"\S+\.gguf", str(save_gguf(tiny("t5"), tmp_path, "F32").name), text)
         if "samewise compare" in text:  # tests/compare runs it on t5-small.
             text = re.sub(rf"google-t5/t5-\w+|{SMOL}", str(tiny("t5").name), text)
+        for folder in re.findall(r"adapters/\w+", text):
+            save_adapter(real(SMOL), tmp_path / folder, target_modules=["q_proj"])
+        text = text.replace('"examples/', f'"{ROOT}/examples/')
         text = text.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOL)
         return re.sub(r"\bMODEL\b|google-t5/t5-large|google/flan-t5-base", T5, text)
 

@@ -28,19 +28,78 @@ BODIES = [
 ]
 
 
+PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "a": {"anyOf": [{"type": "string", "pattern": "^a+$", "maxLength": 3}, {"$ref": "#/$defs/b"}]},
+        "c": {"type": "array", "items": {"enum": [1, "x"]}, "minItems": 1},
+    },
+    "required": ["a"],
+    "$defs": {"b": SCHEMA},
+}
+TOOL = {"name": "f", "strict": True, "parameters": PARAMETERS}
+CALL = {"name": "f", "arguments": '{"a": 1}'}
+HISTORY = [
+    *MESSAGES,
+    {"role": "assistant", "tool_calls": [{"id": "c", "function": CALL}]},
+    {"role": "tool", "content": "x"},
+]
+ITEMS = [
+    *MESSAGES,
+    {"type": "reasoning", "content": [{"text": "x"}]},
+    {"type": "function_call", "call_id": "c", **CALL},
+    {"type": "function_call_output", "call_id": "c", "output": "x"},
+]
+TOOL_BODIES = [
+    ("/v1/chat/completions", {"messages": HISTORY, "tools": [{"type": "function", "function": TOOL}], "max_tokens": 4}),
+    ("/v1/chat/completions", {"messages": MESSAGES, "tools": [TOOL], "tool_choice": {"function": {"name": "f"}}}),
+    (
+        "/v1/responses",
+        {"input": ITEMS, "tools": [{"type": "function", **TOOL}], "tool_choice": "required", "stream": True},
+    ),
+    (
+        "/v1/responses",
+        {"input": "a", "text": {"format": {"type": "json_schema", "schema": SCHEMA}}, "reasoning": {"effort": "low"}},
+    ),
+]
+TOOL_NAMES = [
+    "parallel_tool_calls",
+    "adapters",
+    "instructions",
+    "type",
+    "strict",
+    "const",
+    "allOf",
+    "prefixItems",
+    "tools",
+]
+
+
 @pytest.mark.parametrize("family", ["t5", "llama"])
 def test_bodies(serve, caplog, family):
-    served, statuses = serve(family, max_model_len=64, threads=1, chat_template="{{ messages[0].content }}"), set()
-    for rng in rounds(family, 1200):
-        path, body = rng.choice(BODIES)
+    served = serve(family, max_model_len=64, threads=1, chat_template="{{ messages[0].content }}")
+    assert {200, 400, 422, 424} <= statuses_of(served, caplog, rounds(family, 1200), BODIES, NAMES)
+
+
+@pytest.mark.parametrize("parser", ["hermes", "qwen3_coder", "gemma4"])
+def test_bodies_with_tools(serve, caplog, parser):
+    template = "{{ messages[0].content }}<think></think>!"
+    served = serve("gpt2", max_model_len=32, threads=1, chat_template=template, tool_call_parser=parser)
+    assert {200, 400} <= statuses_of(served, caplog, rounds(parser, 300), TOOL_BODIES, TOOL_NAMES)
+
+
+def statuses_of(served, caplog, generators, bodies, names):
+    statuses = set()
+    for rng in generators:
+        path, body = rng.choice(bodies)
         for _ in range(rng.choice([1, 1, 2, 3])):
-            body = mutated(rng, body, NAMES)
+            body = mutated(rng, body, names)
         data = json.dumps(body).encode()
         reply = served.call(path, damaged(rng, data) if rng.random() < 0.1 else data)
         assert reply.status < 500, (path, body, reply.text)
         assert reply.chunks
         assert "The engine failed" not in reply.text, (path, body, reply.text)
         statuses.add(reply.status)
-    assert {200, 400, 422, 424} <= statuses
     assert inspect(served.llm, is_empty)
     assert [record for record in caplog.records if record.levelno >= logging.ERROR] == []
+    return statuses

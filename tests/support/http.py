@@ -20,7 +20,9 @@ class Reply(NamedTuple):
 
     @property
     def chunks(self):
-        lines = (line.removeprefix("data: ") for line in self.text.split("\n") if line)
+        lines = (
+            line.removeprefix("data: ") for line in self.text.split("\n") if line and not line.startswith("event: ")
+        )
         return [json.loads(line, parse_constant=pytest.fail) for line in lines if line != "[DONE]"]
 
 

@@ -97,9 +97,7 @@ class Script:
                 given[key] = self.lines.pop(0) if self.lines else None
             if given[key] is None:
                 return own_mask(sequence)
-            token = [*request.tokenizer.encode(given[key], False), *request.params.eos_tokens][
-                len(sequence.token_ids)
-            ]
+            token = [*request.tokenizer.encode(given[key], False), *request.params.eos_tokens][len(sequence.token_ids)]
             allowed = int.from_bytes(own_mask(sequence), "little") if sequence.constraint else -1
             return (allowed & 1 << token).to_bytes(request.vocab_size // 8 + 1, "little")
 
