@@ -63,7 +63,7 @@ class CompletionOutput:
     """The stop string or stop token; None for EOS."""
     score: float | None = None
     """A beam's score: transformers' `sequences_scores`."""
-    content: str | None = None
+    content: str | None = field(default=None, compare=False)
     """In a chat: the text without the reasoning and the calls."""
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -150,9 +150,9 @@ def finite(value: float) -> float:
 
 
 def to_jsonable(value: Any) -> Any:
-    """Dataclasses as dicts of the fields that count for equality, so no timings; every number finite or None."""
+    """Dataclasses as dicts, without their timings; every number finite or None."""
     if is_dataclass(value):
-        return {field.name: to_jsonable(getattr(value, field.name)) for field in fields(value) if field.compare}
+        return {each.name: to_jsonable(getattr(value, each.name)) for each in fields(value) if each.name != "metrics"}
     if isinstance(value, dict):
         return {key: to_jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

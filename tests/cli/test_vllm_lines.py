@@ -52,6 +52,8 @@ def start(run, monkeypatch, tmp_path):
         ("--served-model-name x y --model a/b", {"served_model_name": ["x", "y"]}, ""),
         ("a/b --download-dir /data --trust_remote_code", {"download_dir": "/data", "trust_remote_code": True}, ""),
         ("a/b --no-enable-prefix-caching --no-enable-lora", {"enable_prefix_caching": False}, "--enable-lora"),
+        ("a/b --enable-auto-tool-choice --tool_call_parser hermes", {"tool_call_parser": "hermes"}, "--enable-auto"),
+        ("a/b --reasoning-parser qwen3", {"reasoning_parser": "qwen3"}, ""),
         ("a/b --task generate --generation-config vllm", {"task": None, "generation_config": "vllm"}, "--task"),
         ("a/b --speculative-config.method ngram", {"speculative_config": {"method": "ngram"}}, ""),
         ("a/b --override-generation-config.top_k 5", {"override_generation_config": {"top_k": 5}}, ""),
@@ -70,9 +72,6 @@ def test_a_common_line_starts_the_server(start, line, options, idle):
     ("line", "message"),
     [
         ("a/b -tp 2", "--tensor-parallel-size=2 is not supported: samewise has no tensor parallelism"),
-        ("a/b --enable-auto-tool-choice --tool-call-parser hermes", "--enable-auto-tool-choice is not supported"),
-        ("a/b --tool_call_parser hermes", "--tool-call-parser='hermes' is not supported: samewise makes no tool"),
-        ("a/b --reasoning-parser qwen3", "--reasoning-parser='qwen3' is not supported"),
         ("""a/b --hf-overrides '{"a": 1}'""", "Edit a copy of the model"),
         ("a/b --kv-cache-dtype fp8", "--kv-cache-dtype='fp8' is not supported"),
         ("a/b --lora-modules x=y z", "NAME=PATH"),

@@ -129,8 +129,7 @@ def test_the_clients_other_calls(serve, served):
     with theirs.chat.completions.stream(model="m", messages=HI, max_tokens=4) as stream:
         text = "".join(event.delta for event in stream if event.type == "content.delta")
     assert text == hubs.chat_completion(HI, max_tokens=4).choices[0].message.content
-    with pytest.raises(openai.NotFoundError, match="Use /v1/chat/completions"):
-        theirs.responses.create(model="m", input="one")
+    assert theirs.responses.create(model="m", input=HI, max_output_tokens=4).output_text == text
     with pytest.raises(openai.NotFoundError, match="End the client's base URL with /v1"):
         theirs.with_options(base_url=served.url).completions.create(model="m", prompt="one")
 

@@ -216,7 +216,7 @@ def test_defaults_serve_clients_that_rely_on_vllms(serve):
         ("completions", {"prompt": "a", "suffix": "b"}, 400, "suffix is not supported"),
         ("completions", {"prompt": "a", "response_format": {"type": "xml"}}, 400, "response_format"),
         ("completions", {"prompt": "a", "allowed_token_ids": [5], "suppress_tokens": [5]}, 422, "mask every token"),
-        ("chat/completions", {"messages": HI, "tools": [{"type": "function"}]}, 400, "no tool calls"),
+        ("chat/completions", {"messages": HI, "tools": [{"type": "function"}]}, 400, "name of tools[0] is None"),
         (
             "chat/completions",
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},

@@ -28,7 +28,8 @@ class Style(NamedTuple):
 
 _QWEN = ("<|im_end|>", ("<|im_start|>",), ("<tool_call>", "</tool_call>", "<think>", "</think>"))
 # TRL has no template of Mistral's older form, so this one writes calls as those of Nemo and 7B 0.3 do.
-_LISTING = """{{ tools | tojson }}{% for m in messages %}{% if m.tool_calls %}[TOOL_CALLS][{% for call in m.tool_calls %}
+_LISTING = """{{ tools | tojson }}{% for m in messages %}
+{%- if m.tool_calls %}[TOOL_CALLS][{% for call in m.tool_calls %}
 {{- (call.function | tojson)[:-1] }}, "id": "{{ call.id }}"}{{ ", " if not loop.last }}{% endfor %}]</s>
 {%- else %}[INST]{{ m.content }}[/INST]{% endif %}{% endfor %}"""
 _GEMMA = ("<|turn>", "<turn|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>")

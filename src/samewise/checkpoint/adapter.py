@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from samewise.checkpoint.adapter_config import CONFIG, MERGE_IT, read_adapter_config, unusable
 from samewise.checkpoint.files import ModelFiles
-from samewise.checkpoint.patch import AddedBias, LowRank, Patch, TokenRows
+from samewise.checkpoint.patch import AddedBias, LowRankChange, Patch, TokenRows
 from samewise.checkpoint.stores import StoredTensor, open_store
 from samewise.errors import LoadError, brief, first_line
 
@@ -159,7 +159,7 @@ class Adapter:
             if stated != stored:
                 raise unusable(self._files, f"it gives {key}={stated} for {module}, whose tensors have {key}={stored}")
         scale = config.alpha(target) / (math.sqrt(rank) if config.use_rslora else rank)
-        self._patch(weight).low_rank = LowRank(parts["A"], parts["B"], scale, kind, parts.get("magnitude_vector"))
+        self._patch(weight).low_rank = LowRankChange(parts["A"], parts["B"], scale, kind, parts.get("magnitude_vector"))
         if config.lora_bias:
             self._patch(f"{module}.bias").bias = AddedBias(parts["B.bias"], scale)
 

@@ -19,7 +19,7 @@ class TokenRows(NamedTuple):
     values: StoredTensor
 
 
-class LowRank(NamedTuple):
+class LowRankChange(NamedTuple):
     down: StoredTensor
     up: StoredTensor
     scale: float
@@ -43,7 +43,7 @@ class Patch:
 
     whole: StoredTensor | None = None
     rows: TokenRows | None = None
-    low_rank: LowRank | None = None
+    low_rank: LowRankChange | None = None
     bias: AddedBias | None = None
 
     def apply(self, start: NDArray[Any], *, transposed: bool) -> NDArray[Any]:
@@ -64,7 +64,7 @@ class Patch:
         return merged
 
 
-def _add_low_rank(weight: NDArray[np.float32], change: LowRank) -> None:
+def _add_low_rank(weight: NDArray[np.float32], change: LowRankChange) -> None:
     """In place, on a weight with shape [outputs, inputs]."""
     if weight.ndim != 2:
         raise _does_not_fit(change.down)

@@ -60,8 +60,8 @@ class BaseLLM:
         runner = load_runner(spec.backend, spec.checkpoint, spec.family, spec.dims, config)
         if draft:
             load_draft_model(draft, runner)
-        self._processor = InputProcessor(spec, runner)
         self._engine = Engine(EngineCore(runner, config))
+        self._processor = InputProcessor(spec, self._engine)
         self._notice_log = NoticeLog()
         self._finalize = weakref.finalize(self, self._engine.close)
 

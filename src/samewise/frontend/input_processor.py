@@ -8,8 +8,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from samewise._native import PAGE_TOKENS
-from samewise.backends.runner import Runner, pages_for
+from samewise.backends.runner import pages_for
 from samewise.decoding.request import LoadedLora, Request, TokenLists
+from samewise.engine.engine import Engine
 from samewise.errors import ContextLengthError, InputError, Notice, brief
 from samewise.frontend.chat import ChatStyle, tokenize_chat
 from samewise.frontend.constraints import ConstraintCache
@@ -35,11 +36,12 @@ _CHECKED_STOPS = 16
 
 
 class InputProcessor:
-    """Without an engine's `runner`, the cache's size sets no limit, and there are no adapters."""
+    """Without an `engine`, the cache's size sets no limit, and there are no adapters."""
 
-    def __init__(self, spec: ModelSpec, runner: Runner | None = None) -> None:
-        self._spec, self._num_pages, seed = spec, runner.num_pages if runner else None, spec.options.seed
-        self._loras = LoraCache(spec, runner) if runner else None
+    def __init__(self, spec: ModelSpec, engine: Engine | None = None) -> None:
+        self._spec, seed = spec, spec.options.seed
+        self._num_pages = engine.core.runner.num_pages if engine else None
+        self._loras = LoraCache(spec, engine) if engine else None
         self._seeds = random.SystemRandom() if seed in (None, -1) else random.Random(str(seed))
         self._ids = count()
         self._constraints = ConstraintCache(spec)

@@ -9,11 +9,11 @@ from itertools import count
 from typing import Any
 
 from samewise.backends.lora import read_lora
-from samewise.backends.runner import Runner
 from samewise.checkpoint import ModelFiles
 from samewise.checkpoint.adapter import ADAPTER_FILES
 from samewise.checkpoint.adapter_config import CONFIG
 from samewise.decoding.request import LoadedLora
+from samewise.engine.engine import Engine
 from samewise.errors import InputError, Notice, brief, some, suggestion
 from samewise.frontend.model_spec import ModelSpec
 from samewise.lora.request import LoRARequest
@@ -25,8 +25,8 @@ _KEPT = 16
 class LoraCache:
     """An adapter also lives for as long as a request has it, so none is taken from under a running one."""
 
-    def __init__(self, spec: ModelSpec, runner: Runner) -> None:
-        self._spec, self._runner, self._serials = spec, runner, count()
+    def __init__(self, spec: ModelSpec, engine: Engine) -> None:
+        self._spec, self._engine, self._serials = spec, engine, count()
         self._recent = lru_cache(_KEPT)(lambda path, stamp: self._load(path))
         self._named = {
             name: replace(self._load(path), request=LoRARequest(name, number, path))
@@ -58,9 +58,9 @@ class LoraCache:
         raise InputError(f"lora_request is {brief(given)}, but must be a samewise.LoRARequest{named}.{hint}")
 
     def _load(self, path: str) -> LoadedLora:
-        checkpoint = self._spec.checkpoint
+        checkpoint, runner = self._spec.checkpoint, self._engine.core.runner
         files = checkpoint.locate_adapter(path)
-        packed = self._runner.pack_lora(read_lora(files, checkpoint.files, self._runner.lora_targets))
+        packed = runner.pack_lora(read_lora(files, checkpoint.files, runner.lora_targets))
         return LoadedLora(LoRARequest(path, 0, path), next(self._serials), packed, tuple(self._unapplied(files)))
 
     def _unapplied(self, files: ModelFiles) -> Iterator[Notice]:

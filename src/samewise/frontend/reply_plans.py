@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 from samewise.errors import InputError, Notice, brief, some
@@ -25,7 +26,6 @@ Format = TypeVar("Format", ReasoningFormat, ToolFormat)
 class ReplyPlanner:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec, options = spec, spec.options
-        self._own = _own_template(spec)
         self._named_tools = self._named("tool_call_parser", options.tool_call_parser, TOOL_FORMATS, "tool_calls")
         self._splits_reasoning = options.reasoning_parser != "none"
         reasoning_parser = options.reasoning_parser if self._splits_reasoning else None
@@ -62,6 +62,11 @@ class ReplyPlanner:
         calls = calls or (self._own_regions("tool_calls") if use else [])
         regions = [reasoning.region, *calls] if reasoning else calls
         return ReplyPlan(reasoning, bool(opening), use, tool_format, tuple(regions), opening)
+
+    @cached_property
+    def _own(self) -> ResponseTemplate | None:
+        """Not before it is needed, since `explain` can do without the tokenizer's files."""
+        return _own_template(self._spec)
 
     def _own_regions(self, part: Part) -> list[Region]:
         return [region for region in self._own.regions if region.part == part] if self._own else []

@@ -6,7 +6,7 @@ from itertools import count
 from typing import NamedTuple
 
 from samewise.errors import ContextLengthError, InputError, brief
-from samewise.outputs import CompletionOutput, RequestOutput, ToolCall
+from samewise.outputs import CompletionOutput, RequestOutput, ToolCall, to_jsonable
 from samewise.protocols.dialect import Dialect, Json, ParsedRequest, RequestBody, encode, merge_setting
 from samewise.protocols.openai import OpenAI, read_chat_style
 from samewise.protocols.responses_input import as_chat_tools, as_messages
@@ -50,11 +50,12 @@ class Responses(Dialect):
         self.choose_adapter(name if name in self.model.adapters else None)
         messages, streams = as_messages(body.take("instructions", str), body.need("input")), body.flag("stream")
         style = read_chat_style(body)
-        self._head = {
+        head = {
             "id": f"resp_{self.request_id}", "object": "response", "created_at": int(time.time()), "model": name,
             "tools": style["tools"] or [], "tool_choice": style["tool_choice"], "store": False, **echoed,
             "parallel_tool_calls": style["parallel_tool_calls"] is not False, "error": None, "incomplete_details": None,
         }  # fmt: skip
+        self._head: Json = to_jsonable(head)  # Python reads a NaN in a request, which a reply may not have.
         style["tools"] = style["tools"] and as_chat_tools(style["tools"])
         self._items: list[Json] = []
         self._open: _TextKind | None = None
