@@ -17,7 +17,7 @@ demo: .venv/built
 	  "translate English to French: Thank you for the coffee." \
 	  "translate English to Romanian: The house is wonderful."
 
-test: test-kernels .venv/dev
+test: test-kernels .venv/dev .venv/transformers4
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 # Adds t5-large, a download of 3 GB.
@@ -108,6 +108,10 @@ $(BIN)/python:
 .venv/built: pyproject.toml $(NATIVE) $(KERNEL_TESTS) | $(BIN)/python
 	$(INSTALL) --editable . -Cbuild-dir=build/native -Ccmake.define.SAMEWISE_KERNEL_TESTS=ON
 	@touch $@
+
+# The reference for diverse beams: the last release that has their code, which 4.57 fetches from the hub.
+.venv/transformers4: | .venv/dev
+	$(INSTALL) --no-deps --target $@ transformers==4.56.2 "huggingface_hub<1" "tokenizers<0.23"
 
 # If it is missing, as after deleting build/, the rule above runs again.
 $(KERNEL_TESTS): ;

@@ -53,6 +53,7 @@ SamplerParams read_params(const nb::kwargs& given) {
   read("prompt", params.prompt);
   read("source", params.source);
   read("logit_bias", params.logit_bias);
+  read("sequence_bias", params.sequence_bias);
   read("encoder_repetition_penalty", params.encoder_repetition_penalty);
   read("repetition_penalty", params.repetition_penalty);
   read("presence_penalty", params.presence_penalty);
@@ -68,10 +69,13 @@ SamplerParams read_params(const nb::kwargs& given) {
   read("suppress_tokens", params.suppress_tokens);
   read("begin_suppress_tokens", params.begin_suppress_tokens);
   read("allowed_token_ids", params.allowed_token_ids);
+  read("decay_start", params.decay_start);
+  read("decay_factor", params.decay_factor);
   read("do_sample", params.do_sample);
   read("renormalize_logits", params.renormalize_logits);
   read("seed", params.seed);
   read("temperature", params.temperature);
+  read("top_h", params.top_h);
   read("top_k", params.top_k);
   read("top_p", params.top_p);
   read("min_p", params.min_p);
@@ -84,9 +88,11 @@ SamplerParams read_params(const nb::kwargs& given) {
   read("computes_logprobs", params.computes_logprobs);
   read("logprobs", params.logprobs);
   read("logprobs_mode", params.logprobs_mode);
+  read("returns_logits", params.returns_logits);
   if (known != given.size()) throw nb::type_error("SamplerParams has no such member");
   require(params.min_tokens_to_keep > 0 && params.num_candidates > 0 && params.temperature > 0,
           "min_tokens_to_keep, num_candidates and temperature must be positive");
+  require(params.decay_start >= 0, "decay_start may not be negative");
   return params;
 }
 
@@ -198,22 +204,50 @@ std::vector<SampleResult> execute(Executor& executor, nb::handle object) {
   return executor.execute(plan);
 }
 
-std::vector<SampleResult> sample_logits(Device& device,
-                                        nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu> logits,
-                                        nb::handle object, int first, const Ids& rows) {
+template <class... Constraints>
+using Table = nb::ndarray<Constraints..., nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+// Calls f(index, request, its logits, scores, scratch) for the requests from `first` on, one for each of `rows`.
+template <class F>
+void for_each_given_row(Device& device, const Table<const float>& logits, nb::handle object, int first, const Ids& rows,
+                        F f) {
   const Slice slice{IntField(object, "rows").size(), static_cast<size_t>(first), rows.size()};
   require(first >= 0 && slice.first + slice.count <= slice.length, "the slice is outside the sample requests");
   const SampleRequests requests = read_requests(object, slice, rows);
   const size_t vocab_size = logits.shape(1);
   require(is_extent(vocab_size), "the logits need from 1 to 2**24 columns");
   for (int row : rows) require(row >= 0 && static_cast<size_t>(row) < logits.shape(0), "a row is outside the logits");
-  std::vector<SampleResult> results(rows.size());
   nb::gil_scoped_release release;
   Device::Lock lock(device);
   for_each_request(device, rows.size(), static_cast<int>(vocab_size), [&](int i, Scores scores, Scores scratch) {
-    results[i] = sample(requests[i], logits.data() + rows[i] * vocab_size, scores, scratch);
+    f(i, requests[i], logits.data() + rows[i] * vocab_size, scores, scratch);
   });
+}
+
+std::vector<SampleResult> sample_logits(Device& device, Table<const float> logits, nb::handle object, int first,
+                                        const Ids& rows, std::optional<Table<const float>> processed) {
+  require(!processed || (processed->shape(0) == rows.size() && processed->shape(1) == logits.shape(1)),
+          "the scores need a row for each request");
+  std::vector<SampleResult> results(rows.size());
+  for_each_given_row(device, logits, object, first, rows,
+                     [&](size_t i, const SampleRequest& request, const float* row, Scores scores, Scores scratch) {
+                       const float* const given = processed ? processed->data() + i * scores.size() : nullptr;
+                       results[i] = sample(request, row, scores, scratch, given);
+                     });
   return results;
+}
+
+void score_logits(Device& device, Table<const float> logits, nb::handle object, const Ids& rows, Table<float> out) {
+  require(out.shape(0) == rows.size() && out.shape(1) == logits.shape(1), "the scores need a row for each request");
+  for_each_given_row(device, logits, object, 0, rows,
+                     [&](size_t i, const SampleRequest& request, const float* row, Scores scores, Scores) {
+                       score_tokens(request, row, scores);
+                       std::copy_n(scores.data(), scores.size(), out.data() + i * scores.size());
+                     });
+}
+
+nb::ndarray<nb::numpy, const float, nb::ndim<1>> logits_of(const SampleResult& result) {
+  return {result.logits.data(), {result.logits.size()}};
 }
 
 std::vector<std::pair<int, Candidate>> top_candidates(const std::vector<const SampleResult*>& results, size_t count) {
@@ -244,9 +278,6 @@ void fill(Matrix& matrix,
   Device::Lock lock(*matrix.device);
   matrix.fill(parts);
 }
-
-template <class... Constraints>
-using Table = nb::ndarray<Constraints..., nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 void fill_codes(Matrix& matrix, int first, Table<const uint8_t> codes, const std::vector<Table<nb::ro>>& planes) {
   require(is_extent(codes.shape(0)) && codes.shape(1) == static_cast<size_t>(matrix.k),
@@ -420,9 +451,12 @@ void bind_sampler(nb::module_& m) {
       .def_ro("failure", &SampleResult::failure)
       .def_ro("lifts_bans", &SampleResult::lifts_bans)
       .def_ro("candidates", &SampleResult::candidates, nb::rv_policy::copy)
-      .def_ro("top_logprobs", &SampleResult::top_logprobs, nb::rv_policy::copy);
+      .def_ro("top_logprobs", &SampleResult::top_logprobs, nb::rv_policy::copy)
+      .def_prop_ro("logits", logits_of, nb::rv_policy::reference_internal);
   m.def("top_candidates", top_candidates, "results"_a, "count"_a);
-  m.def("sample", sample_logits, "device"_a, "logits"_a.noconvert(), "requests"_a, "first"_a, "rows"_a);
+  m.def("sample", sample_logits, "device"_a, "logits"_a.noconvert(), "requests"_a, "first"_a, "rows"_a,
+        "processed"_a.noconvert() = nb::none());
+  m.def("score_tokens", score_logits, "device"_a, "logits"_a.noconvert(), "requests"_a, "rows"_a, "out"_a.noconvert());
 }
 
 void bind_profiler(nb::module_& m) {

@@ -1,4 +1,4 @@
-// The filters of sampling: top-k, top-p, min-p, typical, epsilon and eta. Each bans tokens by the whole distribution.
+// The filters of sampling: top-h, top-k, top-p, min-p, typical, epsilon and eta. Each goes by the whole distribution.
 #include "sampler/sampler.h"
 
 namespace samewise {
@@ -32,6 +32,21 @@ float kth_best_score(const Scores& scores, int count) { return scores[scores.top
 void keep_top_k(Scores scores, int count) {
   scores.transform(
       [lowest = kth_best_score(scores, count)](float score, int) { return score < lowest ? -INFINITY : score; });
+}
+
+// Of the likeliest hundred, those whose terms of the entropy add up to at most this share of it. The first always
+// stays.
+void keep_top_h(Scores scores, Scores scratch, double share) {
+  std::vector<int> tokens = scores.top_k(100);
+  scores.ban_all_but(tokens);
+  const Distribution distribution(scores, scratch);
+  const auto term = [&](int token) { return -distribution.probability[token] * distribution.logprob(token); };
+  double entropy = 0;
+  for (int token : tokens) entropy += term(token);
+  size_t count = 1;
+  for (double sum = term(tokens[0]); count < tokens.size() && (sum += term(tokens[count])) <= share * entropy;) ++count;
+  tokens.resize(count);
+  scores.ban_all_but(tokens);
 }
 
 void keep_top_p(Scores scores, const Distribution& distribution, double mass, size_t min_keep) {
@@ -84,6 +99,7 @@ void keep_probable(Scores scores, const Distribution& distribution, double thres
 }  // namespace
 
 void apply_filters(const SamplerParams& params, Scores scores, Scores scratch) {
+  if (params.top_h > 0) keep_top_h(scores, scratch, params.top_h);
   if (params.top_k > 0 && params.top_k < scores.size())
     keep_top_k(scores, std::max(params.top_k, params.min_tokens_to_keep));
   if (params.top_p < 1) keep_top_p(scores, {scores, scratch}, params.top_p, params.min_tokens_to_keep);

@@ -23,10 +23,14 @@ void penalize(Scores scores, const Ids& tokens, float penalty) {
                     [=](float& score, float) { score = score < 0 ? score * penalty : score / penalty; });
 }
 
-// Bans the sequence's last token if the history ends with the others.
+// Whether the history ends with all of the sequence but its last token.
+bool could_complete(const Ids& history, const int32_t* sequence, size_t length) {
+  return length > 0 && length - 1 <= history.size() &&
+         std::equal(history.end() - (length - 1), history.end(), sequence);
+}
+
 void ban_completion(Scores scores, const Ids& history, const int32_t* sequence, size_t length) {
-  if (length == 0 || length - 1 > history.size()) return;
-  if (std::equal(history.end() - (length - 1), history.end(), sequence)) scores.ban(sequence[length - 1]);
+  if (could_complete(history, sequence, length)) scores.ban(sequence[length - 1]);
 }
 
 void ban_ngrams(Scores scores, const Ids& history, const Ids& text, int size) {
@@ -48,6 +52,9 @@ void apply_mask(Scores scores, std::string_view mask) {
 void apply_history_rules(const SamplerParams& params, IdView output, Scores scores) {
   Ids history = params.prompt;
   history.insert(history.end(), output.begin(), output.end());
+  for (const auto& [sequence, bias] : params.sequence_bias) {
+    if (could_complete(history, sequence.data(), sequence.size())) scores[sequence.back()] += bias;
+  }
   penalize(scores, params.source, static_cast<float>(1 / params.encoder_repetition_penalty));
   penalize(scores, history, params.repetition_penalty);
   if (params.presence_penalty != 0 || params.frequency_penalty != 0) {
@@ -60,13 +67,26 @@ void apply_history_rules(const SamplerParams& params, IdView output, Scores scor
   for (const Ids& word : params.bad_words_ids) ban_completion(scores, history, word.data(), word.size());
 }
 
+// Past its start, an ending gains a share of its score's size that grows exponentially.
+void apply_length_decay(const SamplerParams& params, int generated, Scores scores) {
+  if (params.decay_factor == 1) return;
+  // By multiplying, since libm's pow varies between machines. The bound keeps the scores finite.
+  double growth = 1;
+  for (int step = params.decay_start; step < generated && growth < 1e20; ++step) growth *= params.decay_factor;
+  for (int token : params.all_stop_token_ids) {
+    if (float& score = scores[token]; std::isfinite(score)) score += std::fabs(score) * static_cast<float>(growth - 1);
+  }
+}
+
 }  // namespace
 
 void apply_rules(const SampleRequest& request, Scores scores) {
   const SamplerParams& params = request.params;
   for (const auto& [token, bias] : params.logit_bias) scores[token] += bias;
   apply_history_rules(params, request.output, scores);
-  if (static_cast<int>(request.output.size()) < params.min_tokens) ban_each(scores, params.all_stop_token_ids);
+  const int generated = static_cast<int>(request.output.size());
+  if (generated < params.min_tokens) ban_each(scores, params.all_stop_token_ids);
+  apply_length_decay(params, generated, scores);
   apply_constraints(request, scores);
 }
 

@@ -61,8 +61,18 @@ uint64_t noise_key(const SampleRequest& request) {
   return splitmix64(splitmix64(splitmix64(request.params.seed) ^ request.noise_stream) ^ request.output.size());
 }
 
-SampleResult sample(const SampleRequest& request, const float* logits, Scores scores, Scores scratch) {
+void score_tokens(const SampleRequest& request, const float* logits, Scores scores) {
+  const float highest = scores.assign(logits);
+  if (std::isnan(highest)) return;
+  if (request.params.is_beam_search) scores.normalize(scores.normalizer(highest));
+  apply_rules(request, scores);
+  lift_bans_if_stuck(request, scores);
+}
+
+SampleResult sample(const SampleRequest& request, const float* logits, Scores scores, Scores scratch,
+                    const float* processed) {
   const SamplerParams& params = request.params;
+  if (params.returns_logits) return {SampleFailure::none, {}, {}, false, {logits, logits + scores.size()}};
   const float highest = scores.assign(logits);
   if (std::isnan(highest)) return {SampleFailure::not_finite, {}, {}};
   if (request.target >= 0) return score_target(request, scores);
@@ -73,6 +83,7 @@ SampleResult sample(const SampleRequest& request, const float* logits, Scores sc
   apply_rules(request, scores);
   SampleResult result;
   result.lifts_bans = lift_bans_if_stuck(request, scores);
+  if (processed) scores.assign(processed);
   if (const SampleFailure failure = temper_and_filter(params, scores, scratch); failure != SampleFailure::none)
     return {failure, {}, {}};
 

@@ -11,7 +11,13 @@
 
 namespace samewise {
 
-SampleResult sample(const SampleRequest& request, const float* logits, Scores scores, Scores scratch);
+// `processed`, if it is given, is what a caller's logits processor has made of `score_tokens`' result, and replaces
+// that.
+SampleResult sample(const SampleRequest& request, const float* logits, Scores scores, Scores scratch,
+                    const float* processed = nullptr);
+
+// The scores as a logits processor gets them: after the rules, and before the temperature.
+void score_tokens(const SampleRequest& request, const float* logits, Scores scores);
 
 // Whether the request is an arg-max, with or without noise, and asks for nothing that depends on all the logits.
 bool allows_screening(const SampleRequest& request);

@@ -25,6 +25,7 @@ struct SamplerParams {
   Ids source;  // What the encoder rules look at.
 
   std::vector<std::pair<int, float>> logit_bias;
+  std::vector<std::pair<Ids, float>> sequence_bias;
   double encoder_repetition_penalty = 1;
   float repetition_penalty = 1, presence_penalty = 0, frequency_penalty = 0;
   int no_repeat_ngram_size = 0, encoder_no_repeat_ngram_size = 0;
@@ -32,11 +33,14 @@ struct SamplerParams {
   int min_tokens = 0, max_tokens = 0;
   Ids all_stop_token_ids;  // Masked until there are min_tokens.
   Ids forced_bos, forced_eos, suppress_tokens, begin_suppress_tokens, allowed_token_ids;
+  int decay_start = 0;  // With the factor, exponential_decay_length_penalty.
+  double decay_factor = 1;
 
   bool do_sample = false;
   uint64_t seed = 0;
   float temperature = 1;
 
+  double top_h = 0;  // 0 is off.
   int top_k = 0;
   double top_p = 1, min_p = 0, typical_p = 1, epsilon_cutoff = 0, eta_cutoff = 0;
   int min_tokens_to_keep = 1;  // No filter leaves fewer tokens.
@@ -48,6 +52,8 @@ struct SamplerParams {
   bool computes_logprobs = false;  // Whether candidates get their logprob.
   int logprobs = -1;               // How many of the likeliest tokens to list; -1 skips ranks too.
   LogprobsMode logprobs_mode = LogprobsMode::raw_logprobs;
+
+  bool returns_logits = false;  // In place of all the above.
 };
 
 // One token to choose or score. It points into a step's SampleRequests, where the fields are described.
@@ -73,8 +79,9 @@ enum class SampleFailure { none, not_finite, all_masked };
 
 struct SampleResult {
   SampleFailure failure = SampleFailure::none;
-  std::vector<Candidate> candidates, top_logprobs;
-  bool lifts_bans = false;  // The mask allowed only banned tokens, and won.
+  std::vector<Candidate> candidates{}, top_logprobs{};
+  bool lifts_bans = false;      // The mask allowed only banned tokens, and won.
+  std::vector<float> logits{};  // Only with returns_logits.
 };
 
 }  // namespace samewise

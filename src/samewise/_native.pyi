@@ -149,14 +149,26 @@ class SampleResult:
     lifts_bans: bool
     candidates: list[Candidate]
     top_logprobs: list[Candidate]
+    logits: _Floats
 
 def top_candidates(results: Sequence[SampleResult], count: int) -> list[tuple[int, Candidate]]:
     """Over all the results, by sort_key, each with its result's index. Ties go to the earlier."""
 
 def sample(
-    device: Device, logits: _Floats, requests: SampleRequests, first: int, rows: list[int]
+    device: Device,
+    logits: _Floats,
+    requests: SampleRequests,
+    first: int,
+    rows: list[int],
+    processed: _Floats | None = None,
 ) -> list[SampleResult]:
-    """Answers the requests from `first` on, one for each of `rows`, which index `logits` in place of their own."""
+    """Answers the requests from `first` on, one for each of `rows`, which index `logits` in place of their own.
+
+    `processed` has a row for each, which replaces what `score_tokens` gives.
+    """
+
+def score_tokens(device: Device, logits: _Floats, requests: SampleRequests, rows: list[int], out: _Floats) -> None:
+    """Writes a row for each request: its scores after the rules, and before the temperature."""
 
 class Peaks:
     bytes: float

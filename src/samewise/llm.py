@@ -44,6 +44,7 @@ class LLM(BaseLLM):
         """One output for each prompt, in order. Keywords go on top of `sampling_params`, or of the model's file.
 
         As in transformers, the prompts may also come as `input_ids`, with `attention_mask` and `decoder_input_ids`.
+        It takes transformers' `logits_processor`, `prefix_allowed_tokens_fn` and `stopping_criteria` too.
         """
         return self._run(self._generate_requests(prompts, sampling_params, settings), use_tqdm)
 
@@ -89,8 +90,9 @@ class LLM(BaseLLM):
         use_tqdm: ProgressBar = None,
         **settings: Any,
     ) -> list[RequestOutput]:
-        """Outputs that hold the targets, with the logprobs that the model gives them. One prompt may serve all targets.
+        """Outputs that hold the targets, with the logprobs that the model gives them.
 
+        One prompt may serve all targets, and one target all prompts.
         A target's text is tokenized by itself, and only for an encoder-decoder with special tokens, as its labels are.
         """
         return self._run(self._score_requests(prompts, targets, settings), use_tqdm, to_score_output)
@@ -134,6 +136,8 @@ class LLM(BaseLLM):
         try:
             submission.start()
             while submission.unfinished:
+                if inbox.empty():
+                    submission.resume()
                 index, output = next_in(inbox)
                 if outcome := submission.receive(index, output):
                     yield index, outcome

@@ -35,7 +35,8 @@ def random_case(rng, model):
     ours, theirs = dict(settings), dict(settings)
     if rng.random() < 0.25:
         ours["logit_bias"] = {rng.choice(likely): rng.uniform(-3, 3), rng.randrange(1, config.vocab_size): 2.5}
-        theirs["sequence_bias"] = {(token,): bias for token, bias in ours["logit_bias"].items()}
+        theirs["sequence_bias"] = biases = {tuple(ids): bias for ids, bias in ours.get("sequence_bias", ())}
+        biases |= {(token,): biases.get((token,), 0.0) + bias for token, bias in ours["logit_bias"].items()}
     return prompt, ids, decoder_ids, ours, theirs
 
 

@@ -17,6 +17,7 @@ NO_SHORTCUTS = {"enable_vocabulary_screening": False, "enable_speculation": Fals
 SAMPLERS = [
     {"top_k": 20},
     {"top_p": 0.9},
+    {"top_h": 0.6},
     {"min_p": 0.02},
     {"typical_p": 0.8},
     {"eta_cutoff": 0.01},
@@ -53,6 +54,8 @@ def random_requests(rng, config, count):
         if rng.random() < 0.5:
             settings |= {"do_sample": True, "seed": rng.randrange(100), **rng.choice(SAMPLERS)}
             settings |= {} if "num_beams" in settings else rng.choice([{}, {"n": 3}, {"n": 2, "best_of": 4}])
+        elif settings.get("num_beams") in (2, 4):
+            settings |= rng.choice([{}, {"num_beam_groups": 2, "diversity_penalty": 0.7}])
         settings |= {"max_tokens": rng.randint(1, 40), "logprobs": 2, "prompt_logprobs": rng.choice([None, None, 1])}
         yield prompt, SamplingParams(**settings, logprobs_mode=rng.choice(["raw_logprobs", "processed_logprobs"]))
 

@@ -24,6 +24,8 @@ def random_rules(rng, vocabulary, likely):
         "encoder_repetition_penalty": lambda: rng.choice([0.6, 1.3, 2.0]),
         "no_repeat_ngram_size": lambda: rng.randint(1, 4),
         "encoder_no_repeat_ngram_size": lambda: rng.randint(1, 3),
+        "sequence_bias": lambda: [[tokens(3), rng.uniform(-4, 4)] for _ in range(rng.randint(1, 4))],
+        "exponential_decay_length_penalty": lambda: (rng.randint(0, 4), rng.choice([0.8, 1.1, 1.6])),
         "bad_words_ids": lambda: [tokens(3) for _ in range(rng.randint(1, 4))],
         "suppress_tokens": lambda: tokens(4),
         "begin_suppress_tokens": lambda: tokens(4),

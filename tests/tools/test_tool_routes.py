@@ -39,7 +39,7 @@ def client(served):
 def turns(served, script):
     """Two calls at once, and then the answer."""
     calls = [("Weather", {"city": city}) for city in ("Oslo", "Moss")]
-    script.says(as_written(served.model, [WEATHER], calls, "", "Two towns."), '<think>Wet.</think>{"rain": true}')
+    script.says(as_written(served.model, [WEATHER], calls, "", "Two towns."), '<think>Wet.</think>\n\n{"rain": true}')
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -232,3 +232,15 @@ def test_a_batch_file_gives_the_servers_calls(served, run, tmp_path):
     online = [served.call(url, body).json for url, body in bodies.items()]
     assert (chat["choices"], response["output"]) == (online[0]["choices"], online[1]["output"])
     assert (chat["choices"][0]["finish_reason"], response["created_at"]) == ("tool_calls", 0)
+
+
+def test_a_reply_of_only_reasoning_has_an_empty_content_in_a_stream_too(client, script):
+    script.says(*["<think>abc</think>"] * 2)
+    request = {"model": "m", "messages": QUESTION, "tools": [WEATHER]}
+    with client.chat.completions.stream(**request) as stream:
+        streamed = stream.get_final_completion()
+    assert (
+        streamed.choices[0].message.content
+        == client.chat.completions.create(**request).choices[0].message.content
+        == ""
+    )

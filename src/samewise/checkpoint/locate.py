@@ -17,6 +17,7 @@ from samewise.checkpoint.files import ModelFiles
 from samewise.checkpoint.gguf import choice
 from samewise.checkpoint.gguf.files import GgufFiles
 from samewise.checkpoint.gguf.header import MAGIC
+from samewise.checkpoint.held import HeldFiles
 from samewise.checkpoint.schemes import Scheme, read_scheme
 from samewise.checkpoint.stores import WEIGHT_FILES, weight_files
 from samewise.checkpoint.tensors import quantized_format
@@ -34,7 +35,7 @@ _TOKENIZER_SETTINGS = {"tokenizer_config.json", "chat_template.jinja", "added_to
 class Checkpoint:
     """The files that a model loads from: its own, and maybe an adapter's and another model's tokenizer."""
 
-    def __init__(self, model: str | os.PathLike[str], options: ModelOptions) -> None:
+    def __init__(self, model: str | os.PathLike[str] | HeldFiles, options: ModelOptions) -> None:
         self._options = options
         self._cache_dir = _cache_dir(options.download_dir)
         self.files, self.adapter_files = _locate_with_adapter(model, options, self._cache_dir)
@@ -133,8 +134,10 @@ def _cache_dir(download_dir: str | None) -> str | None:
 
 
 def _locate_with_adapter(
-    model: str | os.PathLike[str], options: ModelOptions, cache_dir: str | None
+    model: str | os.PathLike[str] | HeldFiles, options: ModelOptions, cache_dir: str | None
 ) -> tuple[ModelFiles, ModelFiles | None]:
+    if isinstance(model, HeldFiles):
+        return model, None
     files = locate(model, options.revision, cache_dir, gguf_file=options.gguf_file)
     if CONFIG not in files.names or ("config.json" in files.names and _has_weights(files)):
         return files, _locate_adapter(options.adapter, cache_dir) if options.adapter else None

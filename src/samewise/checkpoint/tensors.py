@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from samewise.checkpoint.adapter import Adapter
 from samewise.checkpoint.files import ModelFiles
 from samewise.checkpoint.gguf.files import GgufFiles
+from samewise.checkpoint.held import HeldFiles
 from samewise.checkpoint.patch import Patch
 from samewise.checkpoint.quantized import QuantizedTensor
 from samewise.checkpoint.quantized_store import QuantizedStore
@@ -39,7 +40,7 @@ def open_tensors(
     mapped: bool = False,
 ) -> "TensorReader":
     """Those of a quantized checkpoint read as their dequantized weights."""
-    if isinstance(files, GgufFiles):
+    if isinstance(files, GgufFiles | HeldFiles):
         return TensorReader(files.name, [files.open_store()], prefix, adapter)
     config = {} if only else files.read_json("config.json") or {}
     scheme, files = read_scheme(files.name, config), files.with_safetensors()

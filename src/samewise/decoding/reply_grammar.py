@@ -30,7 +30,8 @@ def write_reply(writer: LarkWriter, plan: ReplyPlan, structure: str | None) -> s
         answer = structure or ""
     if not reasoning:
         return answer
-    thoughts = f"{writer.text_until(reasoning.close)} {SPACE}"
+    gap = writer.plain("\n" * reasoning.line_breaks) if structure else SPACE
+    thoughts = f"{writer.text_until(reasoning.close)} {gap}"
     return (
         f"{thoughts} {answer}" if plan.starts_in_reasoning else f"({writer.marks(reasoning.open)} {thoughts})? {answer}"
     )

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from samewise._native import LogprobsMode, SamplerParams
 from samewise.backends.runner import PackedLora
+from samewise.decoding.callbacks import Callbacks
 from samewise.decoding.constraint import Constraint
 from samewise.errors import Notice
 from samewise.lora.request import LoRARequest
@@ -20,7 +21,7 @@ _LOWEST_TEMPERATURE = 1e-10
 _PASSED_ON = (
     *("encoder_repetition_penalty", "repetition_penalty", "presence_penalty", "frequency_penalty"),
     *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_tokens", "max_tokens", "renormalize_logits"),
-    *("suppress_tokens", "begin_suppress_tokens", "allowed_token_ids"),
+    *("sequence_bias", "suppress_tokens", "begin_suppress_tokens", "allowed_token_ids"),
 )
 
 
@@ -76,6 +77,8 @@ class Request:
     lora: LoadedLora | None = None
     reply_plan: ReplyPlan | None = None
     """Only in a chat."""
+    callbacks: Callbacks | None = None
+    """With these, the engine only computes logits, and the search runs on the caller's thread."""
 
     @property
     def max_tokens(self) -> int:
@@ -109,22 +112,23 @@ class Request:
         """For new tokens. `search` has the members that beam search or a draft sets."""
         params = self.params
         members = {name: value for name in _PASSED_ON if (value := getattr(params, name)) is not None}
-        members["computes_logprobs"] = params.computes_logprobs
+        members |= {
+            "prompt": self.prompt_ids,
+            "source": self.prompt_ids if self.source_ids is None else self.source_ids,
+            "logit_bias": self.token_lists.logit_bias,
+            "bad_words_ids": self.token_lists.bad_words_ids,
+            "all_stop_token_ids": sorted(self.all_stop_token_ids),
+            "forced_bos": [] if params.forced_bos_token_id is None else [params.forced_bos_token_id],
+            "forced_eos": params.forced_eos_token_id or [],
+            "computes_logprobs": params.computes_logprobs,
+        }
+        if params.exponential_decay_length_penalty:
+            members["decay_start"], members["decay_factor"] = params.exponential_decay_length_penalty
         if params.do_sample:
             assert params.seed is not None  # `with_seed` has drawn one.
-            members |= {name: getattr(params, name) for name in FILTERS}
+            members |= {name: value for name in FILTERS if (value := getattr(params, name)) is not None}
             members |= {"do_sample": True, "seed": params.seed % (1 << 64), "top_k": min(params.top_k, self.vocab_size)}
-        return SamplerParams(
-            prompt=self.prompt_ids,
-            source=self.prompt_ids if self.source_ids is None else self.source_ids,
-            logit_bias=self.token_lists.logit_bias,
-            bad_words_ids=self.token_lists.bad_words_ids,
-            all_stop_token_ids=sorted(self.all_stop_token_ids),
-            forced_bos=[] if params.forced_bos_token_id is None else [params.forced_bos_token_id],
-            forced_eos=params.forced_eos_token_id or [],
-            **self._logprob_members(params.logprobs),
-            **members | search,
-        )
+        return SamplerParams(**self._logprob_members(params.logprobs), **members | search)
 
     def prompt_sampler_params(self) -> SamplerParams:
         """For scoring the prompt, to which no rule applies."""

@@ -30,23 +30,27 @@ class ParallelSampling(Search):
         return self._draft_limit - written if written else 0
 
     def advance(self, results: list[SampleResult]) -> list[int] | None:
-        unfinished = []  # (parent, sample index)
-        remaining = iter(results)
-        for parent, sample_indices in enumerate(self._drawing):
-            for sample_index in sample_indices:
-                sample, result = self._samples[sample_index], next(remaining)
-                if not (candidates := result.candidates):
-                    raise self._error_for(result, sample)
-                sample.append(candidates[0], result)
-                if sample.finish_reason:
-                    self._note_ending(sample)
-                else:
-                    unfinished.append((parent, sample_index))
+        drawn = [(parent, index) for parent, sample_indices in enumerate(self._drawing) for index in sample_indices]
+        for (_, index), result in zip(drawn, results, strict=True):
+            if not (candidates := result.candidates):
+                raise self._error_for(result, self._samples[index])
+            self._samples[index].append(candidates[0], result)
+        if self.request.callbacks:
+            self._apply_stopping_criteria(self._samples, len(self._samples))
+        unfinished = []
+        for parent, index in drawn:
+            if self._samples[index].finish_reason:
+                self._note_ending(self._samples[index])
+            else:
+                unfinished.append((parent, index))
         if len(unfinished) == len(results) == len(self.sequences):
             return None
         self.sequences = [self._samples[index] for _, index in unfinished]
         self._drawing = [range(index, index + 1) for _, index in unfinished]
         return [parent for parent, _ in unfinished]
+
+    def _rows_for_callbacks(self) -> list[list[int]]:
+        return [sample.token_ids for sample in self._samples]
 
     def take_deltas(self) -> list[CompletionOutput]:
         samples = self._samples

@@ -6,6 +6,7 @@ from functools import cached_property
 from samewise._native import SampleFailure, SampleResult, SamplerParams
 from samewise.backends.runner import SampleRequests
 from samewise.decoding.endings import notices_of_ending
+from samewise.decoding.logits import Logits, LogitsSampler
 from samewise.decoding.request import Request
 from samewise.decoding.sequence import Logprobs, OutputCursor, Sequence, logprobs_of
 from samewise.decoding.speculation import Draft
@@ -13,15 +14,14 @@ from samewise.errors import GenerationError, Notice
 from samewise.outputs import CompletionOutput
 
 
-class Search(ABC):
-    """One request's progress. Nothing here depends on the KV cache, so a preemption loses nothing."""
+class SearchState(ABC):
+    """One request's progress, as the engine reads it. It holds no pages, so a preemption loses nothing."""
 
     def __init__(self, request: Request, sampler_params: SamplerParams) -> None:
         self.request, self._sampler_params = request, sampler_params
         self.sequences = [Sequence(request)]
         """The unfinished ones, all of one length. There is one until the prefill ends, and none once it is over."""
         self.notices: list[Notice] = []
-        self._cursors = [OutputCursor(request, index) for index in range(request.params.n)]
         self.prompt_logprobs: list[Logprobs | None] | None = None
         if request.params.prompt_logprobs is not None:
             self.prompt_logprobs = [None] * request.prompt_logprobs_start
@@ -84,14 +84,6 @@ class Search(ABC):
         for count in range(1, len(draft.tokens) + 1):
             samples.add(row + count, self._sampler_params, draft.output(count), mask=draft.masks[count])
 
-    @abstractmethod
-    def advance(self, results: list[SampleResult]) -> list[int] | None:
-        """Adds a token to every sequence. Returns the old index of each one's parent, or None if that is its own."""
-
-    @abstractmethod
-    def take_deltas(self) -> list[CompletionOutput]:
-        """What no later token can change, and has not been taken yet."""
-
     def _error_for(self, result: SampleResult, sequence: Sequence) -> GenerationError:
         if result.failure is SampleFailure.not_finite:
             reason = "the model's logits are not finite. Try dtype float32; `samewise compare --trace` finds the layer."
@@ -99,6 +91,41 @@ class Search(ABC):
             all_masked = "the settings mask every token. Loosen the bans, the minimum or the constraint."
             reason = (sequence.constraint and sequence.constraint.dead_end()) or all_masked
         return GenerationError(f"After {len(sequence.token_ids)} new tokens {reason}")
+
+
+class Search(SearchState):
+    def __init__(self, request: Request, sampler_params: SamplerParams) -> None:
+        super().__init__(request, sampler_params)
+        self._cursors = [OutputCursor(request, index) for index in range(request.params.n)]
+
+    @abstractmethod
+    def advance(self, results: list[SampleResult]) -> list[int] | None:
+        """Adds a token to every sequence. Returns the old index of each one's parent, or None if that is its own."""
+
+    def advance_from_logits(self, logits: Logits) -> list[int] | None:
+        """The same, given a row for each sequence, and with the request's callbacks."""
+        samples = SampleRequests()
+        for index in range(len(self.sequences)):
+            self.request_next_token(samples, index, index)
+        return self.advance(self._logits_sampler.sample(samples, logits, self._rows_for_callbacks()))
+
+    @abstractmethod
+    def take_deltas(self) -> list[CompletionOutput]:
+        """What no later token can change, and has not been taken yet."""
+
+    @abstractmethod
+    def _rows_for_callbacks(self) -> list[list[int]]:
+        """The output of each sample or beam, by its noise stream. Their number never changes."""
+
+    @cached_property
+    def _logits_sampler(self) -> LogitsSampler:
+        return LogitsSampler(self.request)
+
+    def _apply_stopping_criteria(self, sequences: list[Sequence], num_rows: int) -> None:
+        stops = self._logits_sampler.stops([sequence.token_ids for sequence in sequences], num_rows)
+        for sequence, must_stop in zip(sequences, stops, strict=False):
+            if must_stop and not sequence.finish_reason:
+                sequence.finish_reason = "stop"
 
     def _note_ending(self, sequence: Sequence) -> None:
         self.notices += [each for each in notices_of_ending(self.request.params, sequence) if each not in self.notices]

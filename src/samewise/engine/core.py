@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Collection
 
 from samewise.backends.runner import Runner
+from samewise.decoding.searches import ExternalSearch
 from samewise.engine.control import ControlOp, EngineState
 from samewise.engine.faults import as_generation_error
 from samewise.engine.scheduler import Scheduler
-from samewise.engine.sequence_group import SequenceGroup
+from samewise.engine.sequence_group import NextTokens, SequenceGroup
 from samewise.engine.step import fill_plan, postprocess
 from samewise.errors import GenerationError
 from samewise.settings.options import EngineConfig
@@ -22,10 +23,12 @@ class EngineCore:
         self.blocked: deque[ControlOp | list[SequenceGroup]] = deque()
         """A control operation that waits for the groups before it to finish, and the operations and calls after it."""
         self.num_steps = 0
+        self.is_stalled = False
+        """Whether the last step found nothing to do until a caller resumes its groups. Any command ends that."""
 
     @property
     def has_work(self) -> bool:
-        return bool(not self._is_idle or self.blocked or self.scheduler.outputs)
+        return bool(self.scheduler.outputs or (not self.is_stalled and (not self._is_idle or self.blocked)))
 
     @property
     def num_waiting(self) -> int:
@@ -59,6 +62,8 @@ class EngineCore:
         seconds = time.perf_counter() - start - self.scheduler.speculator.seconds
         self.scheduler.pacer.observe(self.scheduler.budget.work_done, seconds)
         self.scheduler.speculator.finish_step(seconds)
+        if not scheduled and self.scheduler.queues.is_every_call_paused:
+            self._stall()
 
     def add(self, groups: list[SequenceGroup]) -> None:
         """They are one call."""
@@ -66,6 +71,14 @@ class EngineCore:
             self.blocked.append(groups.copy())
         else:
             self._enqueue(groups)
+
+    def resume(self, choices: list[NextTokens]) -> None:
+        for group, parents, tokens in choices:
+            if self.scheduler.queues.paused.pop(group, None):  # Or else it has failed meanwhile.
+                assert isinstance(group.search, ExternalSearch)
+                group.search.extend(parents, tokens)
+                if group in self.scheduler.running:
+                    self.kv_cache.fork(group, parents)
 
     def add_control(self, op: ControlOp) -> None:
         if not self._is_idle:
@@ -88,6 +101,14 @@ class EngineCore:
         blocked = [group for call in self._blocked_calls() for group in call]
         self.abort(blocked)
         self._fail([*self.scheduler.running, *self.scheduler.waiting, *blocked], error)
+
+    def _stall(self) -> None:
+        """A group in lockstep that has no room now would wait forever, since the paused ones wait for it."""
+        queues = self.scheduler.queues
+        if stuck := [group for group in queues.waiting if group.in_lockstep and group not in queues.paused]:
+            advice = "Use a smaller one, or raise kv_cache_memory_bytes and max_num_seqs."
+            self._fail(stuck, GenerationError(f"The batch does not fit the cache all at once. {advice}"))
+        self.is_stalled = True
 
     def _blocked_calls(self) -> list[list[SequenceGroup]]:
         # A copy, since `num_waiting` is read from other threads.

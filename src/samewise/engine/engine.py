@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from samewise.engine.control import ControlOp
 from samewise.engine.core import EngineCore
-from samewise.engine.sequence_group import EngineOutput, SequenceGroup
+from samewise.engine.sequence_group import EngineOutput, NextTokens, SequenceGroup
 from samewise.errors import AsleepError, GenerationError, InputError, first_line
 
 _log = logging.getLogger("samewise")
@@ -52,6 +52,9 @@ class Engine:
 
     def abort(self, groups: list[SequenceGroup]) -> None:
         self.post(lambda core: core.abort(groups))
+
+    def resume_groups(self, choices: list[NextTokens]) -> None:
+        self.post(lambda core: core.resume(choices))
 
     def stats(self) -> Stats:
         """Read without waiting for a step, so the numbers may be from different moments."""
@@ -114,7 +117,7 @@ class Engine:
             if commands.empty() and core.has_work:
                 command: Command | None = EngineCore.step
             else:
-                command = commands.get()
+                command, core.is_stalled = commands.get(), False
             if command is None:
                 core.fail_all(GenerationError("The LLM was closed before this request finished."))
                 return

@@ -18,6 +18,8 @@ class Queues:
         self._kv_cache, self._max_num_seqs, self.policy = kv_cache, max_num_seqs, FairPolicy()
         self.running: dict[SequenceGroup, CallQueue] = {}
         self.waiting: dict[SequenceGroup, CallQueue] = {}
+        self.paused: dict[SequenceGroup, CallQueue] = {}
+        """Those that wait for their callers. They run until they are preempted, but get no tokens."""
         self._prefilling: set[SequenceGroup] = set()
         self._keyed_calls: WeakValueDictionary[object, CallQueue] = WeakValueDictionary()
         self._claimant: CallQueue | None = None
@@ -29,6 +31,11 @@ class Queues:
     @property
     def free_slots(self) -> int:
         return self._max_num_seqs - self._num_sequences
+
+    @property
+    def is_every_call_paused(self) -> bool:
+        """At least in part."""
+        return bool(self.paused) and len(set(self.paused.values())) == self.policy.num_calls
 
     def add(self, groups: list[SequenceGroup]) -> None:
         """They are one call, or the next part of the one that has their key."""
@@ -47,6 +54,7 @@ class Queues:
         """Groups that have finished are passed over."""
         calls, shortened = set(), set()
         for group in groups:
+            self.paused.pop(group, None)
             if group in self.running:
                 calls.add(self._free(group))
             elif group in self.waiting:

@@ -110,12 +110,16 @@ class Scheduler:
         budget.exempt(budget.work_done - work_before)
 
     def _can_start(self, call: CallQueue) -> bool:
-        """Not while its next source has to wait for another's encoding."""
-        length = call.waiting[0].source_length
+        """Not while its next group waits for its caller, or for the encoding of another's source."""
+        if (group := call.waiting[0]) in self.queues.paused:
+            return False
+        length = group.source_length
         return not (self.budget.is_long_source(length) and self.queues.is_encoding_like(length))
 
     def _schedule_next(self, call: CallQueue) -> bool:
         """Gives the call's next group a part in the step, if it can have one. A fault fails that group alone."""
+        while self.queues.paused and call.has_unscheduled and call.running[call.num_scheduled] in self.queues.paused:
+            call.num_scheduled += 1
         is_running = call.has_unscheduled
         is_prefilling = call.running and call.running[-1].is_prefilling
         if self.budget.tokens <= 0 or not (is_running or (call.waiting and not is_prefilling)):

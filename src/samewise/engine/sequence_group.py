@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from samewise._native import SampleResult
 from samewise.backends.runner import EncodedSource, PackedLora, PartialEncoding
-from samewise.decoding.beam_search import BeamSearch
 from samewise.decoding.request import Request
-from samewise.decoding.sampling import ParallelSampling
+from samewise.decoding.searches import ExternalSearch, new_search
 from samewise.errors import GenerationError
 from samewise.outputs import CompletionOutput, RequestMetrics
 
@@ -18,6 +18,16 @@ class EngineOutput(NamedTuple):
     deltas: list[CompletionOutput]
     finished: bool
     error: GenerationError | None = None
+    logits: list[SampleResult] | None = None
+    """Of each sequence of an external search, which is paused until it is told their next tokens."""
+
+
+class NextTokens(NamedTuple):
+    """What resumes an external search."""
+
+    group: "SequenceGroup"
+    parents: list[int]
+    tokens: list[int]
 
 
 @dataclass(slots=True)
@@ -37,13 +47,15 @@ class SequenceGroup:
 
     def __init__(self, request: Request, listener: Callable[[EngineOutput], None], *, streams: bool = False) -> None:
         self.request = request
-        self.search = BeamSearch(request) if request.params.num_beams > 1 else ParallelSampling(request)
+        self.search = ExternalSearch(request) if request.callbacks else new_search(request)
         self.listener = listener
         """Called on the engine's thread: at the end, or if it `streams` at every token."""
         self.streams = streams
         self.lora: PackedLora | None = request.lora.packed if request.lora else None
         self.call_key: object = None
         """Groups with one key are one call, even if they are submitted apart. They must have one priority."""
+        self.in_lockstep = False
+        """Whether its caller resumes none of the call's groups until all have paused."""
         self.page_tables: list[PageTable] = []
         """One for each of the search's sequences, while the group runs."""
         self.source: EncodedSource | None = None

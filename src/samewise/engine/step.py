@@ -4,6 +4,7 @@ import time
 
 from samewise._native import SampleResult
 from samewise.backends.runner import SampleRequests, StepPlan
+from samewise.decoding.searches import ExternalSearch
 from samewise.engine.faults import as_generation_error
 from samewise.engine.scheduler import ScheduledGroup, Scheduler
 from samewise.engine.sequence_group import EngineOutput, SequenceGroup
@@ -88,6 +89,10 @@ def _postprocess_group(scheduler: Scheduler, scheduled: ScheduledGroup, results:
 def _append_token(scheduler: Scheduler, group: SequenceGroup, results: list[SampleResult]) -> None:
     search = group.search
     group.metrics.token_times.append(time.monotonic())
+    if isinstance(search, ExternalSearch):
+        scheduler.queues.paused[group] = scheduler.running[group]
+        scheduler.outputs.append((group, EngineOutput([], finished=False, logits=results)))
+        return
     if (parents := search.advance(results)) is not None:
         scheduler.kv_cache.fork(group, parents)
     if not search.sequences:

@@ -96,7 +96,11 @@ class Call:
             # Taking from a queue that holds something gives no other task a turn.
             if self._inbox.qsize() % _OUTPUTS_IN_A_TURN == _OUTPUTS_IN_A_TURN - 1:
                 await asyncio.sleep(0)
+            if self._inbox.empty():
+                self._submission.resume()
             index, output = await self._inbox.get()
             if outcome := self._submission.receive(index, output):
+                if index not in self._submission.unfinished:
+                    self._running.discard(index)  # With callbacks, it is not the engine that ends it.
                 return index, outcome
         return None

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from samewise.backends.registry import load_runner
+from samewise.checkpoint.held import HeldFiles
 from samewise.checkpoint.named_weights import NamedWeights
 from samewise.decoding.request import Request
 from samewise.engine.control import ControlOp, sleep_op, update_op
@@ -52,7 +53,7 @@ class ModelInfo(NamedTuple):
 
 
 class BaseLLM:
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+    def __init__(self, model: str | os.PathLike[str] | HeldFiles, **options: Any) -> None:
         config = read_options(options)
         self._spec = spec = ModelSpec(model, config)
         _ = spec.tokenizer, spec.chat_template  # A fault in these should show before the weights download.
@@ -188,8 +189,12 @@ class BaseLLM:
         )
         if len(each_prompt) == 1:
             each_prompt *= len(each_target)
+        elif len(each_target) == 1:
+            each_target *= len(each_prompt)
         if len(each_prompt) != len(each_target):
-            raise InputError(f"There are {len(each_target)} targets for {len(each_prompt)} prompts. Give one for each.")
+            raise InputError(
+                f"There are {len(each_target)} targets for {len(each_prompt)} prompts. Give one, or one for each."
+            )
         of_the_call = {name: settings.pop(name, None) for name in ("priority", "lora_request")}
         given = vars(SamplingParams(**settings))
         if extra := [name for name in given if name not in _SCORE_SETTINGS]:

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from samewise._native import PAGE_TOKENS
 from samewise.backends.runner import pages_for
+from samewise.decoding.callbacks import Callbacks
 from samewise.decoding.request import LoadedLora, Request, TokenLists
 from samewise.engine.engine import Engine
 from samewise.errors import ContextLengthError, InputError, Notice, brief
@@ -61,6 +62,7 @@ class InputProcessor:
         use: Use = "chat" if chat else "text"
         keywords = dict(keywords)
         priorities = _read_priorities(keywords.pop("priority", None), len(prompts))
+        callbacks = Callbacks.take(keywords)
         loras = self.loras_for(keywords.pop("lora_request", None), len(prompts))
         if not isinstance(given, list | tuple):
             each_params = [self.resolve(given, keywords, use)] * len(prompts)
@@ -85,6 +87,8 @@ class InputProcessor:
                     error.args = (f"Prompt {index + 1} of {len(prompts)}: {error}",)
                 raise
             request = with_lora(request, loras[index])
+            if callbacks and request.max_tokens:
+                request = replace(request, callbacks=replace(callbacks, batch_id=index))
             requests.append(replace(request, priority=priorities[index]) if priorities[index] else request)
         # Last, so that a refused call uses up no seeds.
         return [with_seed(request, lambda: self._seeds.getrandbits(_SEED_BITS)) for request in requests]

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from samewise.backends.registry import choose_backend
 from samewise.checkpoint import Checkpoint
+from samewise.checkpoint.held import HeldFiles
 from samewise.errors import InputError
 from samewise.frontend.defaults import load_defaults, read_tasks
 from samewise.frontend.tokenizer_choice import load_tokenizer, named_template
@@ -17,7 +18,7 @@ from samewise.tokenization import Tokenizer
 
 
 class ModelSpec:
-    def __init__(self, model: str | os.PathLike[str], options: EngineConfig) -> None:
+    def __init__(self, model: str | os.PathLike[str] | HeldFiles, options: EngineConfig) -> None:
         override = read_values(options.override_generation_config or {})  # A mistake shows before any download.
         self.options, self.checkpoint = options, Checkpoint(model, options)
         files, config = self.checkpoint.files, self.checkpoint.config

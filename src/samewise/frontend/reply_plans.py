@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from samewise.settings.kinds import MAX_JSON_CHARACTERS
 from samewise.settings.resolve import ResolvedParams
 from samewise.tokenization.conversation import REASONING_FIELDS, as_text, read_messages
 from samewise.tokenization.replies.formats import REASONING_FORMATS, TOOL_FORMATS, ReasoningFormat, ToolFormat
+from samewise.tokenization.replies.parser import ReplyParser
 from samewise.tokenization.replies.plan import ReplyPlan
 from samewise.tokenization.replies.recognition import reasoning_format_of, tool_format_of
 from samewise.tokenization.replies.template import Part, Region, ResponseTemplate
@@ -34,34 +36,50 @@ class ReplyPlanner:
     def plan(self, conversation: Any, style: ChatStyle, prompt: TokenizedPrompt, params: ResolvedParams) -> ReplyPlan:
         """It adds its notices to the prompt's."""
         template, text = template_for(self._spec, style) or "", prompt.text or ""
-        use = read_tool_use(style.arguments()["tools"], style.tool_choice, style.parallel_tool_calls)
-        if use and params.structured_outputs and not use.is_asked_for:
-            use = None  # Such a program expects its structure in every reply.
-        tool_format = self._tool_format(template, text) if use else None
-        if use and not tool_format and (use.needs_grammar or not self._own_regions("tool_calls")):
-            prompt.notices.append(self._unknown_format(use))
-            use = None
-        if use and use.is_required and params.structured_outputs:
-            prompt.notices.append(Notice("no_effect", "structured_outputs has no effect, since a call is required."))
-        if use and use.is_asked_for and not params.detokenize:
-            raise InputError("Tool calls are read from the text, so they need detokenize. Leave it on.")
-
-        splits = self._splits_reasoning and not _has_many_labels(params)
-        known = (next(iter(self._named_reasoning), None) or reasoning_format_of(template)) if splits else None
-        opening = _opened_reasoning(known, text, conversation, style) if known else ""
-        is_over = known and not opening and (style.continue_final_message or text.rstrip().endswith(known.close))
-        reasoning = None if is_over else known
-
+        use, tool_format = self._tools(style, template, prompt, params)
         is_held = bool(params.structured_outputs or (use and use.needs_grammar))
-        calls = [tool_format.region] if tool_format else []
+        splits = self._splits_reasoning and not _has_many_labels(params)
+        plan = ReplyPlan(tool_use=use, tool_format=tool_format)
+        known_calls, own_calls = [tool_format.region] if tool_format else [], self._own_regions("tool_calls")
+
+        # What a grammar writes is read by the grammar's formats, and all else by the checkpoint's own template.
         if self._own and not (is_held or self._named_reasoning):
-            calls = [] if not use else calls if self._named_tools else self._own_regions("tool_calls") or calls
-            regions = [*self._own_regions("content"), *self._own_regions("reasoning") * splits, *calls]
-            return ReplyPlan(None, False, use, tool_format, tuple(regions), self._own.opening(text))
-        # What a grammar writes is read by the same format.
-        calls = calls or (self._own_regions("tool_calls") if use else [])
-        regions = [reasoning.region, *calls] if reasoning else calls
-        return ReplyPlan(reasoning, bool(opening), use, tool_format, tuple(regions), opening)
+            regions = [*self._own_regions("content"), *(self._own_regions("reasoning") if splits else ())]
+            if use:
+                regions += own_calls if own_calls and not self._named_tools else known_calls
+            return replace(plan, regions=tuple(regions), opening=self._own.opening(text))
+
+        regions = (known_calls or own_calls) if use else []
+        known = (next(iter(self._named_reasoning), None) or reasoning_format_of(template)) if splits else None
+        if splits and not known and self._own_regions("reasoning"):
+            notice = "The model cannot reason in this reply, since samewise has no grammar for its way of doing so."
+            prompt.notices.append(Notice("not_applied", notice))
+        opening = _opened_reasoning(known, text, conversation, style) if known else ""
+        if known and (opening or not (style.continue_final_message or text.rstrip().endswith(known.close))):
+            regions = [known.region_before_structure if params.structured_outputs else known.region, *regions]
+            plan = replace(plan, reasoning=known, starts_in_reasoning=bool(opening))
+        elif use and tool_format and style.continue_final_message:
+            opening = _opened_call(tool_format, use, conversation, is_held=is_held)
+        return replace(plan, regions=tuple(regions), opening=opening)
+
+    def _tools(
+        self, style: ChatStyle, template: str, prompt: TokenizedPrompt, params: ResolvedParams
+    ) -> tuple[ToolUse | None, ToolFormat | None]:
+        """The calls that the reply may have, and their format if samewise has a grammar for it."""
+        use = read_tool_use(style.arguments()["tools"], style.tool_choice, style.parallel_tool_calls)
+        # A program that gives no tool_choice expects its structure in every reply.
+        if not use or (params.structured_outputs and not use.is_asked_for):
+            return None, None
+        named = self._named_tools
+        tool_format = tool_format_of(template, prompt.text or "", named or TOOL_FORMATS) or next(iter(named), None)
+        if not tool_format and (use.needs_grammar or not self._own_regions("tool_calls")):
+            prompt.notices.append(self._unknown_format(use))
+            return None, None
+        if use.is_required and params.structured_outputs:
+            prompt.notices.append(Notice("no_effect", "structured_outputs has no effect, since a call is required."))
+        if use.is_asked_for and not params.detokenize:
+            raise InputError("Tool calls are read from the text, so they need detokenize. Leave it on.")
+        return use, tool_format
 
     @cached_property
     def _own(self) -> ResponseTemplate | None:
@@ -80,10 +98,6 @@ class ReplyPlanner:
                 f"response_template for it. Leave it out, or give one of these: {_names(formats)}."
             )
         return found
-
-    def _tool_format(self, template: str, prompt: str) -> ToolFormat | None:
-        named = self._named_tools
-        return tool_format_of(template, prompt, named or TOOL_FORMATS) or next(iter(named), None)
 
     def _unknown_format(self, use: ToolUse) -> Notice:
         name = self._spec.name
@@ -128,3 +142,16 @@ def _opened_reasoning(known: ReasoningFormat, prompt: str, conversation: Any, st
     written = [as_text(final.get(name, "")) for name in ("content", *REASONING_FIELDS)]
     is_open = known.close not in rest and any(rest.strip() in each for each in written)
     return mark + rest if mark and is_open else ""
+
+
+def _opened_call(style: ToolFormat, use: ToolUse, conversation: Any, *, is_held: bool) -> str:
+    """The end of a message that is to be continued, from the opener of a call that it has not finished."""
+    _, opener, rest = as_text(read_messages(conversation[-1:])[0].get("content", "")).rpartition(style.opener)
+    if not opener or ReplyParser([style.region], use.schemas).feed(opener + rest, "length").calls:
+        return ""
+    if is_held:
+        raise InputError(
+            "The final message ends within a tool call, and a required or strict call cannot go on from there. "
+            "Use tool_choice auto without strict, or end the message before the call."
+        )
+    return opener + rest

@@ -20,7 +20,9 @@ class ReplyReader:
 
     def __init__(self, request: Request, plan: ReplyPlan) -> None:
         self._request, self._plan, self._calls = request, plan, list[ParsedCall]()
-        self._parser = ReplyParser(plan.regions, plan.tool_use.schemas if plan.tool_use else {}, plan.opening)
+        schemas, has_structure = plan.tool_use.schemas if plan.tool_use else {}, bool(request.params.structured_outputs)
+        self._parser = ReplyParser(plan.regions, schemas, plan.opening, has_structure=has_structure)
+        self._content, self._reasoning = list[str](), list[str]()
         # The output's own text lacks the special tokens, of which some formats make their marks.
         self._stop_checker = request.new_stop_checker(shown=_marks_of(request, plan))
 
@@ -29,6 +31,8 @@ class ReplyReader:
         self._stop_checker.push_output(output.token_ids, self._request.hidden_tokens, last=ending is not None)
         delta = self._parser.feed(self._stop_checker.take(last=ending is not None), ending)
         output.content, output.reasoning = delta.content, delta.reasoning or None
+        self._content.append(delta.content)
+        self._reasoning.append(delta.reasoning)
         for call in delta.calls:
             if not self._calls or (use and use.is_parallel):
                 function = FunctionCall(call.name, call.arguments)
@@ -40,9 +44,14 @@ class ReplyReader:
             output.finish_reason = "tool_calls"
 
     def notices(self) -> Iterator[Notice]:
+        if self._parser.has_dropped_words:
+            yield Notice("not_parsed", "The response_template has no place for a part of the reply, which is left out.")
         if not (use := self._plan.tool_use):
             return
-        if self._parser.has_unread_call:
+        style, is_free = self._plan.tool_format, not self._request.params.structured_outputs
+        if style and self._parser.is_in_reasoning and style.is_opened_in("".join(self._reasoning)):
+            yield Notice("not_parsed", "The reply never closes its reasoning, so the tool call there stays in it.")
+        if self._parser.has_unread_call or (style and is_free and style.is_opened_in("".join(self._content))):
             yield Notice(
                 "not_parsed", "The reply has a tool call that is malformed or cut off, so it stays in the content."
             )

@@ -8,12 +8,14 @@ from importlib.util import find_spec
 from samewise.checkpoint import Checkpoint, ModelFiles
 from samewise.checkpoint.files import read_template
 from samewise.checkpoint.gguf.files import GgufFiles
+from samewise.checkpoint.held import HeldFiles
 from samewise.errors import InputError, LoadError, brief
 from samewise.models import registry
 from samewise.models.family import Family
 from samewise.tokenization import Tokenizer, load_tokenizer_files
 from samewise.tokenization.builders import MismatchedTokenizerError
 from samewise.tokenization.config import NeedsTransformersError
+from samewise.tokenization.loading import EmptyTokenizer
 
 _log = logging.getLogger("samewise")
 
@@ -22,6 +24,8 @@ _OWN_FOLDER = "Save the tokenizer in a folder of its own, and name that with the
 
 def load_tokenizer(checkpoint: Checkpoint, family: Family | None) -> Tokenizer:
     files = checkpoint.tokenizer_files
+    if isinstance(files, HeldFiles):
+        return EmptyTokenizer()
     if isinstance(files, GgufFiles):
         return _load_from_gguf(files)
     if not family:

@@ -78,13 +78,19 @@ def _merged(layer: Any) -> dict[str, torch.Tensor]:
             parameter.data = originals[name]
 
 
-def save_plain(model: Any, tokenizer: Any, folder: Path) -> None:
-    """A checkpoint of the model as it is now, without a generation file."""
-    base, weights = unwrapped(model), plain_weights(model)
+def plain_config(model: Any, weights: dict[str, torch.Tensor]) -> Any:
+    """The one that goes with its `plain_weights`."""
+    base = unwrapped(model)
     config, head = copy.deepcopy(base.config), base.get_output_embeddings()
     # An adapter may have parted the head from the embedding.
     if any(module is head and f"{name}.weight" in weights for name, module in base.named_children()):
         config.tie_word_embeddings = False
-    config.save_pretrained(folder)
+    return config
+
+
+def save_plain(model: Any, tokenizer: Any, folder: Path) -> None:
+    """A checkpoint of the model as it is now, without a generation file."""
+    weights = plain_weights(model)
+    plain_config(model, weights).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     save_file({name: tensor.cpu().contiguous() for name, tensor in weights.items()}, folder / "model.safetensors")

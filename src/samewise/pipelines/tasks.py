@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from itertools import islice
 from typing import Any
 
+from samewise.decoding.callbacks import CALLBACK_NAMES
 from samewise.errors import InputError, NoticeLog, brief
 from samewise.inputs import TextPrompt
 from samewise.llm import LLM
@@ -40,6 +41,9 @@ class _Style:
     return_full_text: bool | None = None
     return_text: bool | None = None
     return_tensors: bool | None = None
+    logits_processor: Any = None
+    prefix_allowed_tokens_fn: Any = None
+    stopping_criteria: Any = None
 
 
 def read_keywords(keywords: Mapping[str, Any]) -> tuple[_Style, dict[str, Any]]:
@@ -75,6 +79,7 @@ class Pipeline(ABC):
 
     def _translated(self, style: _Style, given: dict[str, Any]) -> dict[str, Any]:
         settings: dict[str, Any] = {"stop": [style.stop_sequence]} if style.stop_sequence else {}
+        settings |= {name: getattr(style, name) for name in CALLBACK_NAMES}
         if asks_truncation(style.truncation):
             info = self.llm.model_info
             settings["truncate_prompt_tokens"] = truncation_length(self.tokenizer.model_max_length, info.max_model_len)

@@ -264,6 +264,7 @@ class Chat(OpenAI):
                 raise InputError(f"{name}={brief(value)} is not supported in a chat. Leave it out.")
         self._has_tools, self._hides_reasoning = bool(style["tools"]), body.take("include_reasoning", bool) is False
         self._calls_sent: Counter[int] = Counter()
+        self._with_content: set[int] = set()
         wants_logprobs, self._top = body.flag("logprobs"), body.take("top_logprobs", int) or 0
         if self._top and not wants_logprobs:
             raise InputError("top_logprobs needs logprobs. Set logprobs to true.")
@@ -282,7 +283,9 @@ class Chat(OpenAI):
             call["index"] = self._calls_sent[index]
             self._calls_sent[index] += 1
         # A client joins the deltas, and a reply with only calls must come to a content of null.
-        absent = ("role",) * (not is_first) + ("content",) * (self._has_tools and not output.content)
+        self._with_content |= {index} if output.content else set()
+        ends_empty = output.finish_reason and not (self._calls_sent[index] or index in self._with_content)
+        absent = ("role",) * (not is_first) + ("content",) * (self._has_tools and not (output.content or ends_empty))
         return {"delta": {key: value for key, value in message.items() if key not in absent}, "logprobs": logprobs}
 
     def _position(self, token: int, entries: dict[int, Logprob]) -> Json:

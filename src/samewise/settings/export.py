@@ -71,15 +71,20 @@ def _transformers(w: _Exporter) -> None:
     else:
         w.always(min_new_tokens="min_tokens")
     if w.samples:
-        w.always("temperature", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+        w.always("temperature", "top_h", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
         w.request["top_k"] = max(w["top_k"], 0)
     if w.beams:
         w.always("length_penalty", "early_stopping")
+    if w.values["num_beam_groups"] == 1:  # Version 5 has no diverse beams of its own.
+        w.always("num_beam_groups", "diversity_penalty")
     w.always("repetition_penalty", "encoder_repetition_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size")
-    w.always("renormalize_logits", "forced_bos_token_id")
+    w.always("renormalize_logits", "forced_bos_token_id", "exponential_decay_length_penalty")
     lists = ("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "forced_eos_token_id")
     w.request |= {name: w[name] or None for name in lists}
-    w.request["sequence_bias"] = [[[token], bias] for token, bias in (w["logit_bias"] or {}).items()] or None
+    biases = {(token,): bias for token, bias in (w["logit_bias"] or {}).items()}
+    for ids, bias in w["sequence_bias"] or ():
+        biases[tuple(ids)] = biases.get(tuple(ids), 0.0) + bias
+    w.request["sequence_bias"] = [[list(ids), bias] for ids, bias in biases.items()] or None
     w.request["stop_strings"] = w["stop"] or None
     ending = [*([] if w["ignore_eos"] else w["eos_token_id"] or []), *(w["stop_token_ids"] or [])]
     w.request["eos_token_id"] = list(dict.fromkeys(ending)) or None

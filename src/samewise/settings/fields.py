@@ -11,7 +11,6 @@ from samewise.settings.kinds import FLAG, TOKEN_ID, declare, fields_of, integer,
 
 _IDS = list_of(TOKEN_ID, "a token id or a list of them")
 _SOME_IDS = list_of(TOKEN_ID, "a list of at least one token id", least=1)
-_ID_LISTS = list_of(list_of(TOKEN_ID, "", least=1, most=256), "a list of lists of 1 to 256 token ids", most=1 << 16)
 _TEXTS = list_of(text(1024), "a text of 1 to 1024 characters, or a list of at most 1024 of them", most=1024)
 _FACTOR, _OFFSET = number(ge=1e-6, le=1e6), number(ge=-2, le=2)
 _MASS, _CUTOFF = number(gt=0, le=1), number(ge=0, lt=1)
@@ -46,6 +45,10 @@ class _SearchSettings:
     early_stopping: bool | Literal["never"] = declare(one_of(False, True, "never"), False,
         "With enough finished beams, stop: at once (true), when a better one is unlikely (false), "
         "or when it is impossible (never).", needs="beams")
+    num_beam_groups: int = declare(integer(1, 256), 1, "Above 1: diverse beam search, in this many groups.",
+        needs="beams")
+    diversity_penalty: float = declare(number(ge=0, le=1e6), 0.0,
+        "Taken from a token for each beam of an earlier group that has just chosen it.", needs="beams")
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +57,8 @@ class _SamplingSettings:
         needs="sampling")
     seed: int | None = declare(SEED, None, "Fixes the draws. Unset or -1: one is drawn.",
         needs="sampling", also_off=(-1,))
+    top_h: float | None = declare(_MASS, None,
+        "Of the likeliest 100 tokens, keep the first ones up to this share of their entropy.", needs="sampling")
     top_k: int = declare(integer(-1, 1 << 63), 0, "Keep the k likeliest tokens. 0 and -1 are off.",
         needs="sampling", also_off=(-1,))
     top_p: float = declare(_MASS, 1.0, "Keep the likeliest tokens up to this mass.", needs="sampling")
@@ -68,6 +73,8 @@ class _SamplingSettings:
 @dataclass(frozen=True, eq=False)
 class _RuleSettings:
     logit_bias: dict[int, float] | None = declare(kinds.BIASES, None, "Added to these tokens' scores.")
+    sequence_bias: list[list[Any]] | None = declare(kinds.SEQUENCE_BIASES, None,
+        "Pairs of token ids and a bias, which is added to the last token's score after the others.")
     repetition_penalty: float = declare(_FACTOR, 1.0, "Above 1: lowers tokens of the output or a decoder's prompt.")
     encoder_repetition_penalty: float = declare(_FACTOR, 1.0, "Above 1: raises tokens of the source or prompt.")
     presence_penalty: float = declare(_OFFSET, 0.0, "Taken once from tokens of the output.")
@@ -75,7 +82,9 @@ class _RuleSettings:
     no_repeat_ngram_size: int = declare(integer(0), 0, "Ban n-grams of the output or a decoder's prompt.")
     encoder_no_repeat_ngram_size: int = declare(integer(0), 0, "Ban n-grams of the source or prompt.")
     bad_words: list[str] | None = declare(_TEXTS, None, "Ban each text, with and without a leading space.")
-    bad_words_ids: list[list[int]] | None = declare(_ID_LISTS, None, "Ban each sequence of tokens.")
+    bad_words_ids: list[list[int]] | None = declare(kinds.ID_LISTS, None, "Ban each sequence of tokens.")
+    exponential_decay_length_penalty: list[Any] | None = declare(kinds.DECAY, None,
+        "A start and a factor. Past that many new tokens, EOS is raised by the factor at each one.")
     suppress_tokens: list[int] | None = declare(_IDS, None, "Ban these tokens.")
     begin_suppress_tokens: list[int] | None = declare(_IDS, None, "Ban these tokens at the first free position.")
     allowed_token_ids: list[int] | None = declare(_SOME_IDS, None, "Ban all other tokens.")
@@ -115,7 +124,7 @@ class _LanguageSettings:
 class _TokenSettings:
     eos_token_id: list[int] | None = declare(_IDS, None, "The tokens that end an output.")
     bos_token_id: int | None = declare(TOKEN_ID, None, "Starts the decoder if decoder_start_token_id is unset.")
-    pad_token_id: int | None = declare(TOKEN_ID, None, "Has no effect: nothing is padded.")
+    pad_token_id: int | None = declare(TOKEN_ID, None, "Only for diverse beams, where a finished group repeats it.")
     decoder_start_token_id: int | None = declare(TOKEN_ID, None, "An encoder-decoder's first input.")
     forced_bos_token_id: int | None = declare(TOKEN_ID, None, "The token that must follow a history of one token.")
     forced_eos_token_id: list[int] | None = declare(_IDS, None, "The token that must come last at the length limit.")
@@ -177,7 +186,9 @@ def read_values(given: Mapping[Any, Any]) -> dict[str, Any]:
 
 def token_ids_in(name: str, value: Any) -> Iterator[int]:
     """The token ids that a field's value names."""
-    if FIELDS[name].kind in (TOKEN_ID, _IDS, _SOME_IDS, _ID_LISTS, kinds.BIASES) and value is not None:
+    if FIELDS[name].kind is kinds.SEQUENCE_BIASES:
+        yield from (token for ids, _ in value or () for token in ids)
+    elif FIELDS[name].kind in (TOKEN_ID, _IDS, _SOME_IDS, kinds.ID_LISTS, kinds.BIASES) and value is not None:
         for item in [value] if isinstance(value, int) else value:
             yield from [item] if isinstance(item, int) else item
 

@@ -9,20 +9,19 @@ from samewise.settings.kinds import to_python
 # Keys that change transformers' tokens and not ours, with the values at which they do nothing.
 UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "penalty_alpha": (0,),
-    "num_beam_groups": (1,),
-    "diversity_penalty": (0,),
     "guidance_scale": (1,),
     "remove_invalid_values": (False,),
     "token_healing": (False,),
-    **dict.fromkeys(("top_h", "max_time", "dola_layers", "exponential_decay_length_penalty"), ()),
-    **dict.fromkeys(("sequence_bias", "constraints", "force_words_ids", "watermarking_config"), ([], {})),
+    **dict.fromkeys(("max_time", "dola_layers"), ()),
+    **dict.fromkeys(("constraints", "force_words_ids", "watermarking_config"), ([], {})),
 }
+_CALLBACK = "It is no setting, but a keyword of LLM's generate, chat and stream."
 # Names that other engines take: the values that change nothing, and what to do instead of any other.
 FOREIGN: dict[str, tuple[tuple[Any, ...], str]] = {
-    "logits_processor": (([],), "Use logit_bias, bad_words, allowed_token_ids or structured_outputs."),
-    "logits_processors": (([],), "Use logit_bias, bad_words, allowed_token_ids or structured_outputs."),
-    "prefix_allowed_tokens_fn": ((), "Use allowed_token_ids or structured_outputs."),
-    "stopping_criteria": (([],), "Use stop or stop_token_ids."),
+    "logits_processor": (([],), f"{_CALLBACK} Elsewhere, use logit_bias, bad_words or structured_outputs."),
+    "logits_processors": (([],), "Give LLM.generate a logits_processor in transformers' form, or use logit_bias."),
+    "prefix_allowed_tokens_fn": ((), f"{_CALLBACK} Elsewhere, use allowed_token_ids or structured_outputs."),
+    "stopping_criteria": (([],), f"{_CALLBACK} Elsewhere, use stop or stop_token_ids."),
     "streamer": ((), "Use LLM.stream."),
     "output_kind": ((), "Use LLM.stream for pieces."),
     "guided_decoding": ((), "Use structured_outputs."),

@@ -281,3 +281,26 @@ BIASES = Kind[dict[int, float]](
     _as_dict,
     (_TOKEN_KEY, _BIAS),
 )
+ID_LISTS = list_of(list_of(TOKEN_ID, "", least=1, most=256), "a list of lists of 1 to 256 token ids", most=1 << 16)
+
+
+def _as_sequence_biases(value: Any) -> list[list[Any]]:
+    """transformers' two forms, as the one that JSON can hold. As there, a sequence's last entry counts."""
+    pairs = list(value.items() if isinstance(value, Mapping) else value)
+    sequences = ID_LISTS.parse("sequence_bias", [sequence for sequence, _ in pairs])
+    biases = {tuple(ids): _BIAS.parse("A bias", bias) for ids, (_, bias) in zip(sequences, pairs, strict=True)}
+    return [[list(ids), bias] for ids, bias in biases.items()]
+
+
+def _as_decay(value: Any) -> list[Any]:
+    start, factor = value
+    return [integer(0).parse("The start", start), number(gt=0, le=1e6).parse("The factor", factor)]
+
+
+SEQUENCE_BIASES = Kind[list[list[Any]]](
+    "other",
+    "at most 65536 pairs of 1 to 256 token ids and a number from -1e6 to 1e6, such as [[[5, 7], -2.0]]",
+    list,
+    prepare=_as_sequence_biases,
+)
+DECAY = Kind[list[Any]]("list", "a number of tokens and a factor above 0, such as [15, 1.6]", list, prepare=_as_decay)

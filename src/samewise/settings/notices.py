@@ -87,6 +87,8 @@ def _unused(params: ResolvedParams, defaults: Defaults) -> Iterator[Notice]:
             reason = "no logprobs were asked for"
         elif name in ("min_tokens", "min_length") and not (eos or params.stop_token_ids):
             reason = "there is no EOS or stop token to mask"
+        elif name == "exponential_decay_length_penalty" and not (eos or params.stop_token_ids):
+            reason = "there is no EOS or stop token to raise"
         elif name == "use_beam_search" and params.num_beams == 1:
             reason = "n and best_of leave only one beam"
         elif name == "temperature" and params.max_tokens == 0 and params.logprobs_mode != "temperature_logprobs":

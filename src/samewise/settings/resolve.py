@@ -40,6 +40,10 @@ class ResolvedParams(GenerationSettings):
         return (self.best_of or self.n) if self.do_sample else 1
 
     @property
+    def has_beam_groups(self) -> bool:
+        return self.num_beams > 1 and self.num_beam_groups > 1
+
+    @property
     def computes_logprobs(self) -> bool:
         """Whether its outputs get a cumulative logprob."""
         return self.logprobs is not None or self.num_beams > 1 or self.best_of is not None
@@ -47,6 +51,11 @@ class ResolvedParams(GenerationSettings):
     @property
     def eos_tokens(self) -> list[int]:
         return [] if self.ignore_eos else self.eos_token_id or []
+
+    @property
+    def padding_token(self) -> int:
+        """What transformers would go on with, after a sequence's end."""
+        return (self.eos_token_id or [0])[0] if self.pad_token_id is None else self.pad_token_id
 
     def cite(self, name: str) -> str:
         return f"{name}={brief(self.settings[name].value)} ({self.settings[name].source})"
@@ -63,6 +72,8 @@ class ResolvedParams(GenerationSettings):
             return f"it needs sampling{hint}"
         if needs == "beams" and not has_beams:
             return "there is only one beam"
+        if name == "diversity_penalty" and not self.has_beam_groups:
+            return "there is only one group of beams"
         for tokens, length in LENGTH_PAIRS:
             if name == length and tokens in (layer := self.layer_of(tokens, length)).values:
                 return f"{tokens} ({layer.source}) decides"
@@ -75,7 +86,7 @@ class ResolvedParams(GenerationSettings):
             return "there is no stop string or stop token"
         if name == "eos_token_id" and self.ignore_eos:
             return "ignore_eos is on"
-        return "nothing is padded" if name == "pad_token_id" else None
+        return "nothing is padded" if name == "pad_token_id" and not self.has_beam_groups else None
 
     def no_effect(self, name: str, reason: str) -> Notice:
         is_override = self.settings[name].source == "override"
@@ -106,7 +117,7 @@ def resolve(
         params = params.updated(notice, temperature=Setting(lower.values["temperature"], lower.source))
     _check_inherited(params)
     _check(params, defaults.vocab_size)
-    return params
+    return _settle_beam_groups(params) if params.has_beam_groups else params
 
 
 def _copied(value: Any) -> Any:
@@ -203,6 +214,22 @@ def _check(params: ResolvedParams, vocab_size: int) -> None:
     for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
         if (count or 0) > vocab_size:
             raise InputError(f"{name} is {count}, but must be from -1 to {vocab_size}, the vocabulary's size.")
+
+
+def _settle_beam_groups(params: ResolvedParams) -> ResolvedParams:
+    """Groups that cannot be formed are an error, unless they come from the model's file."""
+    if params.num_beams % params.num_beam_groups:
+        problem = f"it does not divide {params.cite('num_beams')}"
+    elif params.do_sample:
+        problem = f"diverse beams cannot sample, and there is {params.cite('do_sample')}"
+    elif not params.diversity_penalty:
+        problem = "without a diversity_penalty all the groups would be alike"
+    else:
+        return params
+    if params.settings["num_beam_groups"].source != "model":
+        raise InputError(f"{params.cite('num_beam_groups')} cannot apply: {problem}. Change one of them.")
+    notice = Notice("not_applied", f"{params.cite('num_beam_groups')} does not apply: {problem}.")
+    return params.updated(notice, num_beam_groups=Setting(1, "default"))
 
 
 def beneath(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from functools import partial
 
+import tokenizers
 from tokenizers import Encoding, models
 
 from samewise.checkpoint import ModelFiles
@@ -133,3 +134,11 @@ class NativeTokenizer(Tokenizer):
         if len(text) < _LONG_TEXT:
             return self._pipeline.encode(text, add_special_tokens=add_special_tokens)
         return self._pipeline.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+
+
+class EmptyTokenizer(NativeTokenizer):
+    """For a model that is only ever given ids."""
+
+    def __init__(self) -> None:
+        self._pipeline, self._replaced = tokenizers.Tokenizer(models.BPE()), {}
+        Tokenizer.__init__(self, read_settings({}, {}, is_bpe=True), special_ids=set(), vocab_size=0, cleans_up=False)

@@ -31,6 +31,15 @@ def read_calls(value: Any, schemas: Mapping[str, Schema], *, has_types: bool) ->
     return [_read_call(function_of(item), schemas, has_types) for item in items]
 
 
+def check_tags_closed(calls: list[ParsedCall], schemas: Mapping[str, Schema], key_tag: str | None) -> None:
+    """Raises ValueError if an argument is missing, and its tag lies within another: a closing tag was left out."""
+    for call in calls if key_tag else ():
+        given, properties = json.loads(call.arguments), schemas.get(call.name, {}).get("properties")
+        missing = [key for key in properties if key not in given] if isinstance(properties, dict) else []
+        if any(str(key_tag).replace("KEY", key) in str(value) for key in missing for value in given.values()):
+            raise ValueError("an argument is not closed")
+
+
 def _read_call(call: Mapping[str, Any], schemas: Mapping[str, Schema], has_types: bool) -> ParsedCall:
     name, arguments = call.get("name"), call.get("arguments", call.get("parameters"))
     arguments = json.loads(arguments) if isinstance(arguments, str) else {} if arguments is None else arguments
@@ -52,6 +61,8 @@ def _typed(text: str, types: set[str], has_types: bool) -> Any:
         value = json.loads(_PYTHON_WORDS.get(text.strip(), text), strict=False)
         kind = _JSON_TYPES[type(value)]
         is_number = kind in ("integer", "number") and not types.isdisjoint(("integer", "number"))
+        if kind == "number" and "number" not in types and "string" in types:
+            return text
         if is_number or (kind in types and kind != "string"):
             return value
     return text

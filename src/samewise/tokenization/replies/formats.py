@@ -17,15 +17,22 @@ class ReasoningFormat:
     open: str
     close: str
     vllm_names: tuple[str, ...] = field(compare=False)
+    line_breaks: int = 0
+    """Between it and a structure. Their number is fixed, so that the structure's own white space is known."""
 
     @cached_property
     def region(self) -> Region:
         return Region.of("reasoning", {"open_pattern": rf"\A\s*{regex.escape(self.open)}", "close": self.close})
 
+    @cached_property
+    def region_before_structure(self) -> Region:
+        close = rf"{regex.escape(self.close)}\n{{0,{self.line_breaks}}}"
+        return Region.of("reasoning", {"open_pattern": rf"\A{regex.escape(self.open)}", "close_pattern": close})
+
 
 _THINKERS = ("qwen3", "deepseek_r1", "deepseek_v3", "glm45", "kimi_k2", "minimax_m2", "nemotron_v3", "olmo3", "step3")
 REASONING_FORMATS = (
-    ReasoningFormat("<think>", "</think>", _THINKERS),
+    ReasoningFormat("<think>", "</think>", _THINKERS, line_breaks=2),
     ReasoningFormat("[THINK]", "[/THINK]", ("mistral",)),
     ReasoningFormat("<|channel>thought", "<channel|>", ("gemma4",)),
 )
@@ -52,7 +59,7 @@ class ToolFormat:
 
     vllm_names: tuple[str, ...]
     reading: Mapping[str, Any]
-    """As the field tool_calls of a response template."""
+    """As the field tool_calls of a response template, with two keys of our own: key_tag and only_known_names."""
     opener: str
     head: str
     """It has NAME in place of the tool's name."""
@@ -72,6 +79,10 @@ class ToolFormat:
     @cached_property
     def region(self) -> Region:
         return Region.of("tool_calls", self.reading)
+
+    def is_opened_in(self, text: str) -> bool:
+        """An opener that is no mark counts only at the start."""
+        return bool(regex.match(rf"\s*{self.opener_pattern}", text)) if self.opener_pattern else self.opener in text
 
 
 _NAMED = {"name": "{name}", "arguments": "{content}"}
@@ -101,6 +112,7 @@ TOOL_FORMATS = (
                 "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))",
                 "tags_only": True,
             },
+            "key_tag": "<parameter=KEY>",
             "transform": _NAMED,
         },
         opener="<tool_call>",
@@ -152,6 +164,7 @@ TOOL_FORMATS = (
         {
             "open_pattern": rf'(?:{_BARE_LEAD})?{_BARE_OPENER}\s*"(?P<name>[^"]+)"\s*,\s*"parameters"\s*:',
             "close": "}",
+            "only_known_names": True,  # It has no mark, so any other such object is just JSON.
             "content": "json",
             "transform": _NAMED,
         },

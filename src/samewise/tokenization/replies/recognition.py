@@ -47,7 +47,7 @@ def _format_of_past_calls(template: str, candidates: tuple[ToolFormat, ...]) -> 
         )
     except InputError:
         return None
-    reply = text.rpartition(_QUESTION)[2]
+    reply, schemas = text.rpartition(_QUESTION)[2], {_CALL.name: _PARAMETERS}
     return next(
-        (each for each in candidates if _CALL in ReplyParser([each.region], {}).feed(reply, "stop").calls), None
+        (each for each in candidates if _CALL in ReplyParser([each.region], schemas).feed(reply, "stop").calls), None
     )
