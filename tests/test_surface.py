@@ -20,6 +20,7 @@ from samewise.engine.speculation.speculator import DraftStats
 from samewise.errors import Notice
 from samewise.frontend.async_call import Call
 from samewise.frontend.base_llm import ModelInfo
+from samewise.integrations.transformers import Attachment
 from samewise.outputs import RequestMetrics
 from samewise.pipelines.tasks import Pipeline
 from samewise.server import app
@@ -27,9 +28,9 @@ from samewise.server.config import ServerConfig
 from samewise.settings.fields import BY_ANY_NAME
 from samewise.settings.options import OPTIONS, EngineConfig
 
-MODULES = ("samewise", "samewise.integrations.trl", "samewise.integrations.ray")
+MODULES = ("samewise", "samewise.integrations.trl", "samewise.integrations.ray", "samewise.integrations.transformers")
 PINNED = Path(__file__).with_name("surface.txt")
-RETURNED = (Call, ModelInfo, Pipeline, RequestMetrics, Stats, Notice)
+RETURNED = (Attachment, Call, ModelInfo, Pipeline, RequestMetrics, Stats, Notice)
 
 
 def signature(function):

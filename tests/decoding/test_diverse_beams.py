@@ -62,7 +62,9 @@ def test_random_settings_give_transformers_4s_sequences_and_scores(tiny):
                 (sequences, scores), [result] = next(answers), model.llm.generate([ids], **settings)
                 batch = {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids), dtype=torch.long)}
                 assert model.theirs.generate(**batch, **settings).tolist() == sequences, settings
-                assert [output.score for output in result.outputs] == pytest.approx(scores, rel=1e-4, abs=1e-4), settings
+                assert [output.score for output in result.outputs] == pytest.approx(scores, rel=1e-4, abs=1e-4), (
+                    settings
+                )
                 endings |= {output.finish_reason for output in result.outputs}
     assert endings == {"stop", "length"}
 

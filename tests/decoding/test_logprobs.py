@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from samewise import BeamSearchParams, InputError
+from samewise import LLM, BeamSearchParams, InputError
 from samewise.compare.judge import judge, scores_agree
 from tests.support.models import FAMILIES
 
@@ -84,6 +84,17 @@ def test_score_gives_minus_the_training_loss(tiny, family):
         [output] = result.outputs
         assert (result.prompt_token_ids, output.token_ids, len(output.logprobs)) == (prompt, labels, len(labels))
         assert scores_agree(output.cumulative_logprob, -loss * len(labels))
+
+
+def test_one_target_serves_many_sources_and_one_source_is_encoded_once_for_many_targets(tiny):
+    llm, sources, targets = LLM(tiny("t5").name), ["one fish", "two fish", "the red fish"], ["yes", "no", "and"]
+    results = llm.score(PROMPT, targets)
+    assert [result.num_cached_tokens for result in results] == [0, *[len(results[0].prompt_token_ids)] * 2]
+    alone = [llm.score(source, "yes")[0].outputs for source in sources]
+    for target in ("yes", ["yes"], alone[0][0].token_ids):
+        assert [result.outputs for result in llm.score(sources, target)] == alone
+    with pytest.raises(InputError, match="2 targets for 3 prompts"):
+        llm.score(sources, targets[:2])
 
 
 @pytest.mark.parametrize("family", ["bart", "gpt2"])

@@ -31,6 +31,9 @@ class BatchConfig:
     settings_column: str = declare(text(), "settings",
         "The column with a row's own settings, as a JSON object; or none.")
     output_column: str = declare(text(), "generated_text", "The name of the new column.")
+    scores: bool | None = declare(FLAG, None, "Add each text's score, and the sum of its tokens' logprobs.")
+    target_column: str | None = declare(text(), None,
+        "Generate nothing, but score the text in this column as the answer to the prompt.")
     input_format: str | None = declare(_FORMAT, None, "Unset: by the file's ending, or else lines of text.")
     output_format: str | None = declare(_FORMAT, None, "Unset: by the file's ending, or else the input's.")
     encoding: str | None = declare(text(40), None,
@@ -48,6 +51,8 @@ class BatchConfig:
     def __post_init__(self) -> None:
         if self.system and not self.chat:
             raise InputError("--system needs --chat.")
+        if self.target_column and self.split:
+            raise InputError("--target-column scores whole texts. Leave out --split.")
 # fmt: on
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from samewise.batch.binary_files import open_parquet, open_xlsx
+from samewise.batch.columns import Column, new_columns
 from samewise.batch.config import BatchConfig, format_of
 from samewise.batch.delimited import open_delimited
 from samewise.batch.fields import missing_fields
@@ -17,8 +18,8 @@ from samewise.batch.state import FORMAT_VERSION, JobFolder, digest
 from samewise.batch.table import Reading, Record, Table, find_column, library
 from samewise.batch.tasks import Task, TaskBuilder
 from samewise.batch.text_files import Lines, open_json_lines, open_text, refuse_fence
-from samewise.batch.worker import check_single
-from samewise.batch.writers import XLSX_ROWS, new_columns
+from samewise.batch.worker import MOST_SEQUENCES, RowKind, resolve_row
+from samewise.batch.writers import XLSX_ROWS
 from samewise.checkpoint.files import read_text
 from samewise.errors import InputError, brief
 from samewise.frontend.defaults import given_generation_file
@@ -33,7 +34,7 @@ _LOCATIONS = re.compile("revision|adapter|tokenizer|download_dir|trust_remote_co
 _DECISIVE = [option.name for option in fields_of(ModelOptions) if not _LOCATIONS.search(option.name)]
 _DECISIVE += ["backend", "device", "dtype", "quantization"]
 # A retry may change all else, but not which rows there are and where their answers go.
-FIXED = "input model input_format output_format output_column name_of_the_lines".split()
+FIXED = "input model input_format output_format output_column name_of_the_lines new_columns".split()
 FIXED += ["encoding", "delimiter", "sheet", "quotes", "header_row"]
 _FORMATS_OF_OPTION = {
     "encoding": ("txt", "jsonl", "csv", "tsv"),
@@ -59,7 +60,7 @@ class BatchJob:
         self.config = config = pop_options(BatchConfig, self.options)
         self.settings, engine = read_values(settings), read_options(self.options)
         self.seed: int | None = None if (seed := self.settings.pop("seed", None)) == -1 else seed
-        self._tasks = TaskBuilder(config)
+        self._tasks = TaskBuilder(config, self.settings.get("n", 1))
         _check_paths(source, target)
         self._stamp = _stamp(source)
         kind = format_of(source, config.input_format, "txt")
@@ -69,14 +70,19 @@ class BatchJob:
         self.table = self._open(kind, is_format_1=self.format_version == 1)
         self.rows = sum(1 for _ in self.table.records())
         self._check_output()
+        self.new_columns = self._new_columns()
         self._check_columns()
         self.table.notes += self._reading_notes(kind)
 
         spec = ModelSpec(model, engine)
-        params = InputProcessor(spec).resolve(None, self.settings, "chat" if config.chat else "file")
-        if not self.table.is_openai:
-            check_single(params)
-            self.table.notes += ["Logprobs have no column. Use an OpenAI batch file."] * ("logprobs" in self.settings)
+        num_texts = MOST_SEQUENCES if self.table.is_openai else self.settings.get("n", 1)
+        resolve_row(
+            InputProcessor(spec),
+            self.settings,
+            RowKind(config.chat, num_texts, scores_target=bool(config.target_column)),
+        )
+        if "logprobs" in self.settings and not self.table.is_openai:
+            self.table.notes.append("Each token's logprob has no column. Use --scores, or an OpenAI batch file.")
         if config.chat and spec.chat_template is None:
             raise InputError(f"{model} has no chat template. Give --chat-template, or leave out --chat.")
         self.revision = spec.checkpoint.fingerprint()
@@ -89,6 +95,8 @@ class BatchJob:
         identity |= {"input": digest(self.source), "model": self.revision, "seed": self.seed}
         identity |= self.settings | asdict(self.config) | {"input_format": input_format, "output_format": self.format}
         identity["name_of_the_lines"] = self.table.columns[0] if input_format == "txt" != self.format else None
+        if any(column.rank or column.is_number for column in self.new_columns):
+            identity["new_columns"] = [column.name for column in self.new_columns]
         if modules := options.lora_modules:
             locate = spec.checkpoint.locate_adapter
             identity["lora_modules"] = {name: locate(path).fingerprint() for name, path in modules.items()}
@@ -150,12 +158,18 @@ class BatchJob:
             raise InputError(
                 "An OpenAI batch file has whole requests. Leave out --column, --template, --split and --chat."
             )
-        if self.format != "txt" and not table.is_openai:
-            new_columns(table.columns, config.output_column)
+        if table.is_openai and (config.scores or config.target_column):
+            raise InputError("An OpenAI batch file asks for logprobs itself. Leave out --scores and --target-column.")
+        if self.format == "txt" and (config.scores or config.target_column or self.settings.get("n", 1) > 1):
+            raise InputError("A line of text has room for one text and no score. Write CSV or JSON Lines.")
         if self.format == "xlsx" and self.rows > XLSX_ROWS:
             raise InputError(f"There are {self.rows} rows, and xlsx holds {XLSX_ROWS}. Write CSV or Parquet.")
         if needed := {"xlsx": "openpyxl", "parquet": "pyarrow.parquet"}.get(self.format):
             library(needed)
+
+    def _new_columns(self) -> list[Column]:
+        has_none = self.format == "txt" or self.table.is_openai
+        return [] if has_none else new_columns(self.table.columns, self.config, self.settings.get("n", 1))
 
     def _check_columns(self) -> None:
         table, config = self.table, self.config

@@ -135,7 +135,8 @@ class _JobRun:
                 manifest.finished_rows = None
             state.write(manifest)
             file: Any = stack.enter_context(state.staged.open("wb") if self._is_staged else ResumedFile(job.target))
-            writer = stack.enter_context(closing(WRITERS[job.format](file, job.table, job.config, job.format)))
+            writer = WRITERS[job.format](file, job.table, job.config, job.format, job.new_columns)
+            stack.callback(writer.close)
             bar = stack.enter_context(_progress(total, journal.rows))
             rows = stack.enter_context(closing(self._rows(answering, journal.rows, total)))
             for position, (record, answer) in enumerate(rows):

@@ -21,6 +21,11 @@ class Task:
     """What stands before, between and after the answers, if the cell was split."""
     settings: dict[str, Any] = field(default_factory=dict)
     is_chat: bool = False
+    num_texts: int = 1
+    """How many its row has columns for."""
+    has_scores: bool = False
+    target: Any = None
+    """To be scored, in place of generating."""
     request: dict[str, Any] | None = None
     """A line of an OpenAI batch file, in place of all that."""
     error: str | None = None
@@ -38,6 +43,9 @@ class Answer:
     was_truncated: bool = False
     status: int | None = None
     response: dict[str, Any] | None = None
+    other_texts: list[str] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
 
 
 def as_text(value: Any) -> str:
@@ -49,8 +57,8 @@ def as_text(value: Any) -> str:
 
 
 class TaskBuilder:
-    def __init__(self, config: BatchConfig) -> None:
-        self._config = config
+    def __init__(self, config: BatchConfig, num_texts: int = 1) -> None:
+        self._config, self._num_texts = config, num_texts
         try:
             parts = list(string.Formatter().parse(config.template or "{}"))
         except ValueError as error:
@@ -68,19 +76,26 @@ class TaskBuilder:
             )
             for text, name, spec, conversion in parts
         ]
-        self.columns = list(dict.fromkeys(name for _, name in self._parts if name))
-        if not self.columns:
+        self._prompt_columns = list(dict.fromkeys(name for _, name in self._parts if name))
+        if not self._prompt_columns:
             raise InputError('--template names no column. Put one in braces: "summarize: {article}".')
-        if config.column and config.column not in self.columns:
+        if config.column and config.column not in self._prompt_columns:
             raise InputError(f"--template does not use the --column {brief(config.column)}. Leave one of them out.")
-        if config.split and len(self.columns) > 1 and not config.column:
+        if config.split and len(self._prompt_columns) > 1 and not config.column:
             raise InputError("--template has several columns. Say with --column which of them to split.")
-        self._main = config.column or self.columns[0]
+        self._main = config.column or self._prompt_columns[0]
+        self.columns = list(dict.fromkeys(filter(None, [*self._prompt_columns, config.target_column])))
+        """All that a row must have."""
 
     def task(self, position: int, cells: Mapping[str, Any]) -> Task:
         try:
-            task = self._ask(position, {name: self._cell(name, cells) for name in self.columns})
-            task.settings = self._settings(cells)
+            task = self._ask(position, {name: self._cell(name, cells) for name in self._prompt_columns})
+            task.settings, task.num_texts = self._settings(cells), self._num_texts
+            task.has_scores = bool(self._config.scores or self._config.target_column)
+            if name := self._config.target_column:
+                if is_blank(target := self._cell(name, cells)):
+                    return Task(position)
+                task.target = target if isinstance(target, list) else as_text(target)
         except InputError as error:
             return Task(position, error=str(error))
         return task

@@ -13,12 +13,12 @@ from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 from samewise.batch.binary_files import PARQUET_ROWS, parquet_batches
+from samewise.batch.columns import Column
 from samewise.batch.config import BatchConfig
 from samewise.batch.openai import output_line
-from samewise.batch.table import Record, Table, find_column, library
+from samewise.batch.table import Record, Table, library
 from samewise.batch.tasks import Answer, as_text
 from samewise.batch.text_files import mended
-from samewise.errors import InputError, brief
 
 BINARY_FORMATS = ("parquet", "xlsx")
 XLSX_ROWS = (1 << 20) - 1
@@ -29,23 +29,10 @@ _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _EPOCH = datetime.datetime(1980, 1, 1)
 
 
-def new_columns(columns: list[str], name: str) -> list[str]:
-    """A second pass over an output finds finish_reason and error taken, so with a name of its own it extends that."""
-    others = ["finish_reason", "error"]
-    if name != "generated_text" and any(find_column(other, columns) for other in others):
-        others = [f"{name}_{other}" for other in others]
-    for index, column in enumerate([name, *others]):
-        if find_column(column, columns + others[index:]):
-            raise InputError(f"There is a column {brief(column)} already. Choose another name with --output-column.")
-    return [name, *others]
-
-
 class Writer(ABC):
-    def __init__(self, file: BinaryIO, table: Table, config: BatchConfig, kind: str) -> None:
-        self.file, self.table, self.config, self.kind = file, table, config, kind
-        self.added = (
-            [] if kind == "txt" else new_columns([] if table.is_openai else table.columns, config.output_column)
-        )
+    def __init__(self, file: BinaryIO, table: Table, config: BatchConfig, kind: str, columns: list[Column]) -> None:
+        self.file, self.table, self.config, self.kind, self.columns = file, table, config, kind, columns
+        self.added = [column.name for column in columns]
         self.altered = 0
         self.begin()
 
@@ -67,6 +54,9 @@ class Writer(ABC):
     def cells(self, record: Record) -> list[Any]:
         return [record.cells.get(column) for column in self.table.columns]
 
+    def new_cells(self, answer: Answer, error: str | None) -> list[Any]:
+        return [column.value(answer, error) for column in self.columns]
+
 
 class _TextWriter(Writer):
     alteration = "texts had line breaks, which became spaces"
@@ -79,7 +69,7 @@ class _TextWriter(Writer):
 
 class _JsonLinesWriter(Writer):
     def write(self, position: int, record: Record, answer: Answer, error: str | None) -> None:
-        added = dict(zip(self.added, (answer.text, answer.finish_reason, error), strict=True))
+        added = dict(zip(self.added, self.new_cells(answer, error), strict=True))
         if self.table.is_openai:
             line = self._encode(output_line(position, record.cells.get("custom_id"), answer, error))
         elif record.raw and record.cells:
@@ -113,7 +103,7 @@ class _DelimitedWriter(Writer):
         self._write_row(table.header, self.added)
 
     def write(self, position: int, record: Record, answer: Answer, error: str | None) -> None:
-        self._write_row(self.cells(record), [answer.text, answer.finish_reason, error])
+        self._write_row(self.cells(record), self.new_cells(answer, error))
 
     def _write_row(self, own: list[Any], added: list[Any]) -> None:
         # What was a spreadsheet's cell already, such as -5, stays as it was.
@@ -137,17 +127,22 @@ class _ParquetWriter(Writer):
         arrow, table = self._arrow, self.table
         self._copies = table.format == "parquet"
         self._batches, self._batch = parquet_batches(table.path), None
-        self._rows: list[list[str | None]] = []
+        self._rows: list[list[Any]] = []
         schema = parquet.read_schema(table.path) if self._copies else arrow.schema([])
-        for name in self.added if self._copies else table.columns + self.added:
-            schema = schema.append(arrow.field(mended(name), arrow.string()))
+        self._made = ([] if self._copies else [Column(name, "text") for name in table.columns]) + self.columns
+        for column in self._made:
+            schema = schema.append(arrow.field(mended(column.name), self._type_of(column)))
         self._schema, self._writer = schema, parquet.ParquetWriter(self.file, schema)
 
     def write(self, position: int, record: Record, answer: Answer, error: str | None) -> None:
         if self._copies and not self._rows:
             self._batch = next(batch for batch in self._batches if len(batch))
-        values = [*([] if self._copies else self.cells(record)), answer.text, answer.finish_reason, error]
-        self._rows.append([None if value is None else mended(as_text(value)) for value in values])
+        cells = zip(
+            self._made, ([] if self._copies else self.cells(record)) + self.new_cells(answer, error), strict=True
+        )
+        self._rows.append(
+            [cell if cell is None or column.is_number else mended(as_text(cell)) for column, cell in cells]
+        )
         if len(self._rows) == (PARQUET_ROWS if self._batch is None else len(self._batch)):
             self._flush()
 
@@ -159,9 +154,13 @@ class _ParquetWriter(Writer):
     def _flush(self) -> None:
         arrow = self._arrow
         copied: list[Any] = [] if self._batch is None else self._batch.slice(0, len(self._rows)).columns
-        texts = [arrow.array(column, arrow.string()) for column in zip(*self._rows, strict=True)]
-        self._writer.write_batch(arrow.record_batch(copied + texts, schema=self._schema))
+        columns = zip(self._made, zip(*self._rows, strict=True), strict=True)
+        made = [arrow.array(cells, self._type_of(column)) for column, cells in columns]
+        self._writer.write_batch(arrow.record_batch(copied + made, schema=self._schema))
         self._rows.clear()
+
+    def _type_of(self, column: Column) -> Any:
+        return self._arrow.float64() if column.is_number else self._arrow.string()
 
 
 class _Archive(zipfile.ZipFile):
@@ -196,7 +195,7 @@ class _XlsxWriter(Writer):
         self._append(self.table.header + self.added)
 
     def write(self, position: int, record: Record, answer: Answer, error: str | None) -> None:
-        self._append([*self.cells(record), answer.text, answer.finish_reason, error])
+        self._append(self.cells(record) + self.new_cells(answer, error))
 
     def end(self) -> None:
         self._book.properties.created = self._book.properties.modified = _EPOCH

@@ -19,7 +19,7 @@ from samewise.frontend.batch_encoding import as_prompts, take_prompts
 from samewise.frontend.chat import ChatStyle, tokenize_chat
 from samewise.frontend.defaults import log_defaults
 from samewise.frontend.draft_model import find_draft_model, load_draft_model
-from samewise.frontend.input_processor import GivenParams, InputProcessor
+from samewise.frontend.input_processor import GivenParams, InputProcessor, score_settings
 from samewise.frontend.model_spec import ModelSpec
 from samewise.inputs import Conversation, Prompt
 from samewise.lora.request import LoRARequest
@@ -36,11 +36,6 @@ Priority = int | Sequence[int] | None
 """Lower is sooner. One for all of a call's prompts, or one for each."""
 Loras = LoRARequest | str | Sequence[LoRARequest | str | None] | None
 """An adapter, or its name in `lora_modules`. One for all of a call's prompts, or one for each."""
-
-_SCORE_SETTINGS = (
-    *("logprobs", "logprobs_mode", "temperature", "truncate_prompt_tokens", "truncation_side"),
-    *("decoder_start_token_id", "src_lang", "tgt_lang"),
-)
 
 
 class ModelInfo(NamedTuple):
@@ -196,8 +191,4 @@ class BaseLLM:
                 f"There are {len(each_target)} targets for {len(each_prompt)} prompts. Give one, or one for each."
             )
         of_the_call = {name: settings.pop(name, None) for name in ("priority", "lora_request")}
-        given = vars(SamplingParams(**settings))
-        if extra := [name for name in given if name not in _SCORE_SETTINGS]:
-            raise InputError(f"score does not take {extra[0]}. It takes {', '.join(_SCORE_SETTINGS)}.")
-        given |= {"prompt_logprobs": given.pop("logprobs", 0), "max_tokens": 0, "generation_config": "none"}
-        return self._processor.process(each_prompt, None, given | of_the_call, targets=each_target)
+        return self._processor.process(each_prompt, None, score_settings(settings) | of_the_call, targets=each_target)

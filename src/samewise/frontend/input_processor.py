@@ -34,6 +34,10 @@ GivenParams = SamplingParams | Sequence[SamplingParams | None] | None
 
 _SEED_BITS = 53  # What a JSON reader keeps of a number.
 _CHECKED_STOPS = 16
+_SCORE_SETTINGS = (
+    *("logprobs", "logprobs_mode", "temperature", "truncate_prompt_tokens", "truncation_side"),
+    *("decoder_start_token_id", "src_lang", "tgt_lang"),
+)
 
 
 class InputProcessor:
@@ -77,10 +81,9 @@ class InputProcessor:
         requests = []
         for index, (prompt, params) in enumerate(zip(prompts, each_params, strict=True)):
             try:
-                if targets:
-                    request = self._score_request(prompt, targets[index], params)
-                else:
-                    request = self.request(prompt, params, chat)
+                if targets and targets[index] is None:
+                    raise InputError("The target is None, but must be a text or a list of token ids.")
+                request = self.request(prompt, params, chat, targets[index] if targets else None)
             except InputError as error:
                 error.prompt_index, error.reason = index, str(error)
                 if len(prompts) > 1:
@@ -122,13 +125,19 @@ class InputProcessor:
             notices += constraint.notices
         return params.updated(*notices)
 
-    def request(self, prompt: Any, params: ResolvedParams, chat: ChatStyle | None = None) -> Request:
-        """A sampled one still needs `with_seed`."""
+    def request(
+        self, prompt: Any, params: ResolvedParams, chat: ChatStyle | None = None, target: Any = None
+    ) -> Request:
+        """A sampled one still needs `with_seed`. One with a `target` needs the `score_settings`."""
         spec, must_fit = self._spec, self._must_fit(params)
         if chat:
             tokenized = tokenize_chat(spec, prompt, chat, must_fit=must_fit)
-            return self._build_request(tokenized, params, plan=self._replies.plan(prompt, chat, tokenized, params))
-        return self._build_request(tokenize_prompt(spec, prompt, must_fit=must_fit), params)
+        else:
+            tokenized = tokenize_prompt(spec, prompt, must_fit=must_fit)
+        if target is not None:
+            return self._score_request(tokenized, target, params)
+        plan = self._replies.plan(prompt, chat, tokenized, params) if chat else None
+        return self._build_request(tokenized, params, plan=plan)
 
     def explain(self, prompt: Any, given: SamplingParams | None, keywords: Mapping[str, Any], use: Use) -> Explanation:
         spec = self._spec
@@ -141,10 +150,9 @@ class InputProcessor:
         bad_word_ids = spec.tokenizer.word_ids(params.bad_words) if params.bad_words else []
         return explain(params, fitted, list(spec.tasks), spec.prefix, bad_word_ids, has_encoder=spec.dims.has_encoder)
 
-    def _score_request(self, prompt: Any, target: Any, params: ResolvedParams) -> Request:
+    def _score_request(self, tokenized: TokenizedPrompt, target: Any, params: ResolvedParams) -> Request:
         """The target goes on the end of the prompt, and only its tokens get prompt logprobs."""
         spec = self._spec
-        tokenized = tokenize_prompt(spec, prompt, must_fit=self._must_fit(params))
         scored = tokenize_single(spec, target, special_tokens=spec.dims.has_encoder, role="target", must_fit=True)
         tokenized.notices += scored.notices
         ids = (
@@ -237,6 +245,15 @@ class InputProcessor:
                 context, "the decoder's context", "Ask for fewer tokens, or shorten the decoder's prompt."
             )
         return LengthBudget(context, "the context", f"{TRUNCATE}, or ask for fewer tokens.")
+
+
+def score_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a request that scores a target, from the few that its caller may give."""
+    given = vars(SamplingParams(**settings))
+    if extra := [name for name in given if name not in _SCORE_SETTINGS]:
+        raise InputError(f"score does not take {extra[0]}. It takes {', '.join(_SCORE_SETTINGS)}.")
+    count = given.pop("logprobs", 0)
+    return given | {"prompt_logprobs": count, "max_tokens": 0, "generation_config": "none"}
 
 
 def _read_priorities(given: Any, num_prompts: int) -> list[int]:

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from samewise.batch.columns import Column, new_columns
 from samewise.batch.config import BatchConfig
 from samewise.batch.fields import column_of
 from samewise.batch.table import find_column
 from samewise.batch.tasks import Answer, Task, TaskBuilder
 from samewise.batch.worker import BatchWorker
-from samewise.batch.writers import new_columns
 from samewise.errors import InputError, LoadError, SamewiseError, brief, first_line
 from samewise.integrations.local_ray import private_cluster
 from samewise.settings.fields import read_values
@@ -58,7 +58,9 @@ class Generate:
         self, model: str, settings: Mapping[str, Any] | None = None, position_column: str | None = None, **options: Any
     ) -> None:
         self._config, self._position_column = pop_options(BatchConfig, options), position_column
-        self._tasks, values = TaskBuilder(self._config), read_values(settings or {})
+        values = read_values(settings or {})
+        self._num_texts = values.get("n", 1)
+        self._tasks = TaskBuilder(self._config, self._num_texts)
         if (seed := values.pop("seed", -1)) != -1 and position_column is None:
             raise InputError("A seed needs position_column, since Ray's batches do not say which rows they hold.")
         self._worker = BatchWorker(model, _sized(options), values)
@@ -69,19 +71,21 @@ class Generate:
         for name in (*self._tasks.columns, *filter(None, [self._position_column])):
             if not (column_of if name in self._tasks.columns else find_column)(name, columns):
                 raise InputError(f"The dataset has no column {brief(name)}. Its columns: {', '.join(columns)}.")
-        added = new_columns(list(columns), self._config.output_column)
+        added = new_columns(list(columns), self._config, self._num_texts)
         rows = [dict(zip(columns, map(to_python, cells), strict=True)) for cells in zip(*columns.values(), strict=True)]
         first, self._rows = self._rows, self._rows + len(rows)
         key = self._position_column and find_column(self._position_column, columns)
         if key and not all(isinstance(row[key], int) for row in rows):
             raise InputError(f"The position_column {brief(key)} must hold an integer in every row.")
         tasks = (self._tasks.task(row[key] if key else i, row) for i, row in enumerate(rows, first))
-        # Empty texts in place of nulls, so that every block has the same types.
-        answers = [
-            (each.text or "", each.finish_reason or "", each.error or "")
-            for each in self._worker.answers(tasks, self._seed)
-        ]
-        return columns | {name: np.array([each[i] for each in answers], object) for i, name in enumerate(added)}
+        answers = list(self._worker.answers(tasks, self._seed))
+        return columns | {column.name: _as_array(column, answers) for column in added}
+
+
+def _as_array(column: Column, answers: list[Answer]) -> Any:
+    """With empty texts and NaN in place of nulls, so that every block has the same types."""
+    values = [column.value(answer, answer.error) for answer in answers]
+    return np.array(values, float) if column.is_number else np.array([value or "" for value in values], object)
 
 
 class _AnswerStage:
