@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import copy
 import inspect
 import logging
 import os
@@ -100,7 +101,7 @@ def test_a_python_example_runs(example, localised, real):
     names = {name: getattr(samewise, name) for name in ("LLM", "AsyncLLM")}
     names |= {"name": T5, "prompt": text, "article": text, "prompts": [text], "texts": [text], "ray": ray}
     names |= {"llm": real(SMOL).llm, "messages": [{"role": "user", "content": text}], "schema": {"type": "boolean"}}
-    names |= {"model": real(SMOL).theirs, "reward": lambda completions, **_: [0.0] * len(completions)}
+    names |= {"model": copy.copy(real(SMOL).theirs), "reward": lambda completions, **_: [0.0] * len(completions)}
     names |= {"GRPOTrainer": GRPOTrainer, "GRPOConfig": GRPOConfig}
     is_rays = "map_batches" in example
     names["dataset"] = SimpleNamespace(map_batches=map_batches) if is_rays else Dataset.from_dict({"prompt": [text]})
@@ -125,7 +126,7 @@ def test_a_command_runs(example, localised, run, tiny, monkeypatch):
         )
     else:
         assert Path(program).name == "samewise"
-        Path("news.csv").write_text("article\nThe ferry leaves at noon.\n")
+        Path("news.csv").write_text("article,title\nThe ferry leaves at noon.,Ferry\n")
         Path("in.txt").write_text("Thank you.\n")
         monkeypatch.setattr(properties, "SAGEMAKER_FOLDER", tiny("t5").name)
         monkeypatch.setattr(http_server, "reserve_port", lambda config: nullcontext())

@@ -17,8 +17,12 @@ BEAMS = ("--num-beams", 3, "-n", 2, "--scores")
 def best_two(tiny, prompt):
     first, second = tiny("t5").llm.generate(prompt, num_beams=3, n=2, max_tokens=8)[0].outputs
     return {
-        "generated_text": first.text, "score": first.score, "logprob": first.cumulative_logprob,
-        "generated_text_2": second.text, "score_2": second.score, "logprob_2": second.cumulative_logprob,
+        "generated_text": first.text,
+        "score": first.score,
+        "logprob": first.cumulative_logprob,
+        "generated_text_2": second.text,
+        "score_2": second.score,
+        "logprob_2": second.cumulative_logprob,
         "finish_reason": "length",
     }
 
@@ -45,7 +49,10 @@ def test_the_best_beams_and_their_scores_get_columns_in_every_format(batch, json
     assert batch("in.jsonl", f"out.{kind}", *BEAMS, "--no-escape-formulas", "--limit", 1)[0] == 0
     assert batch("in.jsonl", f"out.{kind}", *BEAMS, "--no-escape-formulas")[0] == 0
     for row, written in zip(ROWS, read_back(f"out.{kind}"), strict=True):
-        assert written == pytest.approx(row | best_two(tiny, row["prompt"]) | {"error": None}, rel=1e-12)
+        expected = row | best_two(tiny, row["prompt"]) | {"error": None}
+        # xlsx keeps 16 digits.
+        close = {key: pytest.approx(cell, rel=1e-15) for key, cell in expected.items() if isinstance(cell, float)}
+        assert written == expected | close
 
 
 def test_a_row_may_ask_for_fewer_texts_but_not_more_and_a_retry_keeps_the_columns(batch, jsonl):

@@ -77,6 +77,17 @@ def test_a_filter_keeps_what_transformers_keeps(name):
         assert kept(logits, keep, **{name: value}) == set(expected), (value, spread, keep)
 
 
+@pytest.mark.parametrize("share", [0.05, 0.4, 0.8])
+def test_top_h_keeps_what_transformers_keeps_before_the_other_filters(share):
+    rng = np.random.default_rng(0)
+    for size, spread, _ in itertools.product([30, 1001], [0.5, 2, 8], range(8)):
+        logits = rng.normal(0, spread, size).astype(np.float32)
+        scores = hf.TopHLogitsWarper(share)(None, torch.tensor(logits * 2)[None])[0].numpy()
+        for others in ({}, {"top_p": 0.7}):
+            expected = warp(scores, **others).isfinite().nonzero().flatten().tolist()
+            assert kept(logits, temperature=0.5, top_h=share, **others) == set(expected)
+
+
 def test_filters_apply_in_transformers_order():
     rng = np.random.default_rng(1)
     for _ in range(200):

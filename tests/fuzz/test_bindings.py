@@ -25,6 +25,10 @@ PARAMS = {
     **dict.fromkeys(("do_sample", "renormalize_logits", "is_beam_search", "computes_logprobs"), True),
     "bad_words_ids": [[5, 6], [7]],
     "logit_bias": [[5, 2.0]],
+    "sequence_bias": [[[5, 6], 2.0], [[7], -1.0]],
+    "decay_start": 1,
+    "decay_factor": 1.5,
+    "top_h": 0.5,
     "logprobs_mode": LogprobsMode.processed_logprobs,
 }
 
