@@ -128,3 +128,20 @@ def test_samples_follow_torchs_seed_on_both_routes(tiny, routes, family, search)
         assert first[: len(first) // 2].tolist() != first[len(first) // 2 :].tolist()
         assert sample(1, return_dict_in_generate=True, output_scores=True).sequences.tolist() == first.tolist()
     assert routes == {"engine": 3, "lockstep": 1}
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_in_lockstep_a_prompt_that_has_ended_leaves_the_engine(tiny, beams):
+    model, running = tiny("t5").theirs, []
+
+    def allowed(batch_id, ids):
+        running.append(engine and engine.get_stats().running)
+        return [1] if batch_id == 0 and len(ids) == 2 else [5, 6, 7, 8]
+
+    batch = {"input_ids": torch.tensor([[5, 6], [8, 9]]), "num_beams": beams, "max_new_tokens": 6}
+    engine = None
+    expected, calls = model.generate(**batch, prefix_allowed_tokens_fn=allowed), len(running)
+    with attach(model):
+        engine = model.generate.live.engine()
+        assert_same(model.generate(**batch, prefix_allowed_tokens_fn=allowed), expected)
+    assert (len(running), running[calls], running[-1]) == (2 * calls, 2, 1)

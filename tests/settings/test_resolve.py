@@ -132,7 +132,11 @@ def test_each_systems_defaults(system, text, chat, top_k):
         ({"penalty_alpha": 0.6}, {}, "does not support penalty_alpha"),
         ({"structured_outputs": {"json": "{bad"}}, {}, "not valid JSON"),
         ({"truncate": 0}, {}, "at least 1"),
-        ({"logits_processors": [print]}, {}, "does not support logits_processors. Give LLM.generate a logits_processor"),
+        (
+            {"logits_processors": [print]},
+            {},
+            "does not support logits_processors. Give LLM.generate a logits_processor",
+        ),
         ({"structured_outputs": {"regex": "a", "choice": ["b"]}}, {}, "exactly one of"),
         ({"structured_outputs": {"json": '{"a":' * 70 + "1" + "}" * 70}}, {}, "64 levels"),
     ],

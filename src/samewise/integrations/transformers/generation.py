@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import GenerationMixin
 from transformers.modeling_outputs import BaseModelOutput
@@ -36,16 +37,23 @@ def generate(live: LiveModel, arguments: dict[str, Any]) -> Any:
     # It gives neither of these to a custom loop, and then misses the tokenizer itself.
     streamer, tokenizer = arguments.pop("streamer", None), arguments.pop("tokenizer", None)
     model._get_stopping_criteria = lambda **given: live.model._get_stopping_criteria(**given | {"tokenizer": tokenizer})
-    has_callbacks = any(arguments.get(name) for name in ("logits_processor", "stopping_criteria"))
-    arguments["custom_generate"] = partial(_decode, live, sources, streamer, has_callbacks)
+    if allowed_after := arguments.get("prefix_allowed_tokens_fn"):
+        arguments["prefix_allowed_tokens_fn"] = lambda batch_id, ids: _as_index(allowed_after(batch_id, ids))
+    callbacks = {name for name in ("logits_processor", "stopping_criteria") if arguments.get(name)}
+    arguments["custom_generate"] = partial(_decode, live, sources, streamer, callbacks)
     return GenerationMixin.generate(model, **arguments)
+
+
+def _as_index(tokens: Any) -> Any:
+    """NumPy reads a list ten times as fast as PyTorch."""
+    return torch.from_numpy(np.array(tokens)) if isinstance(tokens, list) else tokens
 
 
 def _decode(
     live: LiveModel,
     sources: torch.Tensor | None,
     streamer: Any,
-    has_callbacks: bool,
+    callbacks: set[str],
     model: Any,
     input_ids: torch.Tensor,
     logits_processor: Any,
@@ -59,7 +67,7 @@ def _decode(
     llm = live.engine()
     batch = PaddedBatch.of(input_ids, sources, model_kwargs, config, shifts=llm._spec.dims.has_fixed_positions)
     has_groups = config.num_beams > 1 and (config.num_beam_groups or 1) > 1
-    lacking = "callbacks" if has_callbacks else "a streamer" if streamer is not None else None
+    lacking = "callbacks" if callbacks else "a streamer" if streamer is not None else None
     lacking = lacking or lacking_in_engine(config, [*logits_processor, *stopping_criteria])
     if has_groups and lacking:
         raise ObstacleError(f"it has no diverse beams with {lacking}")
@@ -73,7 +81,8 @@ def _decode(
                 return decode_in_engine(llm, batch, config, engine_settings(llm, batch, config), seeds)
     except InputError as error:
         raise ObstacleError(f"it refuses the call: {error.reason or error}") from None
-    return decode_in_lockstep(llm, model, batch, config, logits_processor, stopping_criteria, streamer, seeds)
+    rules = logits_processor, stopping_criteria
+    return decode_in_lockstep(llm, model, batch, config, *rules, streamer, seeds, "logits_processor" in callbacks)
 
 
 def _reads_padding(batch: PaddedBatch, config: Any, *, has_encoder: bool) -> bool:

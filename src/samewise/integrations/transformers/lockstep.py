@@ -31,6 +31,7 @@ def decode_in_lockstep(
     criteria: Any,
     streamer: Any,
     seeds: Sequence[int] | None,
+    has_own_processors: bool,
 ) -> Any:
     try:
         params = SamplingParams(**batch.framing(config), n=batch.width, do_sample=True, seed=0)
@@ -38,15 +39,27 @@ def decode_in_lockstep(
     except InputError as error:
         raise ObstacleError(f"it refuses the call: {error.reason or error}") from None
 
-    def logits_after(ids: torch.Tensor) -> torch.Tensor:
-        return torch.from_numpy(call.logits_after(ids[:, batch.prompt_length :].tolist()))
-
+    returns_scores = config.return_dict_in_generate and (config.output_scores or config.output_logits)
+    rows = _EngineRows(call, batch, are_all_read=has_own_processors or returns_scores)
     draws = _KeyedDraws(seeds, batch) if seeds else None
     with closing(call):
         if config.num_beams > 1:
-            return _search_beams(model, logits_after, batch, config, processors, criteria, draws)
-        sequences, records = _sample(logits_after, batch, config, processors, criteria, streamer, draws)
+            return _search_beams(model, rows, batch, config, processors, criteria, draws)
+        sequences, records = _sample(rows, batch, config, processors, criteria, streamer, draws)
     return as_output(llm, config, sequences, **records)
+
+
+class _EngineRows:
+    def __init__(self, call: LockstepCall, batch: PaddedBatch, *, are_all_read: bool) -> None:
+        self._call, self._batch, self._are_all_read = call, batch, are_all_read
+
+    def logits_after(self, ids: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(self._call.logits_after(ids[:, self._batch.prompt_length :].tolist()))
+
+    def end(self, is_over: torch.Tensor) -> None:
+        """A prompt whose rows are all over needs no more logits, unless the caller gets to see them."""
+        if not self._are_all_read:
+            self._call.drop(is_over.view(-1, self._batch.width).all(1).nonzero().flatten().tolist())
 
 
 class _KeyedDraws:
@@ -83,7 +96,7 @@ class _KeyedDraws:
 
 
 def _sample(
-    logits_after: Any,
+    rows: _EngineRows,
     batch: PaddedBatch,
     config: Any,
     processors: Any,
@@ -102,13 +115,14 @@ def _sample(
     if streamer is not None:
         streamer.put(ids)
     while not is_over.all():
-        logits = logits_after(ids)
+        logits = rows.logits_after(ids)
         step = {"logits": logits, "scores": processors(ids, logits)}
         records = {name: (*earlier, step[name]) for name, earlier in records.items()}
         tokens = draws.tokens(step["scores"], ids.shape[1]) if draws else step["scores"].argmax(-1)
         tokens = torch.where(is_over, config._pad_token_tensor, tokens) if pads else tokens
         ids = torch.cat([ids, tokens[:, None]], 1)
         is_over |= criteria(ids, records.get("scores"))
+        rows.end(is_over & pads)
         if streamer is not None:
             streamer.put(tokens)
     if streamer is not None:
@@ -118,7 +132,7 @@ def _sample(
 
 def _search_beams(
     model: Any,
-    logits_after: Any,
+    rows: _EngineRows,
     batch: PaddedBatch,
     config: Any,
     processors: Any,
@@ -128,9 +142,12 @@ def _search_beams(
     """transformers' beam search, on a stand-in for the model. Without a cache, it gives that every row whole."""
 
     def forward(input_ids: Any = None, decoder_input_ids: Any = None, **_: Any) -> Any:
-        return CausalLMOutput(
-            logits=logits_after(input_ids if decoder_input_ids is None else decoder_input_ids)[:, None]
-        )
+        ids = input_ids if decoder_input_ids is None else decoder_input_ids
+        return CausalLMOutput(logits=rows.logits_after(ids)[:, None])
+
+    def goes_on(can_improve: Any, is_finished: Any, *others: Any) -> Any:
+        rows.end(is_finished & (~can_improve | (config.early_stopping is True)))
+        return model._beam_search_has_unfinished_sequences(can_improve, is_finished, *others)
 
     def continuations(draws: _KeyedDraws, accumulated_log_probs: Any, **given: Any) -> Any:
         kept = draws.keep_drawn(accumulated_log_probs, given["cur_len"], given["beams_to_keep"])
@@ -138,6 +155,7 @@ def _search_beams(
 
     stand_in, config = copy.copy(model), copy.copy(config)
     stand_in.forward, config.prefill_chunk_size = forward, None
+    stand_in._beam_search_has_unfinished_sequences = goes_on
     if draws:
         stand_in._get_top_k_continuations = partial(continuations, draws)
     return stand_in._beam_search(batch.input_ids, processors, criteria, config, use_cache=False, encoder_outputs={})
