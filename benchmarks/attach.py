@@ -31,6 +31,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
     for path in arguments.workloads:
         work = read_workload(path)
         config, tokenizer = (
