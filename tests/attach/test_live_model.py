@@ -206,3 +206,66 @@ def test_a_batch_in_lockstep_that_does_not_fit_fails_and_does_not_hang(tiny, liv
 def test_a_mistake_is_refused_at_once(tiny, options, message):
     with pytest.raises(InputError, match=message):
         attach(tiny("t5").theirs if options else "t5-small", **options or {})
+
+
+def with_lora(model, **config):
+    task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    config = {"target_modules": "all-linear", "init_lora_weights": False, "lora_alpha": 32, **config}
+    return peft.get_peft_model(model, peft.LoraConfig(task_type=task, **config)).eval()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("family", "edit"),
+    [
+        ("bart", lambda model: setattr(model, "lm_head", torch.nn.Linear(*model.lm_head.weight.T.shape))),
+        ("llama", lambda model: setattr(model.model.layers[1].mlp, "act_fn", torch.nn.ReLU())),
+        ("llama", lambda model: setattr(model.model.layers[0].self_attn, "scaling", 0.9)),
+        ("llama", lambda model: model.model.rotary_emb.inv_freq.div_(4)),
+        ("llama", lambda model: model.config.rope_parameters.update(rope_theta=10.0)),
+        ("llama", lambda model: with_lora(model, lora_bias=True)),
+        ("t5", lambda model: with_lora(model, target_modules=["q", "shared"])),
+    ],
+)
+def test_a_model_that_no_longer_computes_what_its_files_would_say_keeps_its_answer(live, routes, caplog, family, edit):
+    model = live(family)
+    with attach(model):
+        model.generate(**CALL)
+        edit(model)
+        assert model.generate(**CALL).tolist() == own_answer(model)
+    assert (routes, caplog.text.count("leaves generate to transformers")) == ({"engine": 1}, 1)
+
+
+def test_merging_writes_to_no_layer_and_ignores_autocast(live, routes, caplog, monkeypatch):
+    model, call = with_lora(live("llama")), CALL | {"return_dict_in_generate": True, "output_logits": True}
+    expected, layers = model.generate(**call).logits, set(map(id, model.modules()))
+    weights, merge = set(map(id, model.parameters())), peft.tuners.lora.Linear.merge
+
+    def checked_merge(layer):
+        assert id(layer) not in layers
+        assert id(layer.base_layer.weight) not in weights
+        merge(layer)
+
+    monkeypatch.setattr(peft.tuners.lora.Linear, "merge", checked_merge)
+    with attach(model):
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            model.generate(**CALL)
+        torch.testing.assert_close(model.generate(**call).logits, expected, atol=1e-3, rtol=1e-3)
+    assert (routes, "under autocast" in caplog.text) == ({"engine": 1, "lockstep": 1}, True)
+
+
+def test_a_merged_adapter_can_be_disabled(live, routes):
+    plain, model = own_answer(live("llama")), with_lora(live("llama"))
+    model.merge_adapter()
+    with attach(model):
+        assert model.generate(**CALL).tolist() != plain
+        with model.disable_adapter():
+            assert model.generate(**CALL).tolist() == plain
+    assert routes == {"engine": 2}
+
+
+def test_one_mask_for_all_rows_goes_to_transformers(live, routes):
+    model, call = live("t5"), {**CALL, "num_beams": 1, "attention_mask": torch.tensor([[1, 1, 1]])}
+    with attach(model):
+        assert model.generate(**call).tolist() == own_answer(model, **call)
+    assert not routes

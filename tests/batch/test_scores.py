@@ -61,7 +61,7 @@ def test_a_row_may_ask_for_fewer_texts_but_not_more_and_a_retry_keeps_the_column
     fewer, more = jsonl("out.jsonl")
     assert (fewer["generated_text_2"], fewer["score_2"], fewer["score"] < 0) == (None, None, True)
     assert "room for 2 texts" in more["error"]
-    assert "new_columns was" in batch("in.jsonl", "out.jsonl", *BEAMS, "-n", 3, "--retry-failed")[1]
+    assert "texts_in_a_row was 2 and is now 3" in batch("in.jsonl", "out.jsonl", *BEAMS, "-n", 3, "--retry-failed")[1]
 
 
 def test_without_beams_the_score_is_the_mean_logprob_of_all_the_sentences(batch, jsonl, tiny):
@@ -77,19 +77,20 @@ def test_without_beams_the_score_is_the_mean_logprob_of_all_the_sentences(batch,
 @pytest.mark.parametrize("chat", [False, True])
 def test_a_target_column_is_scored(run, jsonl, tiny, tmp_path, chat):
     model, template = tiny("llama"), "{{ messages[0].content }} is"
-    jsonl("in.jsonl", [*ROWS, {"prompt": "one", "label": ""}, {"prompt": "one", "label": [10**6]}])
+    jsonl("in.jsonl", [*ROWS, *({"prompt": "one", "label": label} for label in ("", [], [10**6]))])
     flags = ("--chat", "--chat-template", template) if chat else ()
     files = ("-i", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl")
     status, _, err = run("batch", model.name, *files, "--target-column", "Label", *flags)
     assert (status, "1 failed, 0 were cut" in err) == (3, True), err
-    *scored, empty, wrong = jsonl("out.jsonl")
+    *scored, empty, no_ids, wrong = jsonl("out.jsonl")
     for row, written in zip(ROWS, scored, strict=True):
         messages = [{"role": "user", "content": row["prompt"]}]
         prompt = model.llm.tokenize_chat(messages, chat_template=template) if chat else row["prompt"]
         [output] = model.llm.score([prompt], row["label"])[0].outputs
         total = output.cumulative_logprob
         assert written == row | {"score": total / len(output.token_ids), "logprob": total, "error": None}
-    assert (empty["score"], empty["error"], "id 1000000" in wrong["error"]) == (None, None, True)
+    assert [empty["score"], empty["error"], no_ids["score"]] == [None] * 3
+    assert "The target has the id 1000000" in wrong["error"]
 
 
 def test_rays_stage_adds_the_same_columns(tiny):

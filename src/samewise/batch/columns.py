@@ -45,9 +45,8 @@ def new_columns(taken: list[str], config: BatchConfig, num_texts: int) -> list[C
     planned = [(kind, rank) for rank in range(num_texts) for kind in kinds]
     planned += [("error", 0)] if config.target_column else [("finish_reason", 0), ("error", 0)]
     own = config.output_column
-    prefix = (
-        f"{own}_" if own != _DEFAULT and any(find_column(kind, taken) for kind, _ in planned if kind != "text") else ""
-    )
+    extends = config.target_column or any(find_column(kind, taken) for kind, _ in planned if kind != "text")
+    prefix = f"{own}_" if own != _DEFAULT and extends else ""
     columns = [
         Column((own if kind == "text" else prefix + kind) + (f"_{rank + 1}" if rank else ""), kind, rank)
         for kind, rank in planned

@@ -34,8 +34,8 @@ _LOCATIONS = re.compile("revision|adapter|tokenizer|download_dir|trust_remote_co
 _DECISIVE = [option.name for option in fields_of(ModelOptions) if not _LOCATIONS.search(option.name)]
 _DECISIVE += ["backend", "device", "dtype", "quantization"]
 # A retry may change all else, but not which rows there are and where their answers go.
-FIXED = "input model input_format output_format output_column name_of_the_lines new_columns".split()
-FIXED += ["encoding", "delimiter", "sheet", "quotes", "header_row"]
+FIXED = "input model input_format output_format output_column name_of_the_lines".split()
+FIXED += ["encoding", "delimiter", "sheet", "quotes", "header_row", "scores", "target_column", "texts_in_a_row"]
 _FORMATS_OF_OPTION = {
     "encoding": ("txt", "jsonl", "csv", "tsv"),
     "delimiter": ("csv", "tsv"),
@@ -95,8 +95,8 @@ class BatchJob:
         identity |= {"input": digest(self.source), "model": self.revision, "seed": self.seed}
         identity |= self.settings | asdict(self.config) | {"input_format": input_format, "output_format": self.format}
         identity["name_of_the_lines"] = self.table.columns[0] if input_format == "txt" != self.format else None
-        if any(column.rank or column.is_number for column in self.new_columns):
-            identity["new_columns"] = [column.name for column in self.new_columns]
+        if last_rank := max((column.rank for column in self.new_columns), default=0):
+            identity["texts_in_a_row"] = last_rank + 1
         if modules := options.lora_modules:
             locate = spec.checkpoint.locate_adapter
             identity["lora_modules"] = {name: locate(path).fingerprint() for name, path in modules.items()}

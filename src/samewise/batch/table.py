@@ -78,7 +78,7 @@ def lacking(place: str, wanted: Sequence[str], columns: Sequence[str], advice: s
     name = next((name for name in wanted if not find_column(name, columns)), wanted[0])
     return InputError(
         f"{place} has no column {brief(name)}.{suggestion(name, columns)} Its columns: {listed(columns)}. "
-        f"Name one with --column or in --template.{advice}"
+        f"Name one with --column or in --template, or for a target with --target-column.{advice}"
     )
 
 

@@ -93,7 +93,7 @@ class TaskBuilder:
             task.settings, task.num_texts = self._settings(cells), self._num_texts
             task.has_scores = bool(self._config.scores or self._config.target_column)
             if name := self._config.target_column:
-                if is_blank(target := self._cell(name, cells)):
+                if is_blank(target := self._cell(name, cells)) or target == []:
                     return Task(position)
                 task.target = target if isinstance(target, list) else as_text(target)
         except InputError as error:

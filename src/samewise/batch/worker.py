@@ -165,7 +165,8 @@ def resolve_row(processor: InputProcessor, settings: dict[str, Any], kind: RowKi
     params = processor.resolve(None, settings, "chat" if kind.is_chat else "file")
     if params.n > kind.num_texts:
         room = "one text" if kind.num_texts == 1 else f"{kind.num_texts} texts"
-        raise InputError(f"A row has room for {room}, but there is {params.cite('n')}. Give the job -n {params.n}.")
+        fix = f"Start the job again with -n {params.n}."
+        raise InputError(f"A row has room for {room}, but there is {params.cite('n')}. {fix}")
     return params
 
 

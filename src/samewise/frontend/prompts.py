@@ -145,11 +145,11 @@ def _read_ids(spec: ModelSpec, given: Any, mask: Any, role: Role) -> tuple[list[
     ids = list(ids) if mask is None else masked(spec, list(ids), mask)
     while role == "target" and ids and to_python(ids[-1]) == IGNORED_LABEL:
         ids.pop()
-    ids = _checked_ids(spec, ids)
+    ids = _checked_ids(spec, ids, "target" if role == "target" else "prompt")
     return unpadded(spec, ids, has_start_token=role == "decoder_prompt") if mask is None else (ids, [])
 
 
-def _checked_ids(spec: ModelSpec, ids: list[Any]) -> list[int]:
+def _checked_ids(spec: ModelSpec, ids: list[Any], what: str) -> list[int]:
     vocab_size = spec.dims.vocab_size
     for token in ids:
         is_integer = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))
@@ -158,6 +158,6 @@ def _checked_ids(spec: ModelSpec, ids: list[Any]) -> list[int]:
             if is_integer and token == IGNORED_LABEL:
                 advice = " It may only pad the end of a target. Put what is not to be scored in the prompt."
             raise InputError(
-                f"The prompt has the id {brief(token)}, but this model's ids run from 0 to {vocab_size - 1}.{advice}"
+                f"The {what} has the id {brief(token)}, but this model's ids run from 0 to {vocab_size - 1}.{advice}"
             )
     return list(map(int, ids))

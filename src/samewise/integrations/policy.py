@@ -57,25 +57,38 @@ def _walk(module: Any, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
         yield from _walk(child, f"{prefix}{name}.")
 
 
+def stand_in(module: Any) -> Any:
+    """A copy that shares only the tensors, so that other threads see no change to it. It has no wrapped forward."""
+    if "_orig_mod" in module._modules:
+        return stand_in(module._orig_mod)
+    other = copy.copy(module)
+    own = vars(other)
+    own |= {name: copy.copy(value) for name, value in own.items() if isinstance(value, list | dict)}
+    own.pop("forward", None)
+    other._modules.update({name: stand_in(child) for name, child in module._modules.items() if child is not None})
+    if hasattr(type(module), "get_base_layer") and module.merged and module.disable_adapters:
+        _with_own_weights(other).unmerge()  # As PEFT does at its next forward pass.
+    return other
+
+
+def _with_own_weights(layer: Any, dtype: torch.dtype | None = None) -> Any:
+    """For a stand-in of one of PEFT's layers, whose merging writes to them."""
+    base = layer.get_base_layer()
+    for name, parameter in list(base.named_parameters(recurse=False)):
+        setattr(base, name, torch.nn.Parameter(parameter.detach().to(dtype=dtype, copy=True), requires_grad=False))
+    return layer
+
+
 def _merged(layer: Any) -> dict[str, torch.Tensor]:
-    """PEFT merges into float32 copies. Merging and unmerging the weights themselves would let rounding creep in."""
-    parameters = dict(layer.get_base_layer().named_parameters())
-    if layer.merged or layer.disable_adapters:
-        return parameters
-    if not all(parameter.is_floating_point() for parameter in parameters.values()):
-        raise InputError("An adapter on quantized weights cannot be merged. Load the base model unquantized.")
-    originals = {name: parameter.data for name, parameter in parameters.items()}
-    try:
-        for parameter in parameters.values():
-            parameter.data = parameter.data.to(torch.float32, copy=True)
-        layer.merge()
-        merged = {name: parameter.data.clone() for name, parameter in parameters.items()}
-        if layer.merged:
-            layer.unmerge()
-        return merged
-    finally:
-        for name, parameter in parameters.items():
-            parameter.data = originals[name]
+    """In float32, since rounding would change the adapter."""
+    if not (layer.merged or layer.disable_adapters):
+        if not all(parameter.is_floating_point() for parameter in layer.get_base_layer().parameters()):
+            raise InputError("An adapter on quantized weights cannot be merged. Load the base model unquantized.")
+        layer = _with_own_weights(stand_in(layer), torch.float32)
+        with torch.autocast(next(layer.parameters()).device.type, enabled=False):
+            layer.merge()
+        return dict(layer.get_base_layer().named_parameters())
+    return dict(stand_in(layer).get_base_layer().named_parameters())
 
 
 def plain_config(model: Any, weights: dict[str, torch.Tensor]) -> Any:

@@ -27,9 +27,11 @@ class PaddedBatch:
         rows = (input_ids[::width] if sources is None else sources).tolist()
         mask = model_kwargs.get("attention_mask")
         masks = [[1] * len(row) for row in rows] if mask is None else mask[::width].bool().int().tolist()
+        if not len(rows) == len(masks) == len(input_ids[::width]) > 0:
+            raise ObstacleError("the inputs do not have a row for each prompt")
         if obstacle := next(_bad_padding(rows, masks, has_encoder=sources is not None, shifts=shifts), None):
             raise ObstacleError(obstacle)
-        prompts: list[Any] = [_unpadded(list(compress(row, own))) for row, own in zip(rows, masks, strict=True)]
+        prompts: list[Any] = [unpadded(list(compress(row, own))) for row, own in zip(rows, masks, strict=True)]
         if sources is not None:
             if (decoder_mask := model_kwargs.get("decoder_attention_mask")) is not None and not decoder_mask.all():
                 raise ObstacleError("the decoder's prompts are padded")
@@ -37,7 +39,7 @@ class PaddedBatch:
             if len({start[0] for start in starts}) > 1:
                 raise ObstacleError("the decoder's prompts start with different tokens")
             pairs = zip(prompts, starts, strict=True)
-            prompts = [{"encoder_prompt": source, "decoder_prompt": _unpadded(start)} for source, start in pairs]
+            prompts = [{"encoder_prompt": source, "decoder_prompt": unpadded(start)} for source, start in pairs]
         return cls(input_ids, width, prompts, is_padded=not all(map(all, masks)))
 
     @property
@@ -54,7 +56,7 @@ class PaddedBatch:
         }
 
 
-def _unpadded(ids: list[int]) -> dict[str, list[int]]:
+def unpadded(ids: list[int]) -> dict[str, list[int]]:
     """The mask keeps any pad token that is left from being taken off."""
     return {"prompt_token_ids": ids, "attention_mask": [1] * len(ids)}
 

@@ -14,6 +14,7 @@ from samewise.checkpoint.held import HeldFiles
 from samewise.errors import InputError, LoadError, NoticeLog
 from samewise.integrations.policy import plain_config, plain_weights
 from samewise.integrations.transformers import obstacles
+from samewise.integrations.transformers.probe import computes_the_same
 from samewise.llm import LLM
 
 _ADAPTER_STATE = ("active_adapters", "merged_adapters", "disable_adapters", "scaling")
@@ -51,9 +52,13 @@ class LiveModel:
         try:
             weights = plain_weights(self.model)
             config = json.loads(plain_config(self.model, weights).to_json_string(use_diff=False))
-            return LLM(HeldFiles(type(self.model).__name__, config, weights), **self._options)
-        except (InputError, LoadError, NotImplementedError) as error:  # The last is PEFT's, if it cannot merge.
+            llm = LLM(HeldFiles(type(self.model).__name__, config, weights), **self._options)
+        except (InputError, LoadError, RuntimeError) as error:  # The last is PEFT's, if it cannot merge.
             return f"it cannot load the model: {error}"
+        is_rounded = self._options.get("quantization") or self._options.get("dtype") not in (None, "auto", "float32")
+        if is_rounded or computes_the_same(self.model, llm):
+            return llm
+        return "the model's forward pass gives other logits than its config and weights call for"
 
 
 def _fingerprint(model: Any) -> object:
@@ -63,7 +68,12 @@ def _fingerprint(model: Any) -> object:
         hashes = list(pool.map(_hash, tensors.values()))
     layers = (module for module in model.modules() if type(module).__module__.startswith("peft."))
     adapters = repr([[getattr(layer, name, None) for name in _ADAPTER_STATE] for layer in layers])
-    return list(tensors), hashes, adapters, model.config.to_dict()
+    code = [(type(module), type(module).forward, _numbers_of(module)) for module in model.modules()]
+    return list(tensors), hashes, adapters, code, model.config.to_dict()
+
+
+def _numbers_of(module: Any) -> list[float]:
+    return [value for value in vars(module).values() if type(value) in (int, float)]
 
 
 def _hash(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -79,6 +89,8 @@ def _differences(model: Any) -> list[str]:
             f"The model is in {model.dtype}, and samewise computes in float32. Its answers are those of model.float(), "
             "which may differ from the model's own."
         )
+    if torch.is_autocast_enabled("cpu"):
+        notices.append("samewise computes in float32 under autocast too, so its answers may differ from the model's.")
     if model.training:
         notices.append("The model is in training mode, but samewise applies no dropout. Call model.eval() first.")
     return notices
