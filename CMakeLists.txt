@@ -33,10 +33,11 @@ else()
 endif()
 
 add_library(core STATIC
-  csrc/graph/executor.cpp csrc/graph/graph.cpp csrc/graph/head.cpp csrc/graph/pages.cpp csrc/graph/source_encoding.cpp
+  csrc/graph/delta_net.cpp csrc/graph/executor.cpp csrc/graph/graph.cpp csrc/graph/head.cpp csrc/graph/page_layout.cpp
+  csrc/graph/pages.cpp csrc/graph/sequence_ops.cpp csrc/graph/source_encoding.cpp
   csrc/runtime/cpu_features.cpp csrc/runtime/memory.cpp csrc/runtime/profiler.cpp csrc/runtime/thread_pool.cpp
   csrc/sampler/filters.cpp csrc/sampler/rules.cpp csrc/sampler/sampler.cpp csrc/sampler/screening.cpp
-  csrc/weights/grouping.cpp csrc/weights/linear.cpp csrc/weights/lora.cpp
+  csrc/weights/experts.cpp csrc/weights/grouping.cpp csrc/weights/linear.cpp csrc/weights/lora.cpp
   csrc/weights/matrix.cpp csrc/weights/screen.cpp)
 target_compile_definitions(core PRIVATE SAMEWISE_SET=portable)  # For kernels/formats.h, which also packs the weights.
 target_precompile_headers(core PRIVATE csrc/common.h)

@@ -168,11 +168,13 @@ std::vector<T> read_list(nb::handle object, const char* name, Slice slice, bool 
   return items;
 }
 
-Spans read_spans(nb::handle object, bool with_sources) {
+Spans read_spans(nb::handle object, bool with_sources, bool with_states) {
   const IntField starts(object, "starts");
   const Slice all = starts.whole();
-  Spans spans{starts.copy(all), read_ragged(object, "tokens", all), read_ragged(object, "pages", all), {}, {}, {}};
+  Spans spans{starts.copy(all), read_ragged(object, "tokens", all), read_ragged(object, "pages", all)};
   spans.loras = read_list<std::shared_ptr<const Lora>>(object, "loras", all, true);
+  spans.are_long = IntField(object, "are_long").copy(all);
+  if (with_states) spans.states = read_ragged(object, "states", all);
   if (with_sources) {
     spans.source_lengths = IntField(object, "source_lengths").copy(all);
     spans.source_pages = read_ragged(object, "source_pages", all);
@@ -197,8 +199,8 @@ std::vector<SampleResult> execute(Executor& executor, nb::handle object) {
   const nb::object samples = field(object, "samples");
   const IntField copy_from(object, "copy_from"), rows(samples, "rows");
   const StepPlan plan{copy_from.copy(copy_from.whole()), IntField(object, "copy_to").copy(copy_from.whole()),
-                      read_spans(field(object, "encoder"), false),
-                      read_spans(field(object, "decoder"), executor.has_encoder()),
+                      read_spans(field(object, "encoder"), false, false),
+                      read_spans(field(object, "decoder"), executor.has_encoder(), executor.layout().state_pages),
                       read_requests(samples, rows.whole(), rows.copy(rows.whole()))};
   nb::gil_scoped_release release;
   return executor.execute(plan);
@@ -388,32 +390,45 @@ void bind_graphs(nb::module_& m) {
       .value("relu", Activation::relu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("silu", Activation::silu);
+      .value("silu", Activation::silu)
+      .value("sigmoid", Activation::sigmoid);
   nb::enum_<Keys>(m, "Keys").value("own", Keys::own).value("source", Keys::source);
   m.attr("PAGE_TOKENS") = kPageTokens;
+  nb::class_<DeltaShape>(m, "DeltaShape").def(nb::init<>()).def(nb::init<int, int, int, int, int, int>());
   nb::class_<PageLayout>(m, "PageLayout")
-      .def(nb::init<int, int, int, bool>(), "layers"_a, "heads"_a, "head_dim"_a, "is_half"_a = false)
+      .def(nb::init<const std::vector<std::tuple<int, int, int>>&, std::vector<int>, bool, DeltaShape>(), "layers"_a,
+           "windows"_a, "is_half"_a, "delta"_a)
+      .def_ro("state_pages", &PageLayout::state_pages)
       .def_prop_ro("page_bytes", [](const PageLayout& layout) { return layout.page_floats * sizeof(float); });
+  nb::class_<Scoring>(m, "Scoring").def(nb::init<float, float, Graph::Floats>(), "scale"_a, "cap"_a, "bias"_a.none());
+  nb::class_<GlobalKeys>(m, "GlobalKeys").def(nb::init<int, int, int, Graph::Floats>());
+  nb::class_<Experts>(m, "Experts")
+      .def(nb::init<const Experts::Matrices&, Activation, int, bool>(), "matrices"_a, "activation"_a, "top_k"_a,
+           "normalizes"_a);
   nb::class_<Graph>(m, "Graph")
       .def(nb::init<std::shared_ptr<Device>, PageLayout, std::string>(), "device"_a, "layout"_a, "name"_a)
       .def("width", &Graph::width)
       .def("input", &Graph::input)
-      .def("embed", &Graph::embed, "table"_a, "scale"_a, "slot"_a = kNoSlot)
+      .def("embed", &Graph::embed, "table"_a, "scale"_a, "slot"_a = kNoSlot, "blanks"_a = Ids(), "blank"_a = 0)
       .def("add_positions", &Graph::add_positions)
       .def("add", &Graph::add)
-      .def("multiply", &Graph::multiply)
+      .def("gate", &Graph::gate)
+      .def("scale", &Graph::scale)
+      .def("soft_cap", &Graph::soft_cap)
       .def("gather", &Graph::gather)
       .def("norm", &Graph::norm, "x"_a, "weight"_a, "bias"_a.none(), "epsilon"_a, "centred"_a, "scale"_a)
       .def("linear", &Graph::linear, "x"_a, "matrix"_a, "bias"_a.none(), "activation"_a, "residual"_a.none(),
            "slot"_a = kNoSlot)
       .def("slice", &Graph::slice)
+      .def("experts", &Graph::experts)
       .def("rope_angles", &Graph::rope_angles)
       .def("rope", &Graph::rope)
       .def("write_cache", &Graph::write_cache)
-      .def("paged_attention", &Graph::paged_attention, "queries"_a, "layer"_a, "keys"_a, "scale"_a, "bias"_a.none(),
-           "window"_a)
-      .def("encoder_attention", &Graph::encoder_attention, "queries"_a, "keys"_a, "values"_a, "heads"_a, "scale"_a,
-           "bias"_a.none())
+      .def("paged_attention", &Graph::paged_attention)
+      .def("encoder_attention", &Graph::encoder_attention, "queries"_a, "keys"_a, "values"_a, "heads"_a, "scoring"_a,
+           "window"_a, "globals"_a.none())
+      .def("block_sums", &Graph::block_sums)
+      .def("delta_net", &Graph::delta_net)
       .def("observe", observe, "x"_a, "observer"_a)
       .def("work", [](const Graph& graph) { return std::pair(graph.work().per_row, graph.work().per_key); })
       .def("finish", &Graph::finish, "result"_a.none());

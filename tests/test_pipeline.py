@@ -83,8 +83,8 @@ def test_what_it_cannot_do_is_refused_with_the_alternative(tiny):
     for call, words in [
         (lambda: pipeline("summarisation", name), "Did you mean summarization"),
         (lambda: pipeline("text-generation", name), "Use the task text2text-generation"),
-        (lambda: pipeline("summarization", name, logits_processor=[print]), "Use logit_bias"),
-        (lambda: pipeline("summarization", name)("one", prefix_allowed_tokens_fn=print), "Use allowed_token_ids"),
+        (lambda: pipeline("summarization", name, streamer=print), "Use LLM.stream"),
+        (lambda: pipeline("summarization", name)("one", prefix_allowed_tokens_fn=[1]), "must be a function"),
         (lambda: pipeline("summarization", name)("one", max_lenght=3), "Did you mean max_length"),
         (lambda: pipeline("summarization", name)(["one", None]), "must be a text"),
         (lambda: pipeline("summarization", name, token="x"), "HF_TOKEN"),

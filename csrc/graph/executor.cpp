@@ -10,7 +10,7 @@ Executor::Executor(std::shared_ptr<Graph> encoder, std::shared_ptr<Graph> decode
           "the decoder and the head need results");
   const PageLayout& layout = decoder_->layout;
   for (const auto& graph : {encoder_, head}) {
-    require(!graph || (graph->device == decoder_->device && graph->layout.page_floats == layout.page_floats),
+    require(!graph || (graph->device == decoder_->device && graph->layout.matches(layout)),
             "a model's graphs share one device and one page layout");
   }
   require(is_extent(num_pages), "the pool must have from 1 to 2**24 pages");
@@ -19,7 +19,7 @@ Executor::Executor(std::shared_ptr<Graph> encoder, std::shared_ptr<Graph> decode
 }
 
 std::shared_ptr<Executor> Executor::with_graphs(std::shared_ptr<Graph> decoder, std::shared_ptr<Graph> head) const {
-  require(decoder && decoder->device == decoder_->device && decoder->layout.page_floats == decoder_->layout.page_floats,
+  require(decoder && decoder->device == decoder_->device && decoder->layout.matches(decoder_->layout),
           "a model's graphs share one device and one page layout");
   auto other = std::make_shared<Executor>(encoder_, std::move(decoder), std::move(head), 1, false);
   other->num_pages_ = num_pages_;
@@ -29,10 +29,24 @@ std::shared_ptr<Executor> Executor::with_graphs(std::shared_ptr<Graph> decoder, 
 
 void Executor::check_page(int page) const { require(page >= 0 && page < num_pages_, "a page is outside the pool"); }
 
-void Executor::check_pages(IdView pages, long long tokens) const {
-  require(is_extent(tokens) && pages.size() * kPageTokens >= static_cast<size_t>(tokens),
+// What lies behind a window of the token at `start` is never read, and may be anything.
+void Executor::check_pages(IdView pages, int start, long long tokens) const {
+  const std::vector<int>& windows = layout().windows;
+  require(is_extent(tokens) && pages.size() / windows.size() * kPageTokens >= static_cast<size_t>(tokens),
           "a sequence has too few pages");
+  for (size_t group = 0; group < windows.size(); ++group) {
+    const size_t first = windows[group] ? std::max(0, start + 1 - windows[group]) / kPageTokens : 0;
+    for (size_t i = first * windows.size() + group; i < pages.size(); i += windows.size()) check_page(pages.begin()[i]);
+  }
+}
+
+void Executor::add_states(IdView pages, Segment& segment) const {
+  const size_t count = pages.size() / layout().state_pages, num_read = segment.first_position > 0;
+  require(count * layout().state_pages == pages.size() && count > num_read && count <= num_read + segment.num_tokens,
+          "a span has too few or too many recurrent states");
   for (int page : pages) check_page(page);
+  segment.states = pages.begin();
+  segment.num_written_states = static_cast<int>(count - num_read);
 }
 
 ForwardBatch Executor::make_batch(const Spans& spans, bool with_sources) const {
@@ -43,12 +57,17 @@ ForwardBatch Executor::make_batch(const Spans& spans, bool with_sources) const {
     const int start = spans.starts[i], count = static_cast<int>(spans.tokens[i].size());
     require(start >= 0 && is_extent(count) && is_extent(batch.num_tokens + count),
             "a span needs tokens and a position");
-    check_pages(spans.pages[i], 1LL * start + count);
+    check_pages(spans.pages[i], start, 1LL * start + count);
     batch.own.push_back({batch.num_tokens, count, start, spans.pages[i].begin(), start + count});
+    if (!spans.states.offsets.empty()) add_states(spans.states[i], batch.own.back());
+    if (!spans.are_long.empty() && spans.are_long[i]) {
+      batch.are_long.resize(batch.tokens.size());
+      std::fill_n(batch.are_long.begin() + batch.num_tokens, count, true);
+    }
     if (with_sources) {
       const IdView pages = spans.source_pages[i];
       const int length = spans.source_lengths[i];
-      check_pages(pages, length);
+      check_pages(pages, 0, length);
       // Neighbours with one source, such as beams, read it as the queries of one sequence.
       if (i > 0 && spans.source_lengths[i - 1] == length && spans.source_pages[i - 1] == pages) {
         batch.source.back().num_tokens += count;
@@ -63,7 +82,7 @@ ForwardBatch Executor::make_batch(const Spans& spans, bool with_sources) const {
     }
     batch.num_tokens += count;
   }
-  batch.is_independent = are_independent(batch.own);
+  batch.is_independent = are_independent(batch.own, layout().groups());
   return batch;
 }
 
@@ -84,19 +103,19 @@ std::vector<SampleResult> Executor::execute(const StepPlan& plan) {
   return {};
 }
 
-// Layer by layer, each in the plan's order: a page that one copy reads may be the next one's target.
+// Part by part, each in the plan's order: a page that one copy reads may be the next one's target.
 void Executor::copy_pages(const Ids& from, const Ids& to) {
   static const std::string kName = "decoder: page copies";
   Device& device = *decoder_->device;
-  const PageLayout& layout = decoder_->layout;
+  constexpr int kPartFloats = 4096;
+  const size_t page_floats = layout().page_floats;
   const Profiler::Section section(device.profiler, kName);
-  device.profiler.count(2.0 * from.size() * layout.page_floats * sizeof(float), 0);
-  device.pool.run(layout.layers, [&](int layer, int) {
-    float* const start = layout.head(pages_->floats(), layer, 0).data;
-    for (size_t i = 0; i < from.size(); ++i) {
-      std::memmove(start + to[i] * layout.page_floats, start + from[i] * layout.page_floats,
-                   layout.heads * layout.head_floats * sizeof(float));
-    }
+  device.profiler.count(2.0 * from.size() * page_floats * sizeof(float), 0);
+  device.pool.run(static_cast<int>(ceil_div(page_floats, kPartFloats)), [&](size_t part, int) {
+    float* const start = pages_->floats() + part * kPartFloats;
+    const size_t count = std::min<size_t>(kPartFloats, page_floats - part * kPartFloats);
+    for (size_t i = 0; i < from.size(); ++i)
+      std::memmove(start + to[i] * page_floats, start + from[i] * page_floats, count * sizeof(float));
   });
 }
 

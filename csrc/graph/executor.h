@@ -18,6 +18,8 @@ class Executor {
 
   bool has_encoder() const { return encoder_ != nullptr; }
 
+  const PageLayout& layout() const { return decoder_->layout; }
+
   Graph& encoder() const { return *encoder_; }
 
   // Checks the spans' numbers. The batch points into them.
@@ -27,7 +29,8 @@ class Executor {
 
  private:
   void check_page(int page) const;
-  void check_pages(IdView pages, long long tokens) const;
+  void check_pages(IdView pages, int start, long long tokens) const;
+  void add_states(IdView pages, Segment& segment) const;
   void copy_pages(const Ids& from, const Ids& to);
 
   std::shared_ptr<Graph> encoder_, decoder_;

@@ -16,24 +16,6 @@ void check_ids(const std::vector<int32_t>& ids, size_t count, const Matrix& tabl
   for (int id : ids) require(id >= 0 && id < table.outputs, "a token or position is outside its table");
 }
 
-// Extends each head's bias by a Vec on both sides, so that the kernel clamps once per load.
-AttentionSpec make_spec(int heads, float scale, bool causal, int window, const Graph::Floats& bias) {
-  AttentionSpec spec{heads, scale, causal, {}, 0, window};
-  if (bias.empty()) return spec;
-  const size_t per_head = bias.size() / heads;
-  require(is_extent(bias.size()) && per_head * heads == bias.size() && per_head % 2 == 1,
-          "the bias needs an odd number of values per head");
-  const int limit = spec.max_distance = static_cast<int>(per_head / 2);
-  for (int head = 0; head < heads; ++head) {
-    const float* const centre = &bias[head * per_head + limit];
-    for (int i = -limit - kLanes; i < limit + kLanes; ++i) spec.bias.push_back(centre[std::clamp(i, -limit, limit)]);
-  }
-  return spec;
-}
-
-// Two multiply-adds for each column and key, which with the softmax take about as long as three of a matmul's.
-Work attention_work(int width) { return {0, 3.0 * width}; }
-
 }  // namespace
 
 Graph::Graph(std::shared_ptr<Device> device, PageLayout layout, std::string name)
@@ -92,18 +74,20 @@ int Graph::input(int width) {
   return y;
 }
 
-int Graph::embed(std::shared_ptr<Matrix> table, float scale, int slot) {
+int Graph::embed(std::shared_ptr<Matrix> table, float scale, int slot, std::vector<int32_t> blanks, int blank) {
   require(table && table->device == device, "there is no such table on this device");
+  check_ids({blank}, 1, *table);
   const int y = add_value(table->k);
   record("embedding", {}, [=](const ForwardBatch& batch) {
     check_ids(batch.tokens, batch.num_tokens, *table);
     device->for_each_row(batch.num_tokens, [&](int row) {
       float* out = row_of(y, row);
-      table->read(batch.tokens[row], out);
+      const int token = std::count(blanks.begin(), blanks.end(), batch.tokens[row]) ? blank : batch.tokens[row];
+      table->read(token, out);
       if (const LowRank* const change = low_rank_of(batch.lora_of(row), slot)) {
         require(change->k == table->outputs && change->outputs == table->k && !change->gated,
                 "the adapter does not fit the table");
-        change->add_to_embedding(batch.tokens[row], out);
+        change->add_to_embedding(token, out);
       }
       for (int i = 0; i < table->k; ++i) out[i] *= scale;
     });
@@ -134,20 +118,40 @@ int Graph::add_positions(int x, std::shared_ptr<Matrix> table, int offset, int p
   return y;
 }
 
-template <class Combine>
-int Graph::combine(const std::string& name, int x, int other) {
+int Graph::add(int x, int other) {
   const int count = width(x);
   require(width(other) == count, "the two values differ in width");
   const int y = add_value(count);
-  record_per_row(name, {x, other}, [=](int row) {
-    std::transform(row_of(x, row), row_of(x, row) + count, row_of(other, row), row_of(y, row), Combine());
+  record_per_row("add", {x, other}, [=](int row) {
+    std::transform(row_of(x, row), row_of(x, row) + count, row_of(other, row), row_of(y, row), std::plus<>());
   });
   return y;
 }
 
-int Graph::add(int x, int other) { return combine<std::plus<>>("add", x, other); }
+int Graph::gate(int x, int gates, Activation activation) {
+  const int count = width(x);
+  require(width(gates) == count, "the two values differ in width");
+  const int y = add_value(count);
+  record_per_row("gate", {x, gates}, [=](int row) {
+    device->kernels.gate(row_of(x, row), row_of(gates, row), activation, count, row_of(y, row));
+  });
+  return y;
+}
 
-int Graph::multiply(int x, int other) { return combine<std::multiplies<>>("multiply", x, other); }
+int Graph::scale(int x, float factor) {
+  const int count = width(x), y = add_value(count);
+  record_per_row("scale", {x}, [=](int row) {
+    std::transform(row_of(x, row), row_of(x, row) + count, row_of(y, row), [=](float each) { return each * factor; });
+  });
+  return y;
+}
+
+int Graph::soft_cap(int x, float cap) {
+  const int count = width(x), y = add_value(count);
+  record_per_row("soft cap", {x},
+                 [=](int row) { device->kernels.soft_cap(row_of(x, row), cap, count, row_of(y, row)); });
+  return y;
+}
 
 int Graph::gather(int x, std::vector<int32_t> order) {
   for (int column : order) require(column >= 0 && column < width(x), "the column is outside its value");
@@ -194,16 +198,33 @@ int Graph::slice(int x, int column, int count) {
   return static_cast<int>(values_.size()) - 1;
 }
 
-int Graph::rope_angles(Floats frequencies, float scale) {
-  require(is_extent(frequencies.size()), "rope needs frequencies");
+int Graph::experts(int x, int router_logits, std::shared_ptr<const Experts> experts) {
+  require(experts && experts->first().device == device && experts->first().k == width(x) &&
+              experts->count() == width(router_logits),
+          "the experts do not fit their input");
+  const int y = add_value(width(x));
+  const auto run = [=](const ForwardBatch& batch) {
+    experts->run(rows_of(x), rows_of(router_logits), batch.num_tokens, rows_of(y), workspace_->expert_rows);
+  };
+  record("experts", {x, router_logits}, run, {experts->multiply_adds_per_row(), 0});
+  return y;
+}
+
+int Graph::rope_angles(Floats frequencies, Floats long_frequencies, Floats scales, int period) {
+  require(
+      is_extent(frequencies.size()) && long_frequencies.size() == frequencies.size() && !scales.empty() && period > 0,
+      "rope needs frequencies and a scale");
   const int half = static_cast<int>(frequencies.size()), y = add_value(2 * half);
   record("rope", {}, [=](const ForwardBatch& batch) {
     require(batch.positions.size() == static_cast<size_t>(batch.num_tokens), "this batch has no positions");
     device->for_each_row(batch.num_tokens, [&](int row) {
+      const int position = batch.positions[row];
+      const Floats& own = !batch.are_long.empty() && batch.are_long[row] ? long_frequencies : frequencies;
+      const float scale = scales[std::min<size_t>(position / period, scales.size() - 1)];
       float* out = row_of(y, row);
       for (int i = 0; i < half; ++i) {
         // The angle is rounded to float32 first, as transformers does.
-        const auto [cos, sin] = cos_sin(static_cast<float>(batch.positions[row]) * frequencies[i]);
+        const auto [cos, sin] = cos_sin(static_cast<float>(position) * own[i]);
         out[i] = static_cast<float>(cos) * scale;
         out[half + i] = static_cast<float>(sin) * scale;
       }
@@ -212,88 +233,18 @@ int Graph::rope_angles(Floats frequencies, float scale) {
   return y;
 }
 
-int Graph::rope(int x, int angles) {
-  const int head_dim = width(angles), heads = width(x) / head_dim;
-  require(head_dim % 2 == 0 && heads * head_dim == width(x), "the angles do not fit the heads");
-  const int y = add_value(width(x));
+int Graph::rope(int x, int angles, int head_dim) {
+  const int turned = width(angles), count = width(x);
+  require(turned % 2 == 0 && head_dim >= turned && count % head_dim == 0, "the angles do not fit the heads");
+  const int y = add_value(count);
   record_per_row("rope", {x, angles}, [=](int row) {
-    device->kernels.rope(row_of(x, row), row_of(angles, row), heads, head_dim, row_of(y, row));
+    const float* const from = row_of(x, row);
+    float* const to = row_of(y, row);
+    for (int at = 0; at < count; at += head_dim) {
+      device->kernels.rope(from + at, row_of(angles, row), 1, turned, to + at);
+      std::copy(from + at + turned, from + at + head_dim, to + at + turned);
+    }
   });
-  return y;
-}
-
-void Graph::write_cache(int layer, int keys, int values) {
-  require(layer >= 0 && layer < layout.layers, "the cache has no such layer");
-  require(width(keys) == layout.heads * layout.head_dim && width(values) == width(keys),
-          "keys and values do not fit the cache");
-  require(!finished_, "the graph is finished");
-  record_write();
-  write_ = {layer, keys, values};
-}
-
-void Graph::record_write() {
-  if (const auto write = std::exchange(write_, {})) {
-    record("cache write", {write->keys, write->values}, [=](const ForwardBatch& batch) {
-      write_kv(*device, {layout, batch.pages, write->layer, batch.own}, rows_of(write->keys), rows_of(write->values));
-    });
-    effects_end_ = nodes_.size();
-  }
-}
-
-int Graph::paged_attention(int queries, int layer, Keys keys, float scale, const Floats& bias, int window) {
-  require(window >= 0 && (window == 0 || keys == Keys::own), "only a sequence's own keys have a window");
-  require(layer >= 0 && layer < layout.layers, "the cache has no such layer");
-  require(width(queries) % (layout.heads * layout.head_dim) == 0, "the queries do not fit the cache's heads");
-  const bool is_own = keys == Keys::own;
-  const AttentionSpec spec = make_spec(width(queries) / layout.head_dim, scale, is_own, window, bias);
-  // A pending write of these very keys becomes part of the attention, which can often do it on the way.
-  if (!is_own || (write_ && write_->layer != layer)) record_write();
-  const CacheWrite write = std::exchange(write_, {}).value_or(CacheWrite{});
-  const int y = add_value(width(queries));
-  const auto attend = [=](const ForwardBatch& batch) {
-    const PagedLayer paged{layout, batch.pages, layer, is_own ? batch.own : batch.source};
-    Rows new_keys = rows_of(write.keys), new_values = rows_of(write.values);
-    if (write.keys && !batch.is_independent) write_kv(*device, paged, std::exchange(new_keys, {}), new_values);
-    attention_over_pages(*device, paged, spec, rows_of(queries), rows_of(y), new_keys, new_values);
-  };
-  record(is_own ? "attention" : "cross-attention", {queries, write.keys, write.values}, attend,
-         is_own ? attention_work(width(queries)) : Work{});
-  if (write.keys) effects_end_ = nodes_.size();
-  return y;
-}
-
-// Calls f(layer) with pages for each source's keys and values, which last until the next layer's are written.
-template <class F>
-void Graph::with_local_pages(const ForwardBatch& batch, const PageLayout& local, F f) {
-  size_t num_pages = 0;
-  for (const Segment& own : batch.own) num_pages += ceil_div(own.num_keys, kPageTokens);
-  std::vector<int32_t> page_table(num_pages);
-  std::iota(page_table.begin(), page_table.end(), 0);
-  std::vector<Segment> segments = batch.own;
-  const int32_t* next = page_table.data();
-  for (Segment& segment : segments) {
-    segment.page_table = next;
-    next += ceil_div(segment.num_keys, kPageTokens);
-  }
-  f(PagedLayer{local, workspace_->local_pages.reserve_floats(num_pages * local.page_floats), 0, segments});
-}
-
-int Graph::encoder_attention(int queries, int keys, int values, int heads, float scale, const Floats& bias) {
-  require(heads > 0 && width(queries) % heads == 0 && width(keys) == width(queries) && width(values) == width(queries),
-          "queries, keys and values do not fit the heads");
-  const PageLayout local(1, heads, width(queries) / heads);
-  const AttentionSpec spec = make_spec(heads, scale, false, 0, bias);
-  record("attention", {keys, values}, [=](const ForwardBatch& batch) {
-    with_local_pages(batch, local,
-                     [&](const PagedLayer& paged) { write_kv(*device, paged, rows_of(keys), rows_of(values)); });
-  });
-  const int y = add_value(width(queries));
-  const auto attend = [=](const ForwardBatch& batch) {
-    with_local_pages(batch, local, [&](const PagedLayer& paged) {
-      attention_over_pages(*device, paged, spec, rows_of(queries), rows_of(y));
-    });
-  };
-  record("attention", {queries}, attend, attention_work(width(queries)));
   return y;
 }
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "graph/pages.h"
-#include "weights/linear.h"
+#include "weights/experts.h"
 
 namespace samewise {
 
@@ -13,6 +13,7 @@ namespace samewise {
 struct ForwardBatch {
   int num_tokens = 0;
   std::vector<int32_t> tokens, positions;
+  std::vector<bool> are_long;       // For each token, as in Spans. Empty if none is.
   std::vector<Segment> own;         // Each sequence's tokens, with its pages.
   std::vector<Segment> source;      // The tokens that attend to each source, with its pages.
   bool is_independent = false;      // Of `own`.
@@ -29,6 +30,7 @@ struct Workspace {
   size_t num_tokens = 0;
   Mapping values;
   Mapping local_pages;  // The keys and values of an encoder's current layer.
+  Mapping expert_rows;  // What one expert reads and writes.
 };
 
 // What an operation or a graph costs, in a matmul's multiply-adds.
@@ -41,6 +43,18 @@ struct Work {
 // Self-attention or cross-attention.
 enum class Keys { own, source };
 
+// What turns the products of queries and keys into scores.
+struct Scoring {
+  float scale, cap;         // A cap of 0 is none.
+  std::vector<float> bias;  // Per head, a value for each (key - query) from -max_distance to max_distance; or nothing.
+};
+
+// LongT5's: a key and a value for each block of tokens, in the first rows of each source.
+struct GlobalKeys {
+  int keys, values, block;
+  std::vector<float> bias;  // By the distance in blocks.
+};
+
 class Graph {
  public:
   using Floats = std::vector<float>;
@@ -49,11 +63,14 @@ class Graph {
 
   int input(int width);
   // `slot` is where an adapter has its change of this operation, here and for `linear`.
-  int embed(std::shared_ptr<Matrix> table, float scale, int slot);
+  // The tokens in `blanks` read the row of `blank`.
+  int embed(std::shared_ptr<Matrix> table, float scale, int slot, std::vector<int32_t> blanks, int blank);
   // As Padding in the Python ops has it; a padding of -1 is none.
   int add_positions(int x, std::shared_ptr<Matrix> table, int offset, int padding, bool skips_padding);
   int add(int x, int other);
-  int multiply(int x, int other);
+  int gate(int x, int gates, Activation activation);
+  int scale(int x, float factor);
+  int soft_cap(int x, float cap);
   // The columns of x that `order` names.
   int gather(int x, std::vector<int32_t> order);
   // A row may be several times as wide as the weight. Each part is then taken on its own.
@@ -61,12 +78,21 @@ class Graph {
   int linear(int x, std::shared_ptr<Matrix> matrix, const Floats& bias, Activation activation,
              std::optional<int> residual, int slot);
   int slice(int x, int column, int width);
-  int rope_angles(Floats frequencies, float scale);
-  int rope(int x, int angles);
+  int experts(int x, int router_logits, std::shared_ptr<const Experts> experts);
+  // As Rotary in the Python ops has it.
+  int rope_angles(Floats frequencies, Floats long_frequencies, Floats scales, int period);
+  // The angles may cover only the start of each head.
+  int rope(int x, int angles, int head_dim);
+
+  // These mix the tokens of a sequence, and are in sequence_ops.cpp.
   void write_cache(int layer, int keys, int values);
-  // `bias` has, per head, a value for each (key - query) from -max_distance to max_distance; or nothing.
-  int paged_attention(int queries, int layer, Keys keys, float scale, const Floats& bias, int window);
-  int encoder_attention(int queries, int keys, int values, int heads, float scale, const Floats& bias);
+  int paged_attention(int queries, int layer, Keys keys, const Scoring& scoring);
+  int encoder_attention(int queries, int keys, int values, int heads, const Scoring& scoring, int window,
+                        const std::optional<GlobalKeys>& globals);
+  // The sum of each block of a source's rows, in its first rows. The last block also takes those that are left over.
+  int block_sums(int x, int block);
+  int delta_net(int mixed, int strengths, int steps, int layer, Floats convolution, Floats step_bias, Floats log_rate,
+                Activation activation);
 
   // At each run, the observer gets a copy of the value's rows.
   void observe(int x, std::function<void(const Floats&)> observer);
@@ -128,14 +154,13 @@ class Graph {
               std::function<void(const ForwardBatch&)> operation, Work work = {});
   template <class F>
   void record_per_row(const std::string& name, std::initializer_list<std::optional<int>> used, F f);
-  template <class Combine>
-  int combine(const std::string& name, int x, int other);
   Rows rows_of(std::optional<int> value) const;  // Null for none.
   float* row_of(int value, size_t row) const;
   void record_write();
   void allocate_buffers();
   template <class F>
-  void with_local_pages(const ForwardBatch& batch, const PageLayout& local, F f);
+  void with_local_pages(std::vector<Segment> segments, const PageLayout& local, F f);
+  void attend_within(int queries, int keys, int values, int y, std::optional<int> log_totals, AttentionSpec spec);
   void use(Workspace& workspace, int first_row);
   void run_node(size_t index, const ForwardBatch& batch);
   void run_first(size_t count, const ForwardBatch& batch);

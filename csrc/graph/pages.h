@@ -1,26 +1,10 @@
 // The paged KV cache: writing keys and values into it, and sharing attention over it out among the threads.
-//
-// The pool is an array of pages. A page holds 16 tokens of one sequence, for every layer and key-value head:
-//
-//   | layer 0: head 0, head 1, ... | layer 1: head 0, head 1, ... | ... | perhaps one head of padding |
-//
-// A head is its keys and then its values, as kernels/attention.h lays them out. Their type is float32 or float16,
-// whatever the format of the weights.
 #pragma once
 
+#include "graph/page_layout.h"
 #include "runtime/device.h"
 
 namespace samewise {
-
-struct PageLayout {
-  PageLayout(int layers, int heads, int head_dim, bool is_half = false);
-
-  KVHead head(float* pages, int layer, int head) const;
-
-  int layers, heads, head_dim, value_stride;
-  bool is_half;
-  size_t head_floats, page_floats;
-};
 
 // Consecutive tokens of a batch that use one page table.
 struct Segment {
@@ -28,6 +12,10 @@ struct Segment {
   int first_position;           // In the sequence.
   const int32_t* page_table;
   int num_keys;
+  // The pages of its recurrent states: the one that it starts from, unless it starts its sequence, and then one for
+  // each of its last few tokens to leave behind.
+  const int32_t* states = nullptr;
+  int num_written_states = 0;
 };
 
 // One layer of a set of pages, and which tokens of a batch use which of them.
@@ -45,15 +33,17 @@ struct AttentionSpec {
   std::vector<float> bias;  // As in AttentionArgs, or empty.
   int max_distance;
   int window = 0;
+  float cap = 0;
+  int block = 0;
 };
 
 void write_kv(Device& device, const PagedLayer& to, Rows keys, Rows values);
 
 // Whether each segment is one task for each head, and uses no page that another one writes to.
-bool are_independent(const std::vector<Segment>& segments);
+bool are_independent(const std::vector<Segment>& segments, int groups);
 
 // Independent segments may bring their new keys and values. That saves a barrier, and a second trip to each last page.
 void attention_over_pages(Device& device, const PagedLayer& from, const AttentionSpec& spec, Rows queries, Rows out,
-                          Rows keys = {}, Rows values = {});
+                          Rows keys = {}, Rows values = {}, Rows log_totals = {});
 
 }  // namespace samewise

@@ -17,7 +17,7 @@ Ragged single_list(Ids values) {
 SourceEncoding::SourceEncoding(std::shared_ptr<Executor> executor, Ids tokens, Ids pages,
                                std::shared_ptr<const Lora> lora)
     : executor_(std::move(executor)),
-      source_{{0}, single_list(std::move(tokens)), single_list(std::move(pages)), {std::move(lora)}, {}, {}} {
+      source_{{0}, single_list(std::move(tokens)), single_list(std::move(pages)), {std::move(lora)}} {
   require(executor_ && executor_->has_encoder(), "this model has no encoder");
   whole_ = executor_->make_batch(source_, false);
   workspace_.num_tokens = whole_.num_tokens;

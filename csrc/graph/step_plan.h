@@ -26,6 +26,8 @@ struct Spans {
   // What each span attends to across. Only in the decoder of an encoder-decoder.
   Ids source_lengths;
   Ragged source_pages;
+  Ids are_long;   // Whether the sequence has outgrown longrope's short factors. Only in a decoder.
+  Ragged states;  // As a Segment has them. Only in the decoder of a model that has any.
 };
 
 // The tokens to choose or score. A request has an entry in each field.

@@ -15,7 +15,7 @@
 #include <math.h>
 
 #include "kernels/attention_tiles.h"
-#include "simd/math.h"
+#include "kernels/elementwise.h"
 
 namespace samewise::SAMEWISE_SET {
 
@@ -24,30 +24,37 @@ inline void round_to_half(const float* x, int count, uint16_t* y) {
   for (int i = 0; i < count; i += kLanes) store_half(y + i, load(x + i));
 }
 
-// Turns one query's scores for the keys from `begin` to `end` into exp(score - maximum), and returns their sum.
-// Dividing by it is left to the output, which has only head_dim values.
-inline float softmax_numerators(const AttentionArgs& args, float* scores, int begin, int end, int position, int head) {
+struct Denominator {
+  float maximum, total;
+};
+
+// Turns one query's scores for these keys into exp(score - maximum), with a maximum of at least `floor`. Dividing by
+// their total is left to the output, which has only head_dim values.
+inline Denominator softmax_numerators(const AttentionArgs& args, float* scores, Range keys, int position, int head,
+                                      float floor) {
+  const auto [begin, end] = keys;
   // At the head's entry for a distance of 0.
   const float* bias = args.bias ? args.bias + (2 * head + 1) * (args.max_distance + kLanes) : nullptr;
   const int aligned_begin = begin / kLanes * kLanes, max_distance = args.max_distance;
   const Vec scale = splat(args.scale);
-  Vec highest = splat(-INFINITY);
+  Vec highest = splat(floor);
   for (int key = aligned_begin; key < end; key += kLanes) {
     Vec score = load(scores + key) * scale;
+    if (args.cap) score = capped(score, args.cap);
     if (bias) score = score + load(bias + larger(-max_distance - kLanes, smaller(key - position, max_distance)));
     if (end - key < kLanes) score = first_lanes(score, end - key, -INFINITY);
     if (key < begin) score = last_lanes(score, begin - key, -INFINITY);
     store(scores + key, score);
     highest = max(highest, score);
   }
-  highest = splat(max_lanes(highest));
+  const float maximum = max_lanes(highest);
   Vec total = splat(0);
   for (int key = aligned_begin; key < end; key += kLanes) {
-    const Vec numerator = exp(load(scores + key) - highest);
+    const Vec numerator = exp(load(scores + key) - splat(maximum));
     store(scores + key, numerator);
     total = total + numerator;
   }
-  return sum_lanes(total);
+  return {maximum, sum_lanes(total)};
 }
 
 // Up to kQueryBlock queries, numbered token by token, and head by head within a token. Their tiles take turns at a few
@@ -90,8 +97,18 @@ class QueryBlock {
 
   // It is shared by queries.
   void softmax(Share share) const {
-    for (int r = share.begin_of(count_); r < share.end_of(count_); ++r)
-      total(r) = softmax_numerators(args_, scores(r), begin(r), end(r), args_.first_position + token(r), head(r));
+    const Rows logs = args_.log_totals;
+    for (int r = share.begin_of(count_); r < share.end_of(count_); ++r) {
+      float* const log_total = logs.data ? logs.data + token(r) * logs.stride + head(r) : nullptr;
+      const float floor = args_.block ? *log_total : -INFINITY;
+      const Denominator found = softmax_numerators(args_, scores(r), {begin(r), end(r)}, position(r), head(r), floor);
+      total(r) = found.total;
+      if (args_.block) {
+        join_earlier_result(r, exp(splat(floor - found.maximum)));
+      } else if (log_total) {
+        *log_total = found.maximum + max_lanes(log(splat(found.total)));
+      }
+    }
   }
 
   // It is shared by columns, since each output is one chain over the keys.
@@ -135,9 +152,17 @@ class QueryBlock {
   static int pages_for(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
   int token(int r) const { return (first_ + r) / args_.heads; }
   int head(int r) const { return (first_ + r) % args_.heads; }
+  int position(int r) const {
+    const int own = args_.first_position + token(r);
+    return args_.block ? smaller(own / args_.block, args_.num_keys - 1) : own;
+  }
   // Query r sees the keys from begin(r) to end(r). Neither decreases with r.
-  int end(int r) const { return args_.causal ? args_.first_position + token(r) + 1 : args_.num_keys; }
-  int begin(int r) const { return args_.window ? larger(0, end(r) - args_.window) : 0; }
+  int end(int r) const {
+    if (args_.causal) return position(r) + 1;
+    return args_.window ? smaller(args_.num_keys, position(r) + args_.window) : args_.num_keys;
+  }
+  int begin(int r) const { return args_.window ? larger(0, position(r) + 1 - args_.window) : 0; }
+  float* output(int r) const { return args_.out.data + token(r) * args_.out.stride + head(r) * args_.cache.head_dim; }
   float* scores(int r) const { return scores_ + r * stride_; }
   float& total(int r) const { return scores(r)[stride_ - 1]; }
 
@@ -154,9 +179,16 @@ class QueryBlock {
     for (int r = 0; r < count_; r += kMaxHeight) with_constant<kMaxHeight>(count_ - r, [&](auto n) { f(n, r); });
   }
 
+  // It counts as one more key, whose numerator is `weight` and whose value is the output so far.
+  void join_earlier_result(int r, Vec weight) const {
+    const float share = max_lanes(weight), *const out = output(r);
+    total(r) += share;
+    for (int d = 0; d < args_.cache.head_dim; ++d) sums_[r * width_ + d] = out[d] * share;
+  }
+
   void write_output(int r, Range columns) const {
     const int head_dim = args_.cache.head_dim;
-    float* const out = args_.out.data + token(r) * args_.out.stride + head(r) * head_dim;
+    float* const out = output(r);
     for (int d = columns.begin * kLanes; d < columns.end * kLanes; d += kLanes)
       store_up_to(out + d, head_dim - d, load(sums_ + r * width_ + d) / splat(total(r)));
   }

@@ -28,7 +28,8 @@ struct PageRange {
   int first, end;
 
   SAMEWISE_INLINE const T* keys(int page) const {
-    return reinterpret_cast<const T*>(args.cache.data + args.page_table[page] * args.cache.page_stride);
+    const size_t number = args.page_table[size_t{1} * page * args.table_stride];
+    return reinterpret_cast<const T*>(args.cache.data + number * args.cache.page_stride);
   }
   SAMEWISE_INLINE const T* values(int page) const { return keys(page) + key_elements(); }
 

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, and defines its table. For AVX2, the build makes SAMEWISE_SET the namespace
 // avx2, SAMEWISE_SET_NAME the string "avx2", and SAMEWISE_SET_TABLE avx2_kernels.
 #include "kernels/attention.h"
+#include "kernels/delta_net.h"
 #include "kernels/logits.h"
 #include "kernels/matmul.h"
 #include "kernels/norm_rope.h"
@@ -17,6 +18,8 @@ const KernelSet SAMEWISE_SET_TABLE = {SAMEWISE_SET_NAME, sizeof(QuantizedBlock),
                                       low_rank_down,
                                       // norm_rope.h, attention.h
                                       norm, rope, round_to_half, attention, attention_stage,
+                                      // elementwise.h, delta_net.h
+                                      gate, soft_cap, gated_delta,
                                       // logits.h
                                       copy_finite, log_softmax, maximum, log_sum_exp, find_above, softmax,
                                       add_gumbel_noise, upper_bounds,

@@ -38,7 +38,7 @@ enum class Storage { float32, bfloat16, float16, int8, int4, grouped };
 // Each has a type in grouped_formats.h.
 enum class Codes { bits4, bits5, bits6, bits8, table4, fp8 };
 enum class Scales { halves, nested, nested_with_minimums, floats };
-enum class Activation { none, relu, gelu, gelu_tanh, silu };
+enum class Activation { none, relu, gelu, gelu_tanh, silu, sigmoid };
 
 // A row-major matrix of activations. Each row can be read for a whole strip past its last column.
 struct Rows {
@@ -119,15 +119,32 @@ struct AttentionArgs {
   int num_tokens, heads;
   KVHead cache;
   const int32_t* page_table;
+  int table_stride;
   int first_position, num_keys;
   bool causal;
-  int window;  // If not 0, a causal query sees only this many keys, the last being its own.
-  float scale;
+  int window;        // If not 0, a query sees only the keys that are less than this far from it.
+  int block;         // If not 0, a key stands for this many tokens, and a query's position is that of its block.
+  float scale, cap;  // A cap of 0 is none.
   // A relative position bias, or null. Each head has a value for each (key - query) from -(max_distance + 16) to
   // max_distance + 15, constant beyond +-max_distance.
   const float* bias;
   int max_distance;
   float* scratch;  // kQueryBlock * (num_keys rounded up to a page + kLanes + 2 * value_stride) floats.
+  // Unless null, the log of each softmax's denominator. With a `block` they are read, and `out` holds the result for
+  // those other keys, with which these share one softmax. Otherwise they are written.
+  Rows log_totals;
+};
+
+// delta_net.h has the arithmetic. The three parts are the head's queries, keys and values.
+struct DeltaArgs {
+  size_t weight_stride, input_floats;  // From one tap to the next, in the weights and in the state.
+  int key_dim, value_dim, taps;
+  Activation activation;
+  const float *inputs[3], *weights[3];
+  float strength, step, log_rate;  // beta = sigmoid(strength), and decay = exp(-exp(log_rate) softplus(step)).
+  const float* from;               // The state before the token, which may also be `to`.
+  float *to, *out;
+  float* scratch;  // input_floats of them.
 };
 
 enum class AttentionStage { prepare, score, softmax, sum_values };
@@ -155,6 +172,11 @@ struct KernelSet {
   void (*round_to_half)(const float* x, int count, uint16_t* y);
   void (*attention)(const AttentionArgs&);
   void (*attention_stage)(const AttentionArgs&, AttentionStage, int begin, int end, int parts);
+
+  // elementwise.h, delta_net.h
+  void (*gate)(const float* x, const float* gates, Activation, int count, float* y);
+  void (*soft_cap)(const float* x, float cap, int count, float* y);
+  void (*gated_delta)(const DeltaArgs&);
 
   // logits.h
   float (*copy_finite)(const float* x, int count, float* y);

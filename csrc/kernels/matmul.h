@@ -10,10 +10,10 @@
 // k is never split, so each output is a single chain of fused multiply-adds.
 #pragma once
 
+#include "kernels/elementwise.h"
 #include "kernels/low_rank.h"
 #include "kernels/matmul_grouped.h"
 #include "kernels/matmul_int4.h"
-#include "simd/math.h"
 
 namespace samewise::SAMEWISE_SET {
 
@@ -45,21 +45,6 @@ SAMEWISE_FLAT void matmul_float_tile(const MatmulArgs& args, const TileArgs& par
   }
   if (x != end) tile.add_outer_product(x, stride, [&](int c) { return Format::widen(panel + c * panel_bytes, 0); });
   tile.write(part.sums, kSumsStride);
-}
-
-SAMEWISE_INLINE Vec activate(Activation activation, Vec x) {
-  switch (activation) {
-    case Activation::relu:
-      return max(splat(0), x);
-    case Activation::gelu:
-      return gelu_erf(x);
-    case Activation::gelu_tanh:
-      return gelu_tanh(x);
-    case Activation::silu:
-      return times_sigmoid(x, x);
-    default:
-      return x;
-  }
 }
 
 // From one strip's sums to y: the int8 scales, the bias, the adapters, the activation, the gate and the residual.

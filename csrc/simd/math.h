@@ -43,6 +43,19 @@ SAMEWISE_INLINE Vec log(Vec x) {
   return fma(n, splat(kLn2High), fma(n, splat(kLn2Low), log_ratio((m - one) / (m + one))));
 }
 
+// log(1 + exp(x))
+SAMEWISE_INLINE Vec softplus(Vec x) {
+  const Vec small = exp(splat(0) - abs(x));
+  return max(splat(0), x) + if_less(small, splat(0.4f), log_ratio(small / (splat(2) + small)), log(splat(1) + small));
+}
+
+// A Taylor series near 0, where the quotient would lose its low bits.
+SAMEWISE_INLINE Vec tanh(Vec x) {
+  const Vec one = splat(1), size = abs(x), small = exp(splat(-2) * size), quotient = (one - small) / (one + small);
+  const Vec series = x * polynomial(x * x, {62.f / 2835, -17.f / 315, 2.f / 15, -1.f / 3, 1.f});
+  return if_less(size, splat(0.3f), series, if_less(x, splat(0), splat(0) - quotient, quotient));
+}
+
 // x * sigmoid(u)
 SAMEWISE_INLINE Vec times_sigmoid(Vec x, Vec u) { return x / (splat(1) + exp(splat(0) - u)); }
 

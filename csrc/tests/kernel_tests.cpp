@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "graph/pages.h"
+#include "graph/delta_net.h"
 #include "simd/float_bits.h"
 #include "weights/screen.h"
 
@@ -47,6 +47,17 @@ class Suite {
     // The three threads share the stages of up to 12 tokens.
     for (int tokens : {1, 5, 12, 30}) {
       for (int window : {0, 100}) attention(tokens % 2 ? 64 : 40, tokens, true, tokens == 5, window, 600);
+    }
+    return digest_;
+  }
+
+  uint64_t run_gates_and_delta_nets() {
+    gates();
+    for (int tokens : {1, 7, 53}) {
+      for (int window : {0, 1, 3, 37}) attention(20, tokens, false, false, window, 19, 1.5f);
+    }
+    for (int taps : {1, 4}) {
+      for (int size : {5, 32, 70}) delta_net({1, 2, 4, size, 75 - size, taps});
     }
     return digest_;
   }
@@ -243,6 +254,60 @@ class Suite {
     }
   }
 
+  void gates() {
+    Floats x = random(256), y(256);
+    for (float scale : {0.1f, 1.0f, 90.0f}) {
+      const Floats gates = random(256, scale);
+      kernels_.gate(x.data(), gates.data(), Activation::sigmoid, 256, y.data());
+      for (int i = 0; i < 256; ++i) expect("gate", y[i], x[i] / (1 + std::exp(-1.0 * gates[i])));
+      kernels_.soft_cap(gates.data(), 3, 256, y.data());
+      for (int i = 0; i < 256; ++i) expect("soft cap", y[i], 3 * std::tanh(gates[i] / 3.0));
+    }
+  }
+
+  // Nine tokens: six that leave two states behind, and three more that go on from the second.
+  void delta_net(DeltaShape shape) {
+    const PageLayout layout({{0, 1, 8}}, {0}, false, shape);
+    const int tokens = 9, stride = 640, channels = shape.channels(), dk = shape.key_dim, dv = shape.value_dim;
+    const DeltaWeights weights{random(shape.taps * channels + kStripColumns), random(4), random(4), Activation::silu};
+    Floats x = random(tokens * stride), gates = random(tokens * 8, 3), out(tokens * stride);
+    Floats pages(3 * layout.state_pages * layout.page_floats, NAN);
+    std::vector<int32_t> states(3 * layout.state_pages);
+    std::iota(states.rbegin(), states.rend(), 0);
+    for (const Segment& segment : {Segment{0, 6, 0, nullptr, 6, states.data(), 2},
+                                   Segment{6, 3, 6, nullptr, 9, &states[layout.state_pages], 1}}) {
+      run_delta_net(*device_, {layout, pages.data(), 0, {segment}}, weights,
+                    {{x.data(), stride}, {gates.data(), 8}, {gates.data() + 4, 8}, {out.data(), stride}});
+    }
+    const auto convolved = [&](int token, int first, int count, double length) {
+      std::vector<double> y(count);
+      for (int i = 0; i < count; ++i) {
+        for (int tap = 0, from = token + 1 - shape.taps; tap < shape.taps; ++tap, ++from)
+          y[i] += from < 0 ? 0 : weights.convolution[tap * channels + first + i] * x[from * stride + first + i];
+        y[i] = activate(Activation::silu, y[i]);
+      }
+      const double norm = std::sqrt(std::inner_product(y.begin(), y.end(), y.begin(), 1e-6));
+      for (double& value : y) value *= length ? length / norm : 1;
+      return y;
+    };
+    for (int head = 0; head < 4; ++head) {
+      std::vector<std::vector<double>> state(dv, std::vector<double>(dk));
+      for (int token = 0; token < tokens; ++token) {
+        const auto q = convolved(token, head / 2 * dk, dk, 1 / std::sqrt(dk));
+        const auto k = convolved(token, (2 + head / 2) * dk, dk, 1), v = convolved(token, 4 * dk + head * dv, dv, 0);
+        const double beta = 1 / (1 + std::exp(-gates[token * 8 + head]));
+        const double step = std::log1p(std::exp(gates[token * 8 + 4 + head] + weights.step_bias[head]));
+        for (int j = 0; j < dv; ++j) {
+          for (double& value : state[j]) value *= std::exp(-std::exp(weights.log_rate[head]) * step);
+          const double delta = beta * (v[j] - std::inner_product(k.begin(), k.end(), state[j].begin(), 0.0));
+          for (int i = 0; i < dk; ++i) state[j][i] += k[i] * delta;
+          expect("delta net", out[token * stride + head * dv + j],
+                 std::inner_product(q.begin(), q.end(), state[j].begin(), 0.0));
+        }
+      }
+    }
+  }
+
   void rope(int head_dim) {
     const int half = head_dim / 2;
     Floats x = random(256, 1.7f), angles = random(96, 0.3f), y(256);
@@ -270,7 +335,7 @@ class Suite {
   }
 
   // Two query heads share one key head. Every slot that is not written holds NaN.
-  void attention(int head_dim, int tokens, bool causal, bool is_half, int window, int start = 19) {
+  void attention(int head_dim, int tokens, bool causal, bool is_half, int window, int start = 19, float cap = 0) {
     const int keys = start + tokens, max_distance = 4, per_head = 2 * (max_distance + kLanes);
     const size_t stride = 192;
     const PageLayout layout(1, 1, head_dim, is_half);
@@ -287,17 +352,20 @@ class Suite {
     const std::vector<Segment> written{{0, keys, 0, page_table.data(), keys}},
         read{{0, tokens, start, page_table.data(), keys}};
     write_kv(*device_, {layout, pages.data(), 0, written}, {k.data(), stride}, {v.data(), stride});
-    attention_over_pages(*device_, {layout, pages.data(), 0, read}, {2, 0.25f, causal, bias, max_distance, window},
+    attention_over_pages(*device_, {layout, pages.data(), 0, read}, {2, 0.25f, causal, bias, max_distance, window, cap},
                          {q.data(), stride}, {out.data(), stride});
     for (int query = 0; query < 2 * tokens; ++query) {
       const int token = query / 2, head = query % 2, position = start + token;
       const size_t at = token * stride + head * head_dim;
       std::vector<double> sums(head_dim);
       double total = 0;
-      for (int key = window ? std::max(0, position + 1 - window) : 0; key < (causal ? position + 1 : keys); ++key) {
-        double score =
-            bias[head * per_head + max_distance + kLanes + std::clamp(key - position, -max_distance, max_distance)];
+      for (int key = 0; key < (causal ? position + 1 : keys); ++key) {
+        if (window && std::abs(key - position) >= window) continue;
+        double score = 0;
         for (int d = 0; d < head_dim; ++d) score += 0.25 * q[at + d] * k[key * stride + d];
+        if (cap) score = cap * std::tanh(score / cap);
+        score +=
+            bias[head * per_head + max_distance + kLanes + std::clamp(key - position, -max_distance, max_distance)];
         total += std::exp(score);
         for (int d = 0; d < head_dim; ++d) sums[d] += std::exp(score) * v[key * stride + d];
       }
@@ -342,13 +410,13 @@ class Suite {
 }  // namespace samewise
 
 int main() {
-  std::vector<std::array<unsigned long long, 3>> digests;
+  std::vector<std::array<unsigned long long, 4>> digests;
   for (const samewise::KernelSet* kernels : samewise::supported_kernel_sets()) {
     digests.push_back({samewise::Suite(*kernels).run(), samewise::Suite(*kernels).run_int4_and_long_attention(),
-                       samewise::Suite(*kernels).run_grouped()});
+                       samewise::Suite(*kernels).run_grouped(), samewise::Suite(*kernels).run_gates_and_delta_nets()});
     const bool same = digests.back() == digests.front();
     std::fprintf(stderr, "%s: %s\n", kernels->name, same ? "passed" : "its bits differ from the first set's");
     if (!same) return 1;
   }
-  std::printf("%016llx %016llx %016llx\n", digests.front()[0], digests.front()[1], digests.front()[2]);
+  for (unsigned long long digest : digests.front()) std::printf("%016llx\n", digest);
 }

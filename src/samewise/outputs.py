@@ -150,9 +150,10 @@ def finite(value: float) -> float:
 
 
 def to_jsonable(value: Any) -> Any:
-    """Dataclasses as dicts, without their timings; every number finite or None."""
+    """Dataclasses as dicts, without their timings and private fields; every number finite or None."""
     if is_dataclass(value):
-        return {each.name: to_jsonable(getattr(value, each.name)) for each in fields(value) if each.name != "metrics"}
+        names = (each.name for each in fields(value) if each.name != "metrics" and not each.name.startswith("_"))
+        return {name: to_jsonable(getattr(value, name)) for name in names}
     if isinstance(value, dict):
         return {key: to_jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

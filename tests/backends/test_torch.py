@@ -77,8 +77,8 @@ def test_the_triton_kernels_compile_for_an_h100(dtype, tmp_path, monkeypatch):
     heads = {"KV_HEADS": 3, "GROUP": 3, "HEAD_DIM": 80, "PADDED_DIM": 128, **kernels.ATTENTION_TILE}
     for ptx in (
         assembly(kernels.matmul_kernel, types, kernels.MATMUL_TILE),
-        assembly(kernels.attention_kernel, types, {**heads, "CAUSAL": True}),
-        assembly(kernels.attention_kernel, types, {**heads, "CAUSAL": False, "bias": None}),
+        assembly(kernels.attention_kernel, types, {**heads, "CAUSAL": True, "CAP": 50.0}),
+        assembly(kernels.attention_kernel, types, {**heads, "CAUSAL": False, "CAP": None, "bias": None}),
     ):
         assert "sm_90" in ptx
         assert "tf32" not in ptx

@@ -67,8 +67,13 @@ def test_a_stored_job_goes_on_to_the_bytes_that_its_own_version_wrote(run, tmp_p
     if (version, job) == ("de83755", "openai"):
         # That version gave a sampled choice no seed. Rows that it stored stay as they are, and new ones gain only that.
         new_lines, seeds = re.subn(rb'(?<="stop_reason": null), "seed": \d+', b"", b"".join(lines[STORED_ROWS:]))
+        # An explanation lists every setting, so it also gains those that are newer.
+        newer = rb"(num_beam_groups|diversity_penalty|top_h|sequence_bias|exponential_decay_length_penalty)"
+        new_lines, settings = re.subn(
+            rb'"%s": \{"value": (null|1|0\.0), "source": "default"\}, ' % newer, b"", new_lines
+        )
         lines[STORED_ROWS:] = [new_lines]
-        assert seeds == 1
+        assert (seeds, settings) == (1, 10)
     assert b"".join(lines) == Path(f"expected.{JOBS[job][1]}").read_bytes()
 
 

@@ -149,7 +149,7 @@ def test_an_adapter_loads_in_both_ways_and_an_update_replaces_it(bases, tmp_path
 
 
 def test_an_adapter_for_a_family_that_only_transformers_has(tiny, tmp_path):
-    base = tiny("gpt_neox", like="llama")
+    base = tiny("stablelm", like="llama", partial_rotary_factor=0.4)
     config = {"target_modules": "all-linear", "trainable_token_indices": [3, 9], "grow": 2}
     assert_logprobs_match(save_adapter(base, tmp_path, **config))
 

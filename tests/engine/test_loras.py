@@ -30,6 +30,11 @@ LAYERS = {
     "bart": ("v_proj", "fc1", "embed_tokens"),
     "gpt2": ("c_attn", "c_fc", "wte"),
     "llama": ("v_proj", "up_proj", "embed_tokens"),
+    "phi3": ("qkv_proj", "gate_up_proj", "embed_tokens"),
+    "gpt_neox": ("query_key_value", "dense_h_to_4h", "embed_in"),
+    "opt": ("v_proj", "fc1", "embed_tokens"),
+    "qwen3_moe": ("v_proj", "o_proj", "embed_tokens"),
+    "t5gemma": ("v_proj", "up_proj", "embed_tokens"),
 }
 
 
@@ -37,13 +42,13 @@ LAYERS = {
 def adapters(tiny, tmp_path_factory):
     @functools.cache
     def make(family):
-        value, wide, embedding = LAYERS[RELATIVES[family][0] if family in RELATIVES else family]
+        value, wide, embedding = LAYERS.get(family) or LAYERS[RELATIVES[family][0]]
         wide = "wi_1" if family in ("mt5", "umt5") else wide
         configs = [
-            {"target_modules": "all-linear", "r": 16},
+            {"target_modules": ["q_proj", "k_proj"] if family == "qwen3_moe" else "all-linear", "r": 16},
             {"target_modules": [value], "r": 1, "lora_alpha": 5},
             {"target_modules": [value, wide], "rank_pattern": {wide: 21}, "use_rslora": True},
-            {"target_modules": [wide, embedding, "lm_head"], "r": 19},
+            {"target_modules": [wide, embedding, "out_proj" if family == "t5gemma" else "lm_head"], "r": 19},
         ]
         folder = tmp_path_factory.mktemp("loras")
         return [save_adapter(tiny(family), folder / str(i), seed=i, **config) for i, config in enumerate(configs)]

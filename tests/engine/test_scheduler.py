@@ -21,37 +21,44 @@ REQUESTS = st.tuples(
         st.sampled_from([0, 0, -1, 1]),
     ),
 )
+ARRIVALS = st.lists(
+    st.tuples(REQUESTS, st.integers(0, 6), st.sampled_from(["", "", "join", "join", "abort", "forget"])),
+    min_size=1,
+    max_size=9,
+)
+LIMITS = st.builds(
+    limits,
+    st.integers(1, 30),
+    st.sampled_from([1, 5, 16, 100]),
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from([SHORTEST, 3600]),
+)
 
 
 @settings(max_examples=120)
 @given(
     family=st.sampled_from(["gpt2", "t5"]),
-    arrivals=st.lists(
-        st.tuples(REQUESTS, st.integers(0, 6), st.sampled_from(["", "", "join", "join", "abort", "forget"])),
-        min_size=1,
-        max_size=9,
-    ),
+    arrivals=ARRIVALS,
     paged=st.booleans(),
     pages=st.integers(20, 30),
-    config=st.builds(
-        limits,
-        st.integers(1, 30),
-        st.sampled_from([1, 5, 16, 100]),
-        st.booleans(),
-        st.booleans(),
-        st.sampled_from([SHORTEST, 3600]),
-    ),
+    config=LIMITS,
 )
 def test_any_schedule_gives_each_request_its_answer_alone(tiny, family, arrivals, paged, pages, config):
+    runner = PagedRunner(pages) if paged else UnpagedRunner(pages)
+    check_schedule(tiny(family), arrivals, runner, config)
+    assert paged or runner.held == {}
+
+
+def check_schedule(model, arrivals, runner, config):
     requests = [request for request, _, _ in arrivals]
-    alone, expected = make_groups(tiny(family), requests)
+    alone, expected = make_groups(model, requests)
     for group in alone:
         core = EngineCore(UnpagedRunner(1000), limits(100, 1000))
         core.add([group])
         finish(core)
 
-    runner = PagedRunner(pages) if paged else UnpagedRunner(pages)
-    core, (groups, heard) = EngineCore(runner, config), make_groups(tiny(family), requests)
+    core, (groups, heard) = EngineCore(runner, config), make_groups(model, requests)
     call = []
     for index, (_, steps, event) in enumerate(arrivals):
         call.append(groups[index])
@@ -72,9 +79,8 @@ def test_any_schedule_gives_each_request_its_answer_alone(tiny, family, arrivals
         if event != "abort" or heard[index]:
             assert heard[index] == expected[index]
             assert groups[index].search.prompt_logprobs == alone[index].search.prompt_logprobs
-    assert core.kv_cache.pool.available == pages
+    assert core.kv_cache.pool.available == runner.num_pages
     assert not core.scheduler.queues.policy.num_calls
-    assert paged or runner.held == {}
 
 
 def test_a_long_prompt_is_chunked_beside_a_running_sequence(tiny):

@@ -43,7 +43,7 @@ def random_request(rng):
 
 
 def changed(rng, entry):
-    name = rng.choice([name for name in entry._fields if name != "source"])
+    name = rng.choice([name for name in entry._fields if name not in ("source", "lora", "states")])
     return entry._replace(**{name: mutated(rng, getattr(entry, name))})
 
 
@@ -91,7 +91,7 @@ def test_steps(tiny, family, options):
 
 def test_graphs_of_any_operations():
     ran = 0
-    for rng in rounds("graph", 1500):
+    for rng in rounds("graph", 2000):
         with suppress(*REFUSALS):
             Builder(rng).run()
             ran += 1
@@ -104,7 +104,10 @@ class Builder:
     def __init__(self, rng):
         self.rng, self.device = rng, _native.Device(rng.choice(_native.instruction_sets()), rng.choice([1, 2]))
         self.heads, head_dim = rng.choice([1, 3]), rng.choice([2, 5, 18])
-        self.width, self.layout = self.heads * head_dim, _native.PageLayout(2, self.heads, head_dim, rng.random() < 0.5)
+        self.width, self.head_dim = self.heads * head_dim, head_dim
+        self.delta = rng.choice([(), (1, 1, self.heads, head_dim, head_dim, rng.choice([1, 4, self.index()]))])
+        layers, windows = [(0, self.heads, head_dim)] * 2, [rng.choice([0, 0, 2])]
+        self.layout = _native.PageLayout(layers, windows, rng.random() < 0.5, _native.DeltaShape(*self.delta))
 
     def size(self):
         return self.width if self.rng.random() < 0.6 else self.rng.choice([1, 2, 3, 16, 33, 2 * self.width])
@@ -139,25 +142,51 @@ class Builder:
             return matrix
         return _native.Matrix(self.device, outputs, k, _native.Storage.float32, gated)
 
+    def dense(self, graph, x, outputs):
+        matrix = _native.Matrix(self.device, outputs, graph.width(x), _native.Storage.float32, False)
+        return graph.linear(x, matrix, None, _native.Activation.none, None)
+
+    def experts(self, graph, x, activation):
+        storage, inner, width = self.rng.choice(list(_native.Storage)), self.size(), graph.width(x)
+        pair = tuple(
+            _native.Matrix(self.device, *shape, storage, gated)
+            for *shape, gated in ((inner, width, True), (width, inner, False))
+        )
+        experts = _native.Experts([pair] * 3, activation, self.rng.choice([1, 3, self.index()]), True)
+        return graph.experts(x, self.dense(graph, x, self.rng.choice([3, 3, 2])), experts)
+
+    def delta_net(self, graph, x, activation):
+        channels, taps = (2 + self.heads) * self.head_dim, min(self.delta[-1], 9) if self.delta else 1
+        mixed, by_head = self.dense(graph, x, channels), self.dense(graph, x, self.heads)
+        weights = np.ones((taps, channels), "f"), np.ones(self.heads, "f"), np.ones(self.heads, "f")
+        return graph.delta_net(mixed, by_head, by_head, self.index(), *weights, activation)
+
     def extend(self, graph, values):
         rng, size, index, floats = self.rng, self.size, self.index, self.floats
         x, y, z = rng.choices(values, k=3) if rng.random() < 0.95 else (index(), index(), index())
         activation, keys = rng.choice(list(_native.Activation)), rng.choice(list(_native.Keys))
+        scoring = _native.Scoring(1.0, rng.choice([0.0, *FRACTIONS]), floats(True))
+        far = rng.choice([None, _native.GlobalKeys(y, z, rng.choice([1, 4, 60, -1]), np.ones(3 * self.heads, "f"))])
         operations = [
             lambda: graph.embed(self.matrix(9, size()), 1.0),
             lambda: graph.input(size()),
             lambda: graph.add_positions(x, self.matrix(40, size()), index(), index(), True),
             lambda: graph.add(x, y),
-            lambda: graph.multiply(x, y),
+            lambda: graph.gate(x, y, activation),
+            lambda: graph.scale(x, rng.choice(FRACTIONS)),
+            lambda: graph.soft_cap(x, rng.choice(FRACTIONS)),
+            lambda: graph.block_sums(x, rng.choice([4, index()])),
+            lambda: self.experts(graph, x, activation),
+            lambda: self.delta_net(graph, x, activation),
             lambda: graph.gather(x, [index() for _ in range(rng.choice([0, 1, size()]))]),
             lambda: graph.norm(x, floats(), floats(True), rng.choice(FRACTIONS), rng.random() < 0.5, 1.0),
             lambda: graph.linear(x, self.matrix(size(), size()), floats(True), activation, rng.choice([None, y])),
             lambda: graph.slice(x, index(), size()),
-            lambda: graph.rope_angles(floats(), 1.0),
-            lambda: graph.rope(x, y),
+            lambda: graph.rope_angles(floats(), floats(), floats(), index()),
+            lambda: graph.rope(x, y, size()),
             lambda: graph.write_cache(index(), x, y),
-            lambda: graph.paged_attention(x, index(), keys, 1.0, floats(True), index()),
-            lambda: graph.encoder_attention(x, y, z, rng.choice([self.heads, index()]), 1.0, floats(True)),
+            lambda: graph.paged_attention(x, index(), keys, scoring),
+            lambda: graph.encoder_attention(x, y, z, rng.choice([self.heads, index()]), scoring, index(), far),
         ]
         with suppress(*REFUSALS):
             values += [value] if (value := rng.choice(operations)()) is not None else []
@@ -177,6 +206,9 @@ class Builder:
         head, _ = self.graph(lambda graph: graph.input(width))
         model = _native.Executor(self.rng.choice([encoder, None]), decoder, head, 4, True)
         span = Span(1, 3, [5] * self.rng.choice([1, 17]), [2, 3], ENCODED)
+        span = span._replace(
+            states=[self.index() for _ in range(self.rng.choice([1, 2, 2, 3]) * self.layout.state_pages)]
+        )
         model.execute(
             plan_of([], [SOURCE] * (self.rng.random() < 0.3), [span], [SampleRequest(0, SamplerParams(), [])])
         )

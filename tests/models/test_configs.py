@@ -9,7 +9,7 @@ import transformers as hf
 from samewise import LLM, InputError, LoadError
 from samewise.models.registry import describe, model_type_of
 from tests.models.test_families import assert_logprobs_match
-from tests.support.models import ALL_FAMILIES, Model, edit_json
+from tests.support.models import ALL_FAMILIES, WRAPPERS, Model, edit_json
 from tests.support.requests import random_ids
 
 LONGROPE = {"short_factor": [1.0, 1.1, 1.5, 2.0, 3.0], "long_factor": [4.0] * 5}
@@ -73,19 +73,22 @@ def test_rope_that_changes_with_the_length_runs_beyond_that_on_transformers(tiny
         Model(model.name).check(random_ids(random.Random(0), 200, length), llm, max_new_tokens=10)
 
 
-def test_phi3_reads_a_sequence_again_when_it_outgrows_the_short_factors(tiny):
-    rope = {"rope_type": "longrope", "rope_theta": 500.0, **LONGROPE}
-    model = tiny("phi3", like="llama", rope_parameters=rope, original_max_position_embeddings=16, pad_token_id=0)
-    model.check(random_ids(random.Random(0), 200, 12), max_new_tokens=20)
+@pytest.mark.parametrize("backend", ["cpu", "torch", "transformers"])
+def test_phi3_reads_a_sequence_again_when_it_outgrows_the_short_factors(tiny, backend):
+    llm, ids = LLM(tiny("phi3").name, backend=backend), random_ids(random.Random(0), 200, 40)
+    assert llm.model_info.max_model_len == 256
+    # The short ones find the long one's pages in the prefix cache, and must not take them.
+    for length, beams in ((40, 1), (20, 1), (24, 1), (25, 1), (20, 3)):
+        tiny("phi3").check(ids[:length], llm, max_new_tokens=9, num_beams=beams)
 
 
-@pytest.mark.parametrize("family", ALL_FAMILIES)
+@pytest.mark.parametrize("family", [*ALL_FAMILIES, *WRAPPERS])
 def test_each_family_is_known_by_its_architecture(tiny, family):
     config = json.loads((tiny(family).name / "config.json").read_text())
     assert model_type_of({"architectures": config["architectures"]}) == family
 
 
-@pytest.mark.parametrize(("family", "config"), [("umt5", {}), ("gpt_neox", {"like": "llama"})], ids=str)
+@pytest.mark.parametrize(("family", "config"), [("umt5", {}), ("bloom", {"like": "gpt2", "hidden_size": 40})], ids=str)
 def test_a_config_without_a_model_type(run, tiny, tmp_path, family, config):
     original = tiny(family, **config)
     folder = configured(original, tmp_path, model_type=None).name

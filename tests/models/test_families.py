@@ -7,7 +7,7 @@ import torch
 
 from samewise import LLM, LoadError
 from samewise.compare.judge import scores_agree
-from tests.support.models import ALL_FAMILIES, FAMILIES, Model, edit_json, edit_tensors
+from tests.support.models import ALL_FAMILIES, FAMILIES, WRAPPERS, Model, edit_json, edit_tensors
 from tests.support.requests import random_ids
 
 
@@ -16,7 +16,7 @@ def rope(kind, **parameters):
 
 
 VARIANTS = [
-    *((family, {}) for family in ALL_FAMILIES),
+    *((family, {}) for family in (*ALL_FAMILIES, *WRAPPERS)),
     ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 1}),
     (
         "t5",
@@ -65,13 +65,37 @@ VARIANTS = [
             "rope_scaling": {"rope_type": "linear", "factor": 8.0},
         },
     ),
+    ("gemma3_text", {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0}),
+    ("phi3", {"rope_scaling": None, "partial_rotary_factor": 1.0, "sliding_window": 9, "tie_word_embeddings": True}),
+    ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "tie_word_embeddings": True}),
+    ("gpt_neox", {"rotary_pct": 0.8, "rotary_emb_base": 300, "rope_scaling": {"type": "linear", "factor": 2.0}}),
+    ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 24, "activation_function": "gelu"}),
+    ("opt", {"_remove_final_layer_norm": True, "enable_bias": False, "tie_word_embeddings": False}),
+    ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None, "attention_bias": True}),
+    ("smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 9, "mlp_bias": True}),
+    ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    ("olmo2", {"attention_bias": True, "num_key_value_heads": 4}),
+    ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "attention_bias": True}),
+    ("gemma4_text", {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "layer_types": None}),
+    ("qwen3_5_text", {"linear_conv_kernel_dim": 2, "linear_num_key_heads": 4, "attention_bias": True}),
+    ("qwen3_5_text", {"layer_types": None, "full_attention_interval": 2, "linear_value_head_dim": 70}),
+    ("qwen3_moe", {"norm_topk_prob": True, "num_experts": 19, "mlp_only_layers": [1], "head_dim": 14}),
+    ("qwen3_moe", {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 9}),
+    ("t5gemma", {"tie_word_embeddings": False, "decoder": {"attention_bias": True, "num_hidden_layers": 3}}),
+    ("longt5", {"encoder_attention_type": "local", "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    ("longt5", {"local_radius": 40, "global_block_size": 32}),
+    ("gemma3", {"text_config": {"final_logit_softcapping": 2.0}, "tie_word_embeddings": False}),
+    ("gemma4", {"image_token_id": 7, "audio_token_id": 300, "video_token_id": 301}),
+    ("mistral3", {"text": "mistral", "tie_word_embeddings": False}),
+    ("qwen3_5", {"text_config": {"tie_word_embeddings": True}, "tie_word_embeddings": True}),
 ]
 
 
 def assert_logprobs_match(model, llm=None):
     config, rng = model.theirs.config, random.Random(0)
-    history = random_ids(rng, config.vocab_size, 150)
-    source = random_ids(rng, config.vocab_size, 141) if config.is_encoder_decoder else None
+    vocab_size = config.get_text_config(decoder=True).vocab_size
+    history = [7, *random_ids(rng, vocab_size, 149)]
+    source = random_ids(rng, vocab_size, 141) if config.is_encoder_decoder else None
     prompt = {"encoder_prompt": source, "decoder_prompt": history} if source else history
     [result] = (llm or model.llm).generate([prompt], max_tokens=0, prompt_logprobs=3)
     expected = model.logprobs(result.decoder_prompt_token_ids or history, source)
@@ -179,8 +203,19 @@ def test_m2m100s_padding_token_has_no_position(tiny, backend):
         assert beside.outputs[0].token_ids == model.check([7, 1, 8], llm, max_new_tokens=30).outputs[0].token_ids
 
 
-def test_a_switch_that_the_kernels_lack_goes_to_transformers(tiny):
-    model = tiny("gemma3_text", final_logit_softcapping=2.0)
-    assert model.llm.model_info.backend == "transformers"
-    with pytest.raises(LoadError, match="final_logit_softcapping"):
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("opt", {"layer_norm_elementwise_affine": False}),
+        ("longt5", {"global_block_size": 3}),
+        ("gemma4_text", {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 8}),
+    ],
+    ids=str,
+)
+def test_a_switch_that_the_kernels_lack_goes_to_transformers(tiny, caplog, family, config):
+    model, key = tiny(family, **config), next(iter(config))
+    llm = LLM(model.name)
+    assert (llm.model_info.backend, f"with {key}=" in caplog.text) == ("transformers", True)
+    model.check("the red fish is one", llm, max_new_tokens=5)
+    with pytest.raises(LoadError, match=key):
         LLM(model.name, backend="cpu")

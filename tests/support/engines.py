@@ -1,5 +1,8 @@
 from queue import SimpleQueue
 
+from samewise.backends.cpu.runner import page_layout
+from samewise.backends.layer_groups import group_layers
+
 
 def inspect(llm, read):
     """What `read` makes of the engine's core, once the engine has handled every earlier command."""
@@ -14,7 +17,6 @@ def is_empty(core):
 
 
 def cache_bytes(model, pages):
-    from samewise._native import PageLayout
-
-    dims = model.llm._spec.dims
-    return pages * PageLayout(dims.num_layers, dims.num_kv_heads, dims.head_dim).page_bytes
+    """So many for each group of layers. In a model with a recurrent state, each eight of them bring room for three."""
+    layout = page_layout(dims := model.llm._spec.dims, is_half=False)
+    return (pages * len(group_layers(dims).windows) + pages * 3 // 8 * layout.state_pages) * layout.page_bytes

@@ -3,6 +3,7 @@
 import json
 import shutil
 import string
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 
@@ -17,8 +18,58 @@ from samewise.compare.judge import judge
 from tests.support.pieces import save_pieces
 
 FAMILIES = ("t5", "bart", "gpt2", "llama")
-# Each with the family whose sizes it takes, and its own switches.
 _WINDOW = {"sliding_window": 21}
+# Its switch lies within most tests' sequences.
+_LONGROPE = {
+    "original_max_position_embeddings": 24,
+    "partial_rotary_factor": 0.6,
+    "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.2, 2.0], "long_factor": [1.5, 3.0, 9.0]},
+}
+_GEMMA2 = {
+    "head_dim": 18,
+    "query_pre_attn_scalar": 12,
+    **_WINDOW,
+    "attn_logit_softcapping": 3.0,
+    "final_logit_softcapping": 9.0,
+}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
+_GROWING_QUERIES = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
+_GEMMA4 = {
+    "num_hidden_layers": 5,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    **_WINDOW,
+    "head_dim": 6,
+    "global_head_dim": 18,
+    "hidden_size_per_layer_input": 7,
+    "vocab_size_per_layer_input": 500,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"],
+    "final_logit_softcapping": 9.0,
+}
+_QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 11,
+    "linear_value_head_dim": 19,
+    "head_dim": 24,
+    "eos_token_id": 2,
+}
+# Each with the family whose sizes it takes, and its own switches.
 RELATIVES = {
     "mt5": ("t5", {}),
     "umt5": ("t5", {}),
@@ -30,6 +81,27 @@ RELATIVES = {
     "qwen2": ("llama", {"use_sliding_window": True, "max_window_layers": 1, **_WINDOW}),
     "qwen3": ("llama", {"head_dim": 14}),
     "gemma3_text": ("llama", {"head_dim": 18, "layer_types": ["sliding_attention", "full_attention"], **_WINDOW}),
+    "phi3": ("llama", {"pad_token_id": 0, "eos_token_id": 2, **_LONGROPE}),
+    "gpt_neox": ("llama", {"rotary_pct": 0.4}),
+    "opt": ("llama", {"ffn_dim": 50}),
+    "gemma2": ("llama", _GEMMA2),
+    "smollm3": ("llama", {"no_rope_layer_interval": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}),
+    "granite": ("llama", _MULTIPLIERS),
+    "olmo2": ("llama", {"eos_token_id": 2}),
+    "ministral3": ("llama", {"head_dim": 12, "pad_token_id": 0, "rope_parameters": _GROWING_QUERIES}),
+    "gemma4_text": ("llama", _GEMMA4),
+    "qwen3_5_text": ("llama", _QWEN3_5),
+    "qwen3_moe": ("llama", {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20}),
+    "t5gemma": ("t5", {}),
+    "longt5": ("t5", {"encoder_attention_type": "transient-global", "local_radius": 5, "global_block_size": 4}),
+}
+# Each with its text model, and the smallest vision model that transformers builds for it.
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+WRAPPERS = {
+    "gemma3": ("gemma3_text", {**_VISION, "image_size": 28, "patch_size": 14}),
+    "gemma4": ("gemma4_text", {**_VISION, "num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 4}),
+    "mistral3": ("ministral3", {**_VISION, "model_type": "pixtral", "head_dim": 16, "image_size": 28}),
+    "qwen3_5": ("qwen3_5_text", {**_VISION, "depth": 1, "num_heads": 1, "out_hidden_size": 40, "patch_size": 2}),
 }
 ALL_FAMILIES = (*FAMILIES, *RELATIVES)
 T5, FLAN, GPT2 = "google-t5/t5-small", "google/flan-t5-small", "distilbert/distilgpt2"
@@ -63,11 +135,14 @@ def tiny_tokenizer(family):
 
 def own_tokenizer(family, folder):
     """Of the class that the family's checkpoints have."""
-    if family in ("mt5", "umt5", "mistral"):
+    if family in ("mt5", "umt5", "longt5", "mistral", "ministral3", "phi3"):
         return tiny_tokenizer(RELATIVES[family][0])
-    if family in ("qwen2", "qwen3"):
-        return hf.Qwen2Tokenizer(**_merged("Ġ", ["<|endoftext|>", *sorted(ByteLevel.alphabet())]))
-    if family == "gemma3_text":
+    if family in ("opt", "smollm3", "granite", "olmo2"):
+        return tiny_tokenizer("gpt2")
+    if "qwen" in family or family == "gpt_neox":
+        kind = {"gpt_neox": hf.GPTNeoXTokenizer, "qwen3_5_text": hf.Qwen3_5Tokenizer}.get(family, hf.Qwen2Tokenizer)
+        return kind(**_merged("Ġ", ["<|endoftext|>", *sorted(ByteLevel.alphabet())]))
+    if "gemma" in family:
         specials = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{byte:02X}>" for byte in range(256))]
         return hf.GemmaTokenizer(**_merged("▁", [*specials, "▁", *_LETTERS]), add_bos_token=True)
     kind = {
@@ -106,26 +181,40 @@ _CONFIGS = {
 
 
 def model_class(config):
+    if config.model_type in WRAPPERS:
+        return hf.AutoModelForImageTextToText
     return hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
+
+
+def tiny_config(family, vocab_size, like=None, **changes):
+    if family in WRAPPERS:
+        text, vision = WRAPPERS[family]
+        text = tiny_config(changes.pop("text", text), vocab_size, **changes.pop("text_config", {}))
+        return hf.AutoConfig.for_model(family, text_config=text.to_dict(), vision_config=vision, **changes)
+    if family == "t5gemma":
+        shared = {"vocab_size": vocab_size, **_CONFIGS["llama"], **_GEMMA2}
+        narrower = {"hidden_size": 36, "num_attention_heads": 3, "num_key_value_heads": 1, "sliding_window": 4}
+        encoder, decoder = shared | narrower | changes.pop("encoder", {}), shared | changes.pop("decoder", {})
+        return hf.T5GemmaConfig(encoder=encoder, decoder=decoder, vocab_size=vocab_size, **changes)
+    like, own = RELATIVES.get(family, (like, {}))
+    return hf.AutoConfig.for_model(family, vocab_size=vocab_size, **deepcopy(_CONFIGS[like or family] | own | changes))
 
 
 def save_tiny(folder, family, like=None, **changes):
     """`like` names the family whose sizes and tokenizer a foreign one takes."""
-    tokenizer = own_tokenizer(family, Path(folder)) if family in RELATIVES else tiny_tokenizer(like or family)
-    like, own = RELATIVES.get(family, (like, {}))
-    changes = own | changes
-    config = hf.AutoConfig.for_model(
-        family, **{"vocab_size": len(tokenizer) + 3, **_CONFIGS[like or family], **changes}
-    )
+    text = WRAPPERS[family][0] if family in WRAPPERS else family
+    tokenizer = own_tokenizer(text, Path(folder)) if text in RELATIVES else tiny_tokenizer(like or family)
+    config = tiny_config(family, changes.pop("vocab_size", len(tokenizer) + 3), like, **changes)
     torch.manual_seed(0)
     model = model_class(config).from_config(config)
     with torch.no_grad():
         # transformers' own start, with unit norms and no biases, would hide most mistakes.
         for name, tensor in model.state_dict().items():
-            is_norm = name.endswith("weight") and tensor.dim() == 1
+            is_norm = name.endswith(("weight", "layer_scalar")) and tensor.dim() == 1
             if family in ("marian", "pegasus") and "embed_positions" in name:
                 continue
-            tensor.normal_(1.0 if is_norm else 0.0, 0.25)
+            # A delta net's state should last for dozens of tokens.
+            tensor.normal_(1.0 if is_norm else -3.0 if name.endswith("A_log") else 0.0, 0.25)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return Path(folder)

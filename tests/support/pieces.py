@@ -36,6 +36,7 @@ OTHER_CLASSES = [
     "RobertaTokenizer",
     "BartTokenizer",
     "Qwen2Tokenizer",
+    "GPTNeoXTokenizer",
     "BertTokenizer",
     "ByT5Tokenizer",
 ]

@@ -12,6 +12,8 @@ class Span(NamedTuple):
     tokens: list[int]
     pages: list[int]
     source: EncodedSource | None = None
+    lora: None = None
+    states: list[int] | None = None
 
 
 class SampleRequest(NamedTuple):

@@ -6,7 +6,7 @@ import numpy as np
 
 from samewise import _native
 from samewise._native import PAGE_TOKENS
-from samewise.backends.runner import StepCosts
+from samewise.backends.runner import CacheLayout, StepCosts
 from samewise.engine.sequence_group import SequenceGroup
 from samewise.frontend.input_processor import InputProcessor
 from samewise.settings.options import EngineConfig
@@ -36,7 +36,7 @@ class SlowEncoding:
 
 
 class PagedRunner:
-    costs = StepCosts()
+    costs, layout = StepCosts(), CacheLayout()
     paged = True
     self_draft = draft_model = None
     memory_bound_tokens = 8
@@ -68,8 +68,56 @@ class PagedRunner:
         return choose(contexts, plan.samples)
 
 
+class CheckingRunner(PagedRunner):
+    """For any layout. Each slot and state holds all that its sequence had seen, and every reading checks that."""
+
+    def __init__(self, pages, layout, max_idle_pages=5):
+        super().__init__(pages, max_idle_pages)
+        self.layout, self.slots = layout, {}
+
+    def begin_source(self, tokens, pages, lora):
+        return None
+
+    def places(self, pages, position, seen_from=0):
+        """Of that position, in each group that still sees it."""
+        windows = self.layout.windows
+        block = pages[position // PAGE_TOKENS * len(windows) :]
+        seeing = (page for page, window in zip(block, windows, strict=False) if not 0 < window <= seen_from - position)
+        return [(page, position % PAGE_TOKENS) for page in seeing]
+
+    def execute(self, plan):
+        decoder, size, contexts, written = plan.decoder, self.layout.state_pages, [], {}
+        for source, target in zip(plan.copy_from, plan.copy_to, strict=True):
+            self.slots |= {(target, slot): self.slots.get((source, slot)) for slot in range(PAGE_TOKENS)}
+        for spans in (plan.encoder, decoder):
+            for i, start in enumerate(spans.starts):
+                seen = self.slots[self.places(spans.pages[i], start - 1)[0]] if start else (spans.are_long[i],)
+                for position, token in enumerate(spans.tokens[i], start):
+                    self.slots |= dict.fromkeys(self.places(spans.pages[i], position), seen := (*seen, token))
+        for i, start in enumerate(decoder.starts):
+            pages, end, source = decoder.pages[i], start + len(decoder.tokens[i]), None
+            seen = self.whole(pages, start, end)
+            assert seen[0] == decoder.are_long[i] >= (0 < self.layout.rope_switch < end)
+            if decoder.source_ids:
+                source = list(self.whole(decoder.source_pages[i], 0, decoder.source_lengths[i])[1:])
+            states = decoder.states[i]
+            read, new = (states[:size], states[size:]) if start else ([], states)
+            assert [self.slots[page, 0] for page in read] == [seen[: start + 1]] * len(read)
+            assert (len(new) >= size, written.keys() & {(page, 0) for page in states}) == (True, set())
+            written |= {(page, 0): seen[: end + 1 - (len(new) - 1 - at) // size] for at, page in enumerate(new)}
+            contexts += [(source, list(seen[1 : position + 2])) for position in range(start, end)]
+        self.slots |= written
+        return choose(contexts, plan.samples)
+
+    def whole(self, pages, start, end):
+        seen = self.slots[self.places(pages, end - 1)[0]]
+        for position in range(end):
+            assert all(self.slots[place] == seen[: position + 2] for place in self.places(pages, position, start))
+        return seen
+
+
 class UnpagedRunner:
-    costs = StepCosts()
+    costs, layout = StepCosts(), CacheLayout()
     paged = False
     self_draft = draft_model = None
     memory_bound_tokens = max_idle_pages = 0

@@ -18,6 +18,7 @@ from tests.tokenization.test_tokenizer import assert_same
 
 # Those that take the class that the files name. Mistral, umT5 and Qwen2 have their own in any case.
 FAMILIES = ["t5", "mt5", "bart", "mbart", "marian", "pegasus", "m2m_100", "gpt2", "llama", "qwen3", "gemma3_text"]
+FAMILIES += ["gpt_neox", "opt", "gemma2", "gemma3", "qwen3_5_text", "qwen3_moe", "t5gemma"]
 
 
 def load(folder, **options):
@@ -52,13 +53,14 @@ def test_each_class_from_old_files_and_new(tmp_path, kind):
     check(new, rng.choice(FAMILIES))
     if (new / "tokenizer.json").exists():
         check(new, rng.choice(["mistral", "umt5", "qwen2"]))
+        check(new, rng.choice(["phi3", "granite", "olmo2", "mistral3", "ministral3", "qwen3_5"]))
 
 
 @pytest.mark.parametrize(
     ("family", "kind", "text"),
     [("gpt2", "BertTokenizer", "The red fish, 你"), ("bart", "BertTokenizer", "Yes!"), ("t5", "ByT5Tokenizer", "é 你")],
 )
-def test_a_class_that_we_lack_runs_on_our_kernels(tiny, tmp_path, family, kind, text):
+def test_a_rare_class_runs_on_our_kernels(tiny, tmp_path, family, kind, text):
     model = without_tokenizer(tiny(family, vocab_size=384).copy(tmp_path))
     save_old_files(model.name, kind)
     [result] = (llm := LLM(model.name)).generate(text, max_tokens=12)
@@ -72,10 +74,20 @@ def test_a_class_that_we_lack_runs_on_our_kernels(tiny, tmp_path, family, kind, 
     assert b"".join(map(llm.get_tokenizer().token_bytes, ids)).decode().strip() == model.tokenizer.decode(ids)
 
 
-@pytest.mark.parametrize("kind", ["BertTokenizer", "ByT5Tokenizer"])
-def test_without_transformers_the_advice_is_to_install_it(tmp_path, no_transformers, kind):
-    with pytest.raises(LoadError, match=rf"class '{kind}', which samewise lacks.*samewise\[torch\]"):
-        load(beside(save_old_files(tmp_path, kind), "gpt2"))
+def test_without_transformers_the_advice_is_to_install_it(tmp_path, no_transformers):
+    with pytest.raises(LoadError, match=r"class 'BertTokenizer', which samewise lacks.*samewise\[torch\]"):
+        load(beside(save_old_files(tmp_path, "BertTokenizer"), "gpt2"))
+
+
+def test_qwen3_5_keeps_a_combining_mark_in_its_word(tiny):
+    ours, theirs = load(tiny("qwen3_5_text").name)._pipeline, tiny("qwen3_5_text").tokenizer.backend_tokenizer
+    text = "नमस्ते, q\u0301!\u0301 it's 12"
+    assert ours.pre_tokenizer.pre_tokenize_str(text) == theirs.pre_tokenizer.pre_tokenize_str(text)
+
+
+def test_byt5_needs_no_transformers(tmp_path, no_transformers):
+    hf.ByT5Tokenizer().save_pretrained(tmp_path)
+    assert load(beside(tmp_path, "t5")).encode("é") == [198, 172, 1]
 
 
 def test_without_transformers_a_stored_pipeline_runs_with_a_warning(tmp_path, no_transformers, caplog):

@@ -15,7 +15,7 @@ MEMORY_BOUND_TOKENS = {"avx512vnni": 6, "avx512": 6, "avx2vnni": 3, "avx2": 3}
 """How many rows a matmul takes while it waits for 16-bit weights anyway. Screening and speculation stay off on the
 instruction sets that are missing here, where nobody has timed them."""
 _ASSUMED_MEMORY = 8 << 30
-_MAX_PAGES = 1 << 24
+MAX_PAGES = 1 << 24
 
 
 def instruction_set() -> str:
@@ -63,7 +63,7 @@ def count_pages(cache_bytes: int | None, page_bytes: int, memory: int, share: fl
             f"kv_cache_memory_bytes is {cache_bytes}, but must be from {page_bytes} "
             f"(a page of {_native.PAGE_TOKENS} tokens for this model) to {memory} (the device's memory)."
         )
-    return max(1, min((cache_bytes or int(memory * share)) // page_bytes, _MAX_PAGES))
+    return max(1, min((cache_bytes or int(memory * share)) // page_bytes, MAX_PAGES))
 
 
 def return_free_memory() -> None:

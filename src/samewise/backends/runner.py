@@ -6,13 +6,28 @@ csrc/graph/step_plan.h have the same names, and the bindings read each field by 
 
 from array import array
 from collections.abc import Mapping, Sequence
+from itertools import count, islice
 from typing import Any, NamedTuple, Protocol
 
 from samewise._native import PAGE_TOKENS, SampleResult, SamplerParams
 
+NO_PAGE = -1
+
 
 def pages_for(tokens: int) -> int:
+    """For one group of layers."""
     return -(-tokens // PAGE_TOKENS)
+
+
+class CacheLayout(NamedTuple):
+    """What a sequence keeps in the pool of pages."""
+
+    windows: tuple[int, ...] = (0,)
+    """Each 16 tokens take a page for every group of layers. These are the groups' windows, or 0 for none."""
+    state_pages: int = 0
+    """How many its recurrent state takes."""
+    rope_switch: int = 0
+    """A sequence that outgrows this must be read again, as a long one. 0 is never."""
 
 
 class Ragged:
@@ -89,7 +104,10 @@ class Spans:
         """The position of a span's first token in its sequence."""
         self.tokens = Ragged()
         self.pages = Ragged()
-        """The page table of the whole sequence: position p lives in its page number p // PAGE_TOKENS."""
+        """The page table of the whole sequence: each group's page for the first 16 tokens, then for the next."""
+        self.states = Ragged()
+        """The pages of the recurrent state before the span, unless it starts at 0, and after its last few tokens."""
+        self.are_long = array("i")
         self.loras: list[PackedLora | None] = []
         # What each span attends to across. These stay empty, except in the decoder of an encoder-decoder.
         self.source_ids, self.source_lengths, self.source_pages = array("q"), array("i"), Ragged()
@@ -102,11 +120,15 @@ class Spans:
         pages: list[int],
         source: EncodedSource | None = None,
         lora: PackedLora | None = None,
+        states: list[int] | None = None,
+        is_long: bool = False,
     ) -> None:
         self.sequence_ids.append(sequence_id)
         self.starts.append(start)
         self.tokens.append(tokens)
         self.pages.append(pages)
+        self.states.append(states or [])
+        self.are_long.append(is_long)
         self.loras.append(lora)
         if source:
             self.source_ids.append(source.id)
@@ -185,14 +207,19 @@ class StepPlan:
         """Long sources, and how far to advance each. No span of this step reads their pages."""
 
 
-def plan_for_one(tokens: list[int], source: list[int] | None = None) -> StepPlan:
-    """A whole sequence on the first pages of an empty cache, for a trial or a trace."""
-    plan, encoded, own = StepPlan(), None, pages_for(len(tokens))
+def plan_for_one(layout: CacheLayout, tokens: list[int], source: list[int] | None = None) -> tuple[StepPlan, int]:
+    """A whole sequence on the first pages of an empty cache, for a trial or a trace, and how many those are."""
+    plan, encoded, numbers = StepPlan(), None, count()
+
+    def pages(length: int) -> list[int]:
+        return list(islice(numbers, pages_for(length) * len(layout.windows)))
+
     if source:
-        encoded = EncodedSource(-2, len(source), list(range(own, own + pages_for(len(source)))))
+        encoded = EncodedSource(-2, len(source), pages(len(source)))
         plan.encoder.add(encoded.id, 0, source, encoded.pages)
-    plan.decoder.add(-1, 0, tokens, list(range(own)), encoded)
-    return plan
+    state, is_long = list(islice(numbers, layout.state_pages)), 0 < layout.rope_switch < len(tokens)
+    plan.decoder.add(-1, 0, tokens, pages(len(tokens)), encoded, None, state, is_long)
+    return plan, next(numbers)
 
 
 class SelfDraft(Protocol):
@@ -216,6 +243,7 @@ class Runner(Protocol):
 
     paged: bool
     """If not, it keeps one cache for each sequence id, and gets no prefix hits or chunked prefills."""
+    layout: CacheLayout
     num_pages: int
     """How many pages' worth of tokens it may hold."""
     max_idle_pages: int

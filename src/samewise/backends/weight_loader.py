@@ -12,7 +12,7 @@ from samewise.checkpoint.quantized import QuantizedTensor
 from samewise.checkpoint.stores import numpy_type
 from samewise.checkpoint.tensors import TensorReader
 from samewise.errors import LoadError
-from samewise.models.ops import LinearSpec, RelativeBias
+from samewise.models.ops import LinearSpec, RelativeBias, TensorSpec
 
 ReadBack = Callable[[Sequence[LinearSpec], int], NDArray[Any]]
 """Gives back one part of a matrix that a runner holds, as it was stored."""
@@ -73,6 +73,11 @@ class WeightLoader:
             array = self._tensors.read(self._tensors.find([name]), shape)
             self._vectors[name] = self._rounded(name, array).astype(np.float32)
         return self._vectors[name]
+
+    def tensor(self, spec: TensorSpec) -> NDArray[np.float32]:
+        if not spec.is_trained:
+            self.schema.buffers.add(spec.name)
+        return self.floats(spec.name, *spec.shape)
 
     def by_distance(self, bias: RelativeBias) -> NDArray[np.float32]:
         """For each head, a value for each (key - query) from -reach to reach."""

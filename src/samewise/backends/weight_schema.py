@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from samewise.backends.runner import LoraTargets
 from samewise.checkpoint import Checkpoint
+from samewise.checkpoint.names import expert_parts, short_name
 from samewise.checkpoint.tensors import TensorReader, open_tensors
 from samewise.errors import InputError, LoadError, brief, some, suggestion
-from samewise.models.ops import LinearSpec, Model, Ops, RelativeBias
+from samewise.models.ops import DeltaSpec, ExpertsSpec, GlobalKeys, LinearSpec, Model, Ops, RelativeBias, TensorSpec
 
 _log = logging.getLogger("samewise")
 
@@ -21,6 +22,8 @@ Arrays = Mapping[str, NDArray[Any]]
 
 _FLOATS = ("float32", "bfloat16", "float16")
 _MOST_NAMED = 40
+# A wrapper's parts for images and sound, whose names differ between its files and a loaded model.
+_OTHER_SENSES = ("vision_tower.", "visual.", "multi_modal_projector.", "audio_tower.", "embed_vision.", "embed_audio.")
 
 
 @dataclass
@@ -40,10 +43,10 @@ class WeightSchema:
         """The arrays under the names that the runner holds them by."""
         validated: dict[str, NDArray[Any]] = {}
         spelt: dict[str, str] = {}
-        for name, array in given.items():
-            short = name.removeprefix(self.prefix)
+        for name, array in self._unstacked(given):
+            short = short_name(name, self.prefix)
             if (held := self.aliases.get(short, short)) not in self.shapes:
-                if short in self.unused:
+                if short in self.unused or short.startswith(_OTHER_SENSES):
                     continue
                 known = [start + each for each in (*self.shapes, *self.aliases) for start in ("", self.prefix)]
                 raise InputError(
@@ -66,6 +69,11 @@ class WeightSchema:
             )
         return validated
 
+    def _unstacked(self, given: Arrays) -> Iterator[tuple[str, NDArray[Any]]]:
+        for name, array in given.items():
+            parts = [] if short_name(name, self.prefix) in self.shapes else list(expert_parts(name, array.shape))
+            yield from [(part, array[place]) for part, place in parts] or [(name, array)]
+
 
 def _are_equal(first: NDArray[Any], second: NDArray[Any]) -> bool:
     return first.__array_interface__ == second.__array_interface__ or np.array_equal(first, second, equal_nan=True)
@@ -78,18 +86,18 @@ class _TensorLister:
         self.wanted: list[Sequence[str]] = []
         self.layers: list[LinearSpec] = []
         self.embeddings: set[LinearSpec] = set()
-        self.positions: set[LinearSpec] = set()
+        self.without_lora: set[LinearSpec] = set()
 
     def embed(self, table: LinearSpec, **_: Any) -> None:
         self.embeddings.add(table)
         self._note(table)
 
     def add_positions(self, x: None, table: LinearSpec, **_: Any) -> None:
-        self.positions.add(table)
+        self.without_lora.add(table)
         self._note(table)
 
-    def rms_norm(self, x: None, name: str, *_: Any, **__: Any) -> None:
-        self.wanted.append([f"{name}.weight"])
+    def rms_norm(self, x: None, name: str | None, *_: Any, **__: Any) -> None:
+        self.wanted += [[f"{name}.weight"]] * bool(name)
 
     def layer_norm(self, x: None, name: str, *_: Any) -> None:
         self.wanted += [[f"{name}.weight"], [f"{name}.bias"]]
@@ -97,8 +105,13 @@ class _TensorLister:
     def project(self, x: None, *layers: LinearSpec) -> list[None]:
         return list(map(self._note, layers))
 
-    def split(self, x: None, parts: int) -> list[None]:
-        return [None] * parts
+    def experts(self, x: None, router_logits: None, experts: ExpertsSpec) -> None:
+        layers = [layer for expert in range(experts.count) for layer in experts.layers(expert)]
+        self.without_lora.update(layers)
+        self._note(*layers)
+
+    def split(self, x: None, widths: Sequence[int], **_: Any) -> list[None]:
+        return [None] * len(widths)
 
     def __getattr__(self, _: str) -> Any:
         """Any other operation names its tensors only through specs."""
@@ -106,7 +119,11 @@ class _TensorLister:
 
     def _note(self, *arguments: Any, **keywords: Any) -> Any:
         for each in (*arguments, *keywords.values()):
-            if isinstance(each, RelativeBias):
+            if isinstance(each, DeltaSpec | GlobalKeys):
+                self._note(*vars(each).values())
+            elif isinstance(each, TensorSpec):
+                self.wanted.append([each.name])
+            elif isinstance(each, RelativeBias):
                 self.wanted.append([f"{each.name}.weight"])
             elif isinstance(each, LinearSpec) and not each.formula:
                 self.wanted.append([f"{name}.weight" for name in (each.name, *each.tied)])
@@ -138,7 +155,7 @@ def list_lora_targets(model: Model) -> LoraTargets:
     shapes = {
         layer.name: (layer.inputs, layer.outputs) if layer in lister.embeddings else (layer.outputs, layer.inputs)
         for layer in lister.layers
-        if layer not in lister.positions
+        if layer not in lister.without_lora
     }
     return LoraTargets(model.tensor_prefix, model.embedding_ties, shapes)
 
@@ -146,7 +163,7 @@ def list_lora_targets(model: Model) -> LoraTargets:
 @contextmanager
 def open_checked(checkpoint: Checkpoint, model: Model, *, mapped: bool = False) -> Iterator[TensorReader]:
     adapter = checkpoint.open_adapter(model.tensor_prefix, model.embedding_ties)
-    with closing(open_tensors(checkpoint.files, model.tensor_prefix, adapter, mapped=mapped)) as tensors:
+    with closing(open_tensors(checkpoint.files, model.tensor_prefix, adapter, mapped=mapped, unstacks=True)) as tensors:
         check_complete(checkpoint.files.name, model, tensors)
         if checkpoint.quantized_format == "GGUF":
             _check_all_used(checkpoint.files.name, model, tensors)

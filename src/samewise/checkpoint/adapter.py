@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from samewise.checkpoint.adapter_config import CONFIG, MERGE_IT, read_adapter_config, unusable
 from samewise.checkpoint.files import ModelFiles
+from samewise.checkpoint.names import short_name
 from samewise.checkpoint.patch import AddedBias, LowRankChange, Patch, TokenRows
 from samewise.checkpoint.stores import StoredTensor, open_store
 from samewise.errors import LoadError, brief, first_line
@@ -114,9 +115,9 @@ class Adapter:
                 raise LoadError(f"The adapter {self.name} has {brief(name)}, which samewise cannot merge. {MERGE_IT}")
             elif name == wrapped and self._config.saves_copy_of(name):
                 self._patch(name).whole = entry
-            elif name == wrapped or name.removeprefix(self._prefix) not in self.replacements:
+            elif name == wrapped or short_name(name, self._prefix) not in self.replacements:
                 # ensure_weight_tying stores a trained copy under the plain name, beside the original.
-                self.replacements[name.removeprefix(self._prefix)] = entry
+                self.replacements[short_name(name, self._prefix)] = entry
         self._take_token_rows(token_rows)
         targeted = [module for module in lora_parts if self._is_targeted(module)]
         for module in targeted:
@@ -130,7 +131,7 @@ class Adapter:
 
     def _is_targeted(self, module: str) -> bool:
         config, weight = self._config, f"{module}.weight"
-        is_tied = config.ties_targets() and weight.removeprefix(self._prefix) in self.ties
+        is_tied = config.ties_targets() and short_name(weight, self._prefix) in self.ties
         return is_tied or config.targets(module) or config.targets_parameter(weight)
 
     def _take_low_rank(self, module: str, parts: Mapping[str, StoredTensor]) -> None:
@@ -171,11 +172,11 @@ class Adapter:
             self.patches[name].whole for name in self.patches.keys() & self.ties
         )
         for module in stored:
-            is_tied = f"{module.removeprefix(self._prefix)}.weight" in self.ties
+            is_tied = f"{short_name(module, self._prefix)}.weight" in self.ties
             if (saves_tied_copies and is_tied) or self._config.saves_copy_of(f"{module}.weight"):
                 raise unusable(self._files, f"both modules_to_save and trainable_token_indices train {module}")
         rows = {
-            f"{module.removeprefix(self._prefix)}.weight": TokenRows(tokens, values)
+            f"{short_name(module, self._prefix)}.weight": TokenRows(tokens, values)
             for module, values in stored.items()
             if (tokens := self._config.tokens_of(module))
         }
@@ -188,7 +189,7 @@ class Adapter:
             self.patches[name].rows = each
 
     def _patch(self, name: str) -> Patch:
-        return self.patches[name.removeprefix(self._prefix)]
+        return self.patches[short_name(name, self._prefix)]
 
 
 def _with_rows(array: NDArray[Any], count: int) -> NDArray[Any]:

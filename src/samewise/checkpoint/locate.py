@@ -41,11 +41,12 @@ class Checkpoint:
         self.files, self.adapter_files = _locate_with_adapter(model, options, self._cache_dir)
         self.config = _read_config(self.files)
         self.quantized_format = quantized_format(self.files)
-        base_size = self.config.get("vocab_size")
+        text_config = inner if isinstance(inner := self.config.get("text_config"), dict) else self.config
+        base_size = text_config.get("vocab_size")
         self.adapter_vocab_size = vocabulary_of(self.adapter_files, base_size) if self.adapter_files else None
         """The model is resized to it, as it was for the training."""
         if self.adapter_vocab_size:
-            self.config["vocab_size"] = self.adapter_vocab_size
+            text_config["vocab_size"] = self.adapter_vocab_size
             if self.adapter_vocab_size != base_size and self.tokenizer_files is self.files:
                 _log.warning(
                     "The adapter was trained with %d tokens, not the %s of %s, but has no tokenizer. "

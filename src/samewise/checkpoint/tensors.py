@@ -10,6 +10,7 @@ from samewise.checkpoint.adapter import Adapter
 from samewise.checkpoint.files import ModelFiles
 from samewise.checkpoint.gguf.files import GgufFiles
 from samewise.checkpoint.held import HeldFiles
+from samewise.checkpoint.names import UnstackedStore, short_name
 from samewise.checkpoint.patch import Patch
 from samewise.checkpoint.quantized import QuantizedTensor
 from samewise.checkpoint.quantized_store import QuantizedStore
@@ -38,10 +39,16 @@ def open_tensors(
     only: str | None = None,
     *,
     mapped: bool = False,
+    unstacks: bool = False,
 ) -> "TensorReader":
-    """Those of a quantized checkpoint read as their dequantized weights."""
+    """Those of a quantized checkpoint read as their dequantized weights. `unstacks` shows each expert by itself."""
+    stores = _open_stores(files, only, mapped=mapped)
+    return TensorReader(files.name, list(map(UnstackedStore, stores)) if unstacks else stores, prefix, adapter)
+
+
+def _open_stores(files: ModelFiles, only: str | None, *, mapped: bool) -> Sequence[Store]:
     if isinstance(files, GgufFiles | HeldFiles):
-        return TensorReader(files.name, [files.open_store()], prefix, adapter)
+        return [files.open_store()]
     config = {} if only else files.read_json("config.json") or {}
     scheme, files = read_scheme(files.name, config), files.with_safetensors()
     names = [only] if only else weight_files(files)
@@ -50,20 +57,18 @@ def open_tensors(
     if scheme and not all(name.endswith(".safetensors") for name in names):
         raise LoadError(f"{files.name} has its {scheme.name} weights in a pickle. Use a copy of it with safetensors.")
     stores = [open_store(files, name, mapped=mapped or scheme is not None) for name in names]
-    if scheme:
-        stores = [QuantizedStore(files.name, stores, scheme, config)]
-    return TensorReader(files.name, stores, prefix, adapter)
+    return [QuantizedStore(files.name, stores, scheme, config)] if scheme else stores
 
 
 class TensorReader:
-    """Names lose `prefix`, which a checkpoint has or lacks depending on the class that saved it."""
+    """Its names are short ones, without `prefix`."""
 
     def __init__(self, owner: str, stores: Sequence[Store], prefix: str, adapter: Adapter | None) -> None:
         self.prefix, self.adapter = prefix, adapter
         self.config_source = stores[0].config_source if stores else "config.json"
         self._stores = [*stores, adapter.store] if adapter else stores
         self._entries = {
-            key.removeprefix(prefix): StoredTensor(owner, store, key) for store in stores for key in store.contents
+            short_name(key, prefix): StoredTensor(owner, store, key) for store in stores for key in store.contents
         }
         self._same: dict[frozenset[StoredTensor], bool] = {}
         self._adapted: dict[str, str] = {}  # What each patched layer starts from.

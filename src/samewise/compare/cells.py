@@ -117,7 +117,7 @@ def _our_trace(spec: ModelSpec, question: Question, output: list[int]) -> Trace:
         spec.backend, spec.checkpoint, spec.family and TracedModel(spec.family, trace), spec.dims, spec.options
     )
     trace.clear()
-    plan = plan_for_one(history, question.token_ids if spec.dims.has_encoder else None)
+    plan, _ = plan_for_one(runner.layout, history, question.token_ids if spec.dims.has_encoder else None)
     for row in range(len(question.history) - 1, len(history)):
         plan.samples.add(row, SamplerParams(), [])
     if isinstance(runner, TransformersRunner):

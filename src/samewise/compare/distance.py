@@ -45,7 +45,7 @@ def _load_scorer(baseline: Baseline, spec: ModelSpec) -> Callable[[Question, lis
         if isinstance(runner, TransformersRunner):
             return baseline.all_logits(runner.model, question, output)
         history, params = question.history + output, SamplerParams()
-        plan = plan_for_one(history, question.token_ids if spec.dims.has_encoder else None)
+        plan, _ = plan_for_one(runner.layout, history, question.token_ids if spec.dims.has_encoder else None)
         for row in range(len(history)):
             plan.samples.add(row, params, [])
         rows.clear()

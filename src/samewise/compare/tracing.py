@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from samewise.checkpoint.names import short_name
 from samewise.models.ops import LinearSpec, Model, Ops, T
 
 _INSIDE_PEFT = re.compile(r"\.(base_layer|lora_|modules_to_save|original_module|token_adapter)")
@@ -56,9 +57,9 @@ class _TracingOps:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
 
-    def rms_norm(self, x: Any, name: str, epsilon: float, *, scale: float = 1.0, **form: Any) -> Any:
+    def rms_norm(self, x: Any, name: str | None, epsilon: float, *, scale: float = 1.0, **form: Any) -> Any:
         # transformers gives a norm of the heads a row for each, which would not line up with ours.
-        if form.get("heads", 1) == 1:
+        if name and form.get("heads", 1) == 1:
             self._observe(name, x, self._ops.rms_norm(x, name, epsilon, **form))
         return self._ops.rms_norm(x, name, epsilon, scale=scale, **form)
 
@@ -94,7 +95,7 @@ def hooked(model: Any, trace: Trace) -> Iterator[None]:
                 trace.add(Point(module, side), value.detach().float().flatten(0, -2).cpu().numpy().copy())
 
     handles = [
-        module.register_forward_hook(partial(record, name.removeprefix(f"{model.base_model_prefix}.")))
+        module.register_forward_hook(partial(record, short_name(name, f"{model.base_model_prefix}.")))
         for name, module in model.named_modules()
         if any(kind in type(module).__name__ for kind in ("Linear", "Conv1D", "Norm", "Wrapper"))
         and not _INSIDE_PEFT.search(name)

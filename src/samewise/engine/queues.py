@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from weakref import WeakValueDictionary
 
-from samewise.backends.runner import pages_for
 from samewise.engine.call_queue import CallQueue
 from samewise.engine.kv_cache import KVCacheManager
 from samewise.engine.policy import SHORT_QUEUE, FairPolicy
@@ -134,21 +133,23 @@ class Queues:
         """The groups whose preemption makes room for this one. None if those that may give way are not enough."""
         sequences = self._num_sequences + group.request.params.num_sequences
         # Others' prefills have yet to take some of their pages.
-        pages = self._kv_cache.pool.available - sum(map(_pages_to_come, self._prefilling)) - _pages_to_come(group)
+        pages = self._kv_cache.pool.available - sum(map(self._pages_to_come, [*self._prefilling, group]))
+        spare = self._kv_cache.needs.per_block
         victims, count_freed = list[SequenceGroup](), self._kv_cache.freed_page_counter()
         candidates = self.policy.victims_for_admission(call, self._footprint)
         # With a page to spare for each sequence, so that it is not preempted at once. Any group fits alone.
-        while (sequences > self._max_num_seqs or pages < sequences) and len(victims) < len(self.running):
+        while (sequences > self._max_num_seqs or pages < sequences * spare) and len(victims) < len(self.running):
             if (victim := next(candidates, None)) is None:
                 return None
             victims.append(victim)
             sequences -= victim.request.params.num_sequences
-            pages += count_freed(victim) + (_pages_to_come(victim) if victim.is_prefilling else 0)
+            pages += count_freed(victim) + (self._pages_to_come(victim) if victim.is_prefilling else 0)
         return victims
 
     def _footprint(self, group: SequenceGroup) -> float:
         """Its share of the sequence slots or of the pages, whichever is larger."""
-        pages = pages_for(group.source_length) + len(group.search.sequences) * pages_for(group.search.length)
+        needs, search = self._kv_cache.needs, group.search
+        pages = needs.of_source(group.source_length) + len(search.sequences) * needs.of_sequence(search.length)
         return max(group.request.params.num_sequences / self._max_num_seqs, pages / self._kv_cache.pool.size)
 
     def _is_scheduled(self, group: SequenceGroup) -> bool:
@@ -171,9 +172,10 @@ class Queues:
         self._kv_cache.free(group)
         return call
 
-
-def _pages_to_come(group: SequenceGroup) -> int:
-    """What it needs to finish its prefill, if it shares nothing."""
-    source = 0 if group.source else pages_for(group.source_length)
-    held = sum(len(table.pages) for table in group.page_tables)
-    return source + len(group.search.sequences) * pages_for(group.search.length) - held
+    def _pages_to_come(self, group: SequenceGroup) -> int:
+        """What it needs to finish its prefill, if it shares nothing, and the states of the sequences to come."""
+        needs, search = self._kv_cache.needs, group.search
+        computed = [table.num_computed for table in group.page_tables] or [0] * len(search.sequences)
+        pages = sum(needs.to_grow(count, search.length) for count in computed)
+        pages += 2 * needs.per_state * (group.request.params.num_sequences - len(computed))
+        return pages + (0 if group.source else needs.of_source(group.source_length))

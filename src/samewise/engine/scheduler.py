@@ -45,9 +45,7 @@ class Scheduler:
 
     def __init__(self, runner: Runner, config: EngineConfig) -> None:
         self._runner, self._config = runner, config
-        self.kv_cache = KVCacheManager(
-            runner, caches_prefixes=config.enable_prefix_caching, least_idle_tokens=config.prefix_cache_tokens or 0
-        )
+        self.kv_cache = KVCacheManager(runner, config)
         self.queues = Queues(self.kv_cache, config.max_num_seqs)
         self.running, self.waiting = self.queues.running, self.queues.waiting
         self.speculator = Speculator(runner, self.kv_cache, read_speculative(config.speculative_config)[0])
@@ -143,6 +141,10 @@ class Scheduler:
         if group.source_encoding:
             return self._schedule_source_chunk(group)
         length = group.search.length
+        if self.kv_cache.is_long(length) and not group.page_tables[0].is_long:
+            self.kv_cache.free(group)  # All its keys change with the frequencies.
+            self.kv_cache.admit(group)
+            self.queues.set_prefilling(group, True)
         if not (self.kv_cache.can_allocate(group, length) or self.queues.make_room_to_grow(group)):
             return None
         return self._schedule_prefill(group, length) if group.is_prefilling else self._schedule_decode(group, length)
@@ -188,6 +190,8 @@ class Scheduler:
         share = budget.prefill_tokens(start + group.source_length, with_logits=with_logits)
         # A chunk ends with a page where it can, since only whole pages are shared.
         allowed = min(pages_for(start + share) * PAGE_TOKENS - start, budget.tokens)
+        if stop := self.kv_cache.next_snapshot(group):
+            allowed = min(allowed, stop - tables[0].num_computed)
         # Only a paged runner can go on from the middle of a prompt.
         is_partial = uncomputed > allowed and self._runner.paged
         spans = []
@@ -209,7 +213,7 @@ class Scheduler:
             rows < self.speculator.policy.step_cost.max_rows
             and self._config.enable_speculation
             and not self.waiting
-            and self.kv_cache.pool.available >= len(self.running)
+            and self.kv_cache.pool.available >= len(self.running) * self.kv_cache.needs.per_block
         )
 
     def _add_drafts(self, scheduled: list[ScheduledGroup]) -> None:
@@ -218,6 +222,14 @@ class Scheduler:
             return
         rows = sum(len(each.spans) for each in scheduled)
         if rows == sum(len(tokens) for each in scheduled for _, _, tokens in each.spans):
-            drafts = self.speculator.propose([each.group for each in scheduled], rows, self.budget.tokens)
+            cache, spare_tokens = self.kv_cache, self.budget.tokens
+            if cache.needs.per_state:  # Each draft token leaves a state of its own.
+                spare_pages = cache.pool.available - len(self.running) * cache.needs.per_block
+                spare_tokens = min(spare_tokens, spare_pages // cache.needs.per_state)
+            groups = [each.group for each in scheduled if not self._nears_rope_switch(each.group)]
+            drafts = self.speculator.propose(groups, rows, spare_tokens)
             for each in scheduled:
                 each.draft = drafts.get(each.group)
+
+    def _nears_rope_switch(self, group: SequenceGroup) -> bool:
+        return self.kv_cache.is_long(group.search.length + PAGE_TOKENS) != group.page_tables[0].is_long

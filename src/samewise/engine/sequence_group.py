@@ -3,13 +3,13 @@
 import copy
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from samewise._native import SampleResult
-from samewise.backends.runner import EncodedSource, PackedLora, PartialEncoding
+from samewise.backends.runner import EncodedSource, PackedLora, PartialEncoding, Spans
 from samewise.decoding.request import Request
 from samewise.decoding.searches import ExternalSearch, new_search
+from samewise.engine.page_table import PageTable
 from samewise.errors import GenerationError
 from samewise.outputs import CompletionOutput, RequestMetrics
 
@@ -28,18 +28,6 @@ class NextTokens(NamedTuple):
     group: "SequenceGroup"
     parents: list[int]
     tokens: list[int]
-
-
-@dataclass(slots=True)
-class PageTable:
-    """What the KV cache holds of one sequence. vLLM calls it a block table."""
-
-    sequence_id: int
-    prefix_hash: bytes
-    """Of the source and of all the tokens on full pages."""
-    pages: list[int] = field(default_factory=list)
-    num_computed: int = 0
-    """The tokens whose keys and values are there, or will be after the step that is being planned."""
 
 
 class SequenceGroup:
@@ -81,6 +69,12 @@ class SequenceGroup:
         twin.lora = None  # It is for the main model's layers.
         self.twin = twin
         return twin
+
+    def add_span(self, spans: Spans, index: int, start: int, tokens: list[int]) -> None:
+        """Of that sequence, from that position."""
+        table = self.page_tables[index]
+        states = table.states_of(start, start + len(tokens)) if table.states else None
+        spans.add(table.sequence_id, start, tokens, table.pages, self.source, self.lora, states, table.is_long)
 
     @property
     def num_tokens(self) -> int:

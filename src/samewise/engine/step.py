@@ -20,15 +20,7 @@ def fill_plan(scheduled: list[ScheduledGroup], plan: StepPlan) -> StepPlan:
         elif each.encodes_source and group.source:
             plan.encoder.add(group.source.id, 0, group.request.source_ids or [], group.source.pages, lora=group.lora)
         for index, start, tokens in each.spans:
-            table = group.page_tables[index]
-            decoder.add(
-                table.sequence_id,
-                start,
-                tokens + each.draft.tokens if each.draft else tokens,
-                table.pages,
-                group.source,
-                group.lora,
-            )
+            group.add_span(decoder, index, start, tokens + each.draft.tokens if each.draft else tokens)
         try:
             _request_samples(each, samples, first_row)
         except Exception as cause:

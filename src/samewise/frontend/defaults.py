@@ -58,14 +58,15 @@ def load_defaults(
     if path := given_generation_file(options):
         inherited.append(layer(options.generation_config, read_json(path)))
     content, uses_own = checkpoint.files.read_json(_FILE), options.generation_config == "auto"
-    name, content = ("config.json", generation_keys(checkpoint.config)) if content is None else (_FILE, content)
+    config = _with_decoders_keys(checkpoint.config)
+    name, content = ("config.json", generation_keys(config)) if content is None else (_FILE, content)
     is_config, name = name != _FILE, checkpoint.files.source_of(name)
     own = layer(f"the model's {name}", content, in_use=uses_own)._replace(is_own=True)
     own = own._replace(gguf_file=name) if checkpoint.quantized_format == "GGUF" else own
     inherited, switched_off = ([*inherited, own], []) if uses_own else (inherited, [own])
 
     if not any("eos_token_id" in each.values for each in (*inherited[1:], own)):
-        origin, eos = "config.json", None if is_config else checkpoint.config.get("eos_token_id")
+        origin, eos = "config.json", None if is_config else config.get("eos_token_id")
         if eos is None:
             origin, eos = "the tokenizer", tokenizer_eos()
         inherited.append(fallback := layer(origin, {"eos_token_id": eos})._replace(is_own=True))
@@ -86,6 +87,14 @@ def load_defaults(
     if _takes_bare_requests(replace(sound, inherited=sound.inherited[1:])):
         resolve(sound, None, {})
     return defaults
+
+
+def _with_decoders_keys(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A model of several parts may name its special tokens only in the config of the one that writes."""
+    inner = config.get("text_config") or config.get("decoder")
+    if not isinstance(inner, dict):
+        return config
+    return {**inner, **{key: value for key, value in config.items() if value is not None}}
 
 
 def _takes_bare_requests(defaults: Defaults) -> bool:

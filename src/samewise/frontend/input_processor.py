@@ -7,8 +7,6 @@ from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from samewise._native import PAGE_TOKENS
-from samewise.backends.runner import pages_for
 from samewise.decoding.callbacks import Callbacks
 from samewise.decoding.request import LoadedLora, Request, TokenLists
 from samewise.engine.engine import Engine
@@ -45,7 +43,7 @@ class InputProcessor:
 
     def __init__(self, spec: ModelSpec, engine: Engine | None = None) -> None:
         self._spec, seed = spec, spec.options.seed
-        self._num_pages = engine.core.runner.num_pages if engine else None
+        self._room = (engine.core.kv_cache.needs, engine.core.runner.num_pages) if engine else None
         self._loras = LoraCache(spec, engine) if engine else None
         self._seeds = random.SystemRandom() if seed in (None, -1) else random.Random(str(seed))
         self._ids = count()
@@ -234,9 +232,10 @@ class InputProcessor:
     def _length_budget(self, source_ids: list[int] | None, num_sequences: int) -> LengthBudget:
         """A request must fit the cache with nothing shared, so that every request can finish."""
         context = self._spec.max_model_len
-        if self._num_pages is not None:
-            pages_each = max(self._num_pages - pages_for(len(source_ids or ())), 0) // num_sequences
-            if (tokens := pages_each * PAGE_TOKENS) < context:
+        if self._room:
+            needs, num_pages = self._room
+            pages_each = max(num_pages - needs.of_source(len(source_ids or ())), 0) // num_sequences
+            if (tokens := needs.longest_sequence(pages_each, context)) < context:
                 sharing = f"{num_sequences} sequences" if num_sequences > 1 else "this request"
                 fix = "Raise kv_cache_memory_bytes, or ask for less."
                 return LengthBudget(tokens, f"the cache's room, for {sharing},", fix, is_context=False)

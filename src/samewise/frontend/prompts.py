@@ -65,6 +65,8 @@ def tokenize_single(
     parts = prompt if isinstance(prompt, Mapping) else {key: prompt}
     text, ids, mask = parts.get("prompt"), parts.get("prompt_token_ids"), parts.get("attention_mask")
     has_content = ids is not None or (text is not None and mask is None)
+    if "multi_modal_data" in parts:
+        raise InputError("samewise takes only text, so no multi_modal_data such as an image. Leave it out.")
     if parts.keys() - _KEYS or not isinstance(text, str | None) or not has_content:
         chat = " For messages, use chat." if "role" in parts else ""
         raise InputError(f"A prompt is {_FORMS}, not {brief(prompt)}.{chat}")

@@ -33,7 +33,7 @@ def load_tokenizer(checkpoint: Checkpoint, family: Family | None) -> Tokenizer:
     # As in transformers, the config.json beside the tokenizer decides its class.
     config = checkpoint.tokenizer_model_config()
     own = registry.family_of(config)
-    default, insists = (own or family).default_tokenizer, bool(own and own.insists_on_tokenizer)
+    default, insists = (own or family).default_tokenizer, registry.insists_on_tokenizer(config)
     load_natively = partial(load_tokenizer_files, files, default, config.get("tokenizer_class"), insists=insists)
     try:
         return load_natively()

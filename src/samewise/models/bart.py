@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from pydantic import model_validator
 
 from samewise.models.family import ACTIVATIONS, ActivationName, Count, Family, Size
-from samewise.models.ops import LinearSpec, ModelDims, Ops, T
+from samewise.models.ops import KVLayer, LinearSpec, ModelDims, Ops, T
 
 _EMBEDDINGS = ("shared", "encoder.embed_tokens", "decoder.embed_tokens", "lm_head")
 _POSITION_OFFSET = 2
@@ -51,9 +51,9 @@ class Bart(Family):
 
     @property
     def dims(self) -> ModelDims:
-        heads, positions = self.decoder_attention_heads, self.max_position_embeddings
+        shape = KVLayer(self.decoder_attention_heads, self.d_model // self.decoder_attention_heads)
         return ModelDims(
-            self.vocab_size, self.decoder_layers, heads, self.d_model // heads, positions, has_encoder=True
+            self.vocab_size, (shape,) * self.decoder_layers, self.max_position_embeddings, has_encoder=True
         )
 
     @property
@@ -84,7 +84,7 @@ class Bart(Family):
             [q] = self._project(ops, x, name, "q")
             return ops.cross_attention(q, layer, scale=scale)
 
-        x, scale = self._embed(ops, "decoder"), 1 / math.sqrt(self.dims.head_dim)
+        x, scale = self._embed(ops, "decoder"), 1 / math.sqrt(self.d_model // self.decoder_attention_heads)
         for layer in range(self.decoder_layers):
             x = self._attention(ops, x, f"decoder.layers.{layer}.self_attn", partial(to_itself, layer))
             x = self._attention(ops, x, f"decoder.layers.{layer}.encoder_attn", partial(to_source, layer))

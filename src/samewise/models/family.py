@@ -28,6 +28,7 @@ def check_activation(name: str) -> str:
 ActivationName = Annotated[str, AfterValidator(check_activation)]
 Size = Annotated[int, Field(gt=0, le=1 << 24)]
 Count = Annotated[int, Field(gt=0, le=4096)]
+Positive = Annotated[float, Field(gt=1e-6, lt=1e15)]
 Epsilon = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 

@@ -4,7 +4,7 @@ from typing import ClassVar, Self
 from pydantic import model_validator
 
 from samewise.models.family import ACTIVATIONS, ActivationName, Count, Epsilon, Family, Size
-from samewise.models.ops import LinearSpec, ModelDims, Ops, T
+from samewise.models.ops import KVLayer, LinearSpec, ModelDims, Ops, T
 
 
 class Gpt2(Family):
@@ -37,7 +37,8 @@ class Gpt2(Family):
 
     @property
     def dims(self) -> ModelDims:
-        return ModelDims(self.vocab_size, self.n_layer, self.n_head, self.n_embd // self.n_head, self.n_positions)
+        shape = KVLayer(self.n_head, self.n_embd // self.n_head)
+        return ModelDims(self.vocab_size, (shape,) * self.n_layer, self.n_positions)
 
     @property
     def embedding_ties(self) -> tuple[str, ...]:
@@ -49,7 +50,7 @@ class Gpt2(Family):
         x = ops.add_positions(x, LinearSpec("wpe", width, self.n_positions))
         for layer in range(self.n_layer):
             h = ops.layer_norm(x, f"h.{layer}.ln_1", self.layer_norm_epsilon)
-            q, k, v = ops.split(ops.linear(h, _conv(layer, "attn.c_attn", width, 3 * width)), 3)
+            q, k, v = ops.split(ops.linear(h, _conv(layer, "attn.c_attn", width, 3 * width)), [width] * 3)
             ops.write_cache(layer, k, v)
             h = ops.paged_attention(q, layer, scale=self._attention_scale(layer))
             x = ops.linear(h, _conv(layer, "attn.c_proj", width, width), residual=x)
@@ -67,7 +68,7 @@ class Gpt2(Family):
         return LinearSpec(name, self.n_embd, self.vocab_size, tied=(tied,) if self.tie_word_embeddings else ())
 
     def _attention_scale(self, layer: int) -> float:
-        scale = 1 / math.sqrt(self.dims.head_dim) if self.scale_attn_weights else 1.0
+        scale = 1 / math.sqrt(self.n_embd // self.n_head) if self.scale_attn_weights else 1.0
         return scale / (layer + 1) if self.scale_attn_by_inverse_layer_idx else scale
 
 

@@ -8,17 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
-from samewise.models.family import Size
+from samewise.models.family import Positive, Size
 from samewise.models.ops import Rotary
 from samewise.models.portable_math import log, power
 
-Positive = Annotated[float, Field(gt=1e-6, lt=1e15)]
 Frequencies = NDArray[np.float32]
 
 _MOST_POSITIONS = 1 << 24  # float32 cannot count further.
 
 
-def gather_rope_parameters(config: Mapping[str, Any], default_positions: int) -> Any:
+def gather_rope_parameters(
+    config: Mapping[str, Any], default_positions: int, *, is_partial: bool = False, restarts: bool = False
+) -> Any:
     """Joins the old spelling (rope_theta and rope_scaling) and the new one (rope_parameters)."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(given, dict):
@@ -31,6 +32,8 @@ def gather_rope_parameters(config: Mapping[str, Any], default_positions: int) ->
         {
             "max_position_embeddings": positions,
             "original_max_position_embeddings": config.get("original_max_position_embeddings"),
+            "is_partial": is_partial,
+            "restarts": restarts,
         },
     ]
     return {key: value for layer in layers for key, value in layer.items() if value is not None}
@@ -63,6 +66,17 @@ class Rope(BaseModel):
     mscale_all_dim: Annotated[float, Field(ge=0, lt=1e15)] = 0.0
     truncate: bool = True
     short_factor: tuple[Positive, ...] = ()
+    long_factor: tuple[Positive, ...] = ()
+    llama_4_scaling_beta: Annotated[float, Field(ge=0, lt=1e15)] = 0.0
+    is_partial: bool = False
+    """Whether the family turns only the first partial_rotary_factor of each head."""
+    restarts: bool = False
+    """Whether the family reads a sequence again when longrope switches, so that all its tokens have one kind."""
+
+    @property
+    def switch(self) -> int:
+        """A longer sequence than this has the long factors. 0 if there is none."""
+        return self.original_max_position_embeddings if self.restarts and self.rope_type == "longrope" else 0
 
     @property
     def reach(self) -> int:
@@ -72,19 +86,25 @@ class Rope(BaseModel):
     def context(self) -> int:
         """Beyond this, `dynamic` and `longrope` change their frequencies with the length of the sequence."""
         steady = {"dynamic": self.max_position_embeddings, "longrope": self.original_max_position_embeddings}
-        return steady.get(self.rope_type, self.reach)
+        return self.reach if self.switch else steady.get(self.rope_type, self.reach)
 
-    def check(self, head_dim: int) -> None:
+    def _check(self, head_dim: int) -> None:
         if head_dim % 2 or not 0 < head_dim <= 4096:
-            raise ValueError("rope needs an even head size up to 4096")
+            raise ValueError("rope needs an even number of values in each head, up to 4096")
         if self.rope_type == "longrope" and len(self.short_factor) != head_dim // 2:
             raise ValueError(f"short_factor needs {head_dim // 2} values")
+        if self.switch and len(self.long_factor) != head_dim // 2:
+            raise ValueError(f"long_factor needs {head_dim // 2} values")
         if self.rope_type == "llama3" and self.high_freq_factor <= self.low_freq_factor:
             raise ValueError("high_freq_factor must be above low_freq_factor")
-        if self.partial_rotary_factor != 1 and self.rope_type not in ("default", "proportional"):
+        if self.partial_rotary_factor != 1 and not (self.is_partial or self.rope_type in ("default", "proportional")):
             raise ValueError(f"partial_rotary_factor does not go with {self.rope_type} rope")
 
     def rotary(self, head_dim: int) -> Rotary:
+        """Raises ValueError if the parameters do not fit the heads."""
+        if self.is_partial and self.rope_type != "proportional":
+            head_dim = int(head_dim * self.partial_rotary_factor)
+        self._check(head_dim)
         exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
         periods = np.array([power(self.rope_theta, float(exponent)) for exponent in exponents], np.float32)
         frequencies: Frequencies = np.float32(1) / periods
@@ -106,7 +126,8 @@ class Rope(BaseModel):
                 frequencies = 1 / (np.array(self.short_factor, np.float32) * periods)
                 growth = log(max(stretch, 1)) / log(self.original_max_position_embeddings)
                 scale = self.attention_factor or math.sqrt(1 + growth)
-        return Rotary(tuple(frequencies.tolist()), scale)
+        long_frequencies = 1 / (np.array(self.long_factor, np.float32) * periods) if self.switch else frequencies
+        return Rotary(tuple(frequencies.tolist()), tuple(long_frequencies.tolist()), (scale,))
 
     def _llama3(self, frequencies: Frequencies, stretch: float) -> Frequencies:
         turns = self.original_max_position_embeddings / (math.tau / frequencies)

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field, field_validator, model_validator
 
 from samewise.models.family import ACTIVATIONS, ActivationName, Count, Epsilon, Family, Size
-from samewise.models.ops import UNFIXED_CONTEXT, LinearSpec, ModelDims, Ops, RelativeBias, T
+from samewise.models.ops import UNFIXED_CONTEXT, KVLayer, LinearSpec, ModelDims, Ops, RelativeBias, T
 from samewise.models.portable_math import log
 
 _EMBEDDINGS = ("shared", "encoder.embed_tokens", "decoder.embed_tokens")
@@ -67,9 +67,8 @@ class T5(Family):
 
     @property
     def dims(self) -> ModelDims:
-        layers = self.num_decoder_layers or self.num_layers
-        sizes = self.vocab_size, layers, self.num_heads, self.d_kv, UNFIXED_CONTEXT
-        return ModelDims(*sizes, has_fixed_positions=False, has_encoder=True)
+        layers = (KVLayer(self.num_heads, self.d_kv),) * (self.num_decoder_layers or self.num_layers)
+        return ModelDims(self.vocab_size, layers, UNFIXED_CONTEXT, has_fixed_positions=False, has_encoder=True)
 
     @property
     def embedding_ties(self) -> tuple[str, ...]:
@@ -80,18 +79,16 @@ class T5(Family):
         x = ops.embed(self._embedding("encoder"))
         for layer in range(self.num_layers):
             name = f"encoder.block.{layer}.layer"
-            q, k, v = self._project(ops, self._norm(ops, x, f"{name}.0"), f"{name}.0.SelfAttention", "qkv")
-            h = ops.encoder_attention(q, k, v, heads=self.num_heads, scale=1.0, bias=self._bias("encoder", layer))
-            x = ops.linear(h, self._output(f"{name}.0.SelfAttention"), residual=x)
+            x = self._encoder_attention(ops, self._norm(ops, x, f"{name}.0"), layer, residual=x)
             x = self._feed_forward(ops, x, f"{name}.1")
         x = ops.rms_norm(x, "encoder.final_layer_norm", self.layer_norm_epsilon)
-        for layer in range(self.dims.num_layers):
+        for layer in range(len(self.dims.kv_layers)):
             k, v = self._project(ops, x, f"decoder.block.{layer}.layer.1.EncDecAttention", "kv")
             ops.write_cache(layer, k, v)
 
     def decode(self, ops: Ops[T]) -> T:
         x = ops.embed(self._embedding("decoder"))
-        for layer in range(self.dims.num_layers):
+        for layer in range(len(self.dims.kv_layers)):
             name = f"decoder.block.{layer}.layer"
             q, k, v = self._project(ops, self._norm(ops, x, f"{name}.0"), f"{name}.0.SelfAttention", "qkv")
             ops.write_cache(layer, k, v)
@@ -109,6 +106,11 @@ class T5(Family):
         hidden = ops.rms_norm(hidden, "decoder.final_layer_norm", self.layer_norm_epsilon, scale=scale)
         tied = () if self.tie_word_embeddings is False else _EMBEDDINGS
         return ops.linear(hidden, LinearSpec("lm_head", self.d_model, self.vocab_size, tied=tied))
+
+    def _encoder_attention(self, ops: Ops[T], x: T, layer: int, residual: T) -> T:
+        q, k, v = self._project(ops, x, name := f"encoder.block.{layer}.layer.0.SelfAttention", "qkv")
+        h = ops.encoder_attention(q, k, v, heads=self.num_heads, scale=1.0, bias=self._bias("encoder", layer))
+        return ops.linear(h, self._output(name), residual=residual)
 
     def _feed_forward(self, ops: Ops[T], x: T, name: str) -> T:
         def widen(part: str) -> LinearSpec:

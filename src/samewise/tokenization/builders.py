@@ -7,6 +7,7 @@ import base64
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -67,13 +68,17 @@ def _llama(stored: Tokenizer, config: TokenizerConfig) -> Tokenizer:
     return tokenizer
 
 
-def _qwen(stored: Tokenizer, config: TokenizerConfig) -> Tokenizer:
+def _neox(stored: Tokenizer, config: TokenizerConfig) -> Tokenizer:
+    tokenizer = _gpt2(stored, config)
+    tokenizer.normalizer, tokenizer.post_processor = normalizers.NFC(), processors.ByteLevel()
+    return tokenizer
+
+
+def _qwen(stored: Tokenizer, config: TokenizerConfig, words: str = from_gguf.QWEN_WORDS) -> Tokenizer:
     tokenizer = _gpt2(stored, config)
     tokenizer.normalizer = normalizers.NFC()
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")), use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Split(Regex(from_gguf.QWEN_WORDS), "isolated"), to_bytes]
-    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(words), "isolated"), to_bytes])
     return tokenizer
 
 
@@ -145,13 +150,19 @@ _HUNGRY_MASK = {"content": "<mask>", "lstrip": True, "normalized": True}  # It t
 _ROBERTA = _TokenizerClass(_roberta, _FAIRSEQ)
 _ENDS = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 _T5 = _TokenizerClass(_t5, {**_ENDS, "extra_ids": 100}, ("$A", "eos_token"), from_sentencepiece.for_t5)
+_GPT2_ENDS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+_QWEN_ENDS = dict.fromkeys(("pad_token", "eos_token", "unk_token"), "<|endoftext|>")
+# Combining marks count as letters.
+_WORDS_WITH_MARKS = from_gguf.QWEN_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _PADS_LEFT = {"padding_side": "left"}
 _CODE_FIRST, _CODE_LAST = ("src_lang", "$A", "eos_token"), ("$A", "eos_token", "src_lang")
 _CLASSES = {
     "BartTokenizer": _ROBERTA,
     "RobertaTokenizer": _ROBERTA,
-    "GPT2Tokenizer": _TokenizerClass(_gpt2, dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")),
-    "Qwen2Tokenizer": _TokenizerClass(_qwen, dict.fromkeys(("pad_token", "eos_token", "unk_token"), "<|endoftext|>")),
+    "GPT2Tokenizer": _TokenizerClass(_gpt2, _GPT2_ENDS),
+    "GPTNeoXTokenizer": _TokenizerClass(_neox, _GPT2_ENDS | {"pad_token": "<|padding|>"}),
+    "Qwen2Tokenizer": _TokenizerClass(_qwen, _QWEN_ENDS),
+    "Qwen3_5Tokenizer": _TokenizerClass(partial(_qwen, words=_WORDS_WITH_MARKS), _QWEN_ENDS),
     "LlamaTokenizer": _TokenizerClass(
         _llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", **_PADS_LEFT}
     ),

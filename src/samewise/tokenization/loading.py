@@ -11,6 +11,7 @@ from samewise.checkpoint import ModelFiles
 from samewise.errors import SamewiseError, brief, first_line
 from samewise.tokenization import builders
 from samewise.tokenization.ambiguity import replace_ids, settle
+from samewise.tokenization.byt5 import ByT5Tokenizer
 from samewise.tokenization.config import (
     NeedsTransformersError,
     TokenizerConfig,
@@ -23,7 +24,11 @@ from samewise.tokenization.tokenizer import Tokenizer
 
 _log = logging.getLogger("samewise")
 
-_FAIRSEQ_CLASSES = {"MarianTokenizer": MarianTokenizer, "M2M100Tokenizer": M2m100Tokenizer}
+_TABLE_CLASSES = {
+    "MarianTokenizer": MarianTokenizer,
+    "M2M100Tokenizer": M2m100Tokenizer,
+    "ByT5Tokenizer": ByT5Tokenizer,
+}
 _LONG_TEXT = 10_000
 _BATCH = 4096  # The library's encodings are far larger than their ids, so only this many live at once.
 
@@ -51,13 +56,13 @@ def load_tokenizer_files(
             if not as_stored:
                 raise NeedsTransformersError(overruled)
             _log.warning("%s. samewise uses it, so the ids may differ.", overruled)
-    if not (name in _FAIRSEQ_CLASSES or builders.knows(name)):
+    if not (name in _TABLE_CLASSES or builders.knows(name)):
         lacking = f"{files.name} has a tokenizer of the class {brief(name)}, which samewise lacks"
         if not (as_stored and "tokenizer.json" in files.names):
             raise NeedsTransformersError(lacking)
         _log.warning("%s. Its tokenizer.json runs as stored, so the ids may differ from the class's.", lacking)
     try:
-        own = _FAIRSEQ_CLASSES.get(name or "")
+        own = _TABLE_CLASSES.get(name or "")
         return own(files, config) if own else NativeTokenizer(files, config, name)
     except SamewiseError:
         raise

@@ -55,6 +55,16 @@ def test_attention_over_pages_that_hold_nan_where_unwritten(dtype, tolerance, ca
     torch.testing.assert_close(alone, found[5:6], atol=0, rtol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("causal", [True, False])
+def test_attention_with_a_window_and_a_cap(causal):
+    torch.manual_seed(0)
+    given = torch.randn(70, 2, 16), torch.randn(5, 2, 16, 1, 16), Segments([Segment(0, 70, 0, 70, range(5))], CPU)
+    found, expected = (
+        kernels.attention(*given, 0.9, None, causal, 9, 2.0) for kernels in (triton_kernels, plain_kernels)
+    )
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
+
+
 @pytest.mark.parametrize("family", ["t5", "llama", "mistral"])  # Mistral's window is shorter than the prompt.
 def test_a_whole_model(tiny, monkeypatch, family):
     monkeypatch.setattr(runner, "kernels_for", lambda device: triton_kernels)

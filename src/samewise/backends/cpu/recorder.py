@@ -5,13 +5,24 @@ from dataclasses import astuple
 from itertools import accumulate, groupby
 
 import numpy as np
-from numpy.typing import NDArray
 
 from samewise import _native
 from samewise.backends.cpu.grouped import Packing
 from samewise.backends.cpu.lora import Product
 from samewise.backends.cpu.weights import PackedWeights, Role
-from samewise.models.ops import Activation, LinearSpec, Observer, Padding, RelativeBias, Rotary
+from samewise.models.ops import (
+    Activation,
+    Blanks,
+    DeltaSpec,
+    ExpertsSpec,
+    GlobalKeys,
+    LinearSpec,
+    Observer,
+    Padding,
+    RelativeBias,
+    Rotary,
+    TensorSpec,
+)
 
 
 class Recorder:
@@ -29,23 +40,33 @@ class Recorder:
         self._graph, self._weights, self._loader = graph, weights, weights.loader
         self._copies, self._role = copies, Role.VOCABULARY if is_head else Role.LAYER
         self.matrices: list[_native.Matrix] = []
-        """Of the linear layers so far."""
+        """Of the linear layers so far, if they may be rounded."""
 
-    def embed(self, table: LinearSpec, *, scale: float = 1.0) -> int:
+    def embed(self, table: LinearSpec, *, scale: float = 1.0, blanks: Blanks | None = None) -> int:
         slot = self._weights.lora_slots.slot_of(Product([table]))
-        return self._graph.embed(self._weights.matrix([table], Role.VOCABULARY), scale, slot)
+        return self._graph.embed(self._weights.matrix([table], Role.VOCABULARY), scale, slot, *blanks or ())
 
     def add_positions(self, x: int, table: LinearSpec, *, offset: int = 0, padding: Padding | None = None) -> int:
-        matrix = self._weights.matrix([table], Role.POSITIONS)
+        matrix = self._weights.matrix([table], Role.EXACT)
         return self._graph.add_positions(x, matrix, offset, *(astuple(padding) if padding else (-1, False)))
 
     def add(self, x: int, y: int) -> int:
         return self._graph.add(x, y)
 
+    def scale(self, x: int, by: float | TensorSpec) -> int:
+        return self._graph.scale(x, self._loader.tensor(by).item() if isinstance(by, TensorSpec) else by)
+
+    def gate(self, x: int, gates: int, activation: Activation) -> int:
+        return self._graph.gate(x, gates, _native.Activation[activation])
+
+    def soft_cap(self, x: int, cap: float) -> int:
+        return self._graph.soft_cap(x, cap)
+
     def rms_norm(
-        self, x: int, name: str, epsilon: float, *, scale: float = 1.0, heads: int = 1, plus: float = 0.0
+        self, x: int, name: str | None, epsilon: float, *, scale: float = 1.0, heads: int = 1, plus: float = 0.0
     ) -> int:
-        weight = self._loader.floats(f"{name}.weight", self._graph.width(x) // heads)
+        width = self._graph.width(x) // heads
+        weight = self._loader.floats(f"{name}.weight", width) if name else np.ones(width, np.float32)
         return self._graph.norm(
             x, weight + np.float32(plus) if plus else weight, None, epsilon, centred=False, scale=scale
         )
@@ -65,7 +86,9 @@ class Recorder:
     ) -> int:
         if not up or self._packing(layer) == self._packing(up):
             return self._product(x, [layer, up] if up else [layer], activation, residual, gated=up is not None)
-        y = self._graph.multiply(self._product(x, [layer], activation), self._product(x, [up]))
+        y = self._graph.gate(
+            self._product(x, [up]), self._product(x, [layer]), _native.Activation[activation or "none"]
+        )
         return y if residual is None else self._graph.add(y, residual)
 
     def project(self, x: int, *layers: LinearSpec) -> Sequence[int]:
@@ -73,38 +96,79 @@ class Recorder:
         runs = (list(run) for _, run in groupby(layers, self._packing))
         return [y for run in runs for y in self._slices(self._product(x, run), [layer.outputs for layer in run])]
 
-    def split(self, x: int, parts: int) -> Sequence[int]:
-        return self._slices(x, [self._graph.width(x) // parts] * parts)
+    def experts(self, x: int, router_logits: int, experts: ExpertsSpec) -> int:
+        pairs = [
+            (self._matrix([gate, up], Role.EXPERT, gated=True), self._matrix([down], Role.EXPERT))
+            for gate, up, down in map(experts.layers, range(experts.count))
+        ]
+        block = _native.Experts(pairs, _native.Activation[experts.activation], experts.top_k, experts.normalizes)
+        return self._graph.experts(x, router_logits, block)
+
+    def split(self, x: int, widths: Sequence[int], *, heads: int = 1) -> Sequence[int]:
+        if heads > 1:
+            parts = np.split(np.arange(heads * sum(widths)).reshape(heads, -1), np.cumsum(widths), axis=1)
+            x = self._graph.gather(x, np.concatenate(parts, axis=None).tolist())
+        return self._slices(x, [heads * width for width in widths])
 
     def rope_angles(self, rotary: Rotary) -> int:
-        return self._graph.rope_angles(np.array(rotary.frequencies, np.float32), rotary.scale)
+        short, long, scales = (np.array(each, np.float32) for each in astuple(rotary)[:3])
+        return self._graph.rope_angles(short, long, scales, rotary.period)
 
-    def rope(self, x: int, angles: int) -> int:
-        return self._graph.rope(x, angles)
+    def rope(self, x: int, angles: int, head_dim: int) -> int:
+        return self._graph.rope(x, angles, head_dim)
 
     def write_cache(self, layer: int, keys: int, values: int) -> None:
         self._graph.write_cache(layer, keys, values)
 
     def encoder_attention(
-        self, queries: int, keys: int, values: int, *, heads: int, scale: float, bias: RelativeBias | None = None
+        self,
+        queries: int,
+        keys: int,
+        values: int,
+        *,
+        heads: int,
+        scale: float,
+        bias: RelativeBias | None = None,
+        cap: float | None = None,
+        window: int | None = None,
+        global_keys: GlobalKeys[int] | None = None,
     ) -> int:
-        return self._graph.encoder_attention(queries, keys, values, heads, scale, self._bias_by_distance(bias))
+        far, scoring = None, self._scoring(scale, cap, bias)
+        if given := global_keys:
+            far = _native.GlobalKeys(given.keys, given.values, given.block, self._loader.by_distance(given.bias))
+        return self._graph.encoder_attention(queries, keys, values, heads, scoring, window or 0, far)
+
+    def block_sums(self, x: int, block: int) -> int:
+        return self._graph.block_sums(x, block)
 
     def paged_attention(
-        self, queries: int, layer: int, *, scale: float, bias: RelativeBias | None = None, window: int | None = None
+        self, queries: int, layer: int, *, scale: float, bias: RelativeBias | None = None, cap: float | None = None
     ) -> int:
-        by_distance = self._bias_by_distance(bias)
-        return self._graph.paged_attention(queries, layer, _native.Keys.own, scale, by_distance, window or 0)
+        return self._graph.paged_attention(queries, layer, _native.Keys.own, self._scoring(scale, cap, bias))
 
-    def cross_attention(self, queries: int, layer: int, *, scale: float) -> int:
-        return self._graph.paged_attention(queries, layer, _native.Keys.source, scale, None, 0)
+    def cross_attention(self, queries: int, layer: int, *, scale: float, cap: float | None = None) -> int:
+        return self._graph.paged_attention(queries, layer, _native.Keys.source, self._scoring(scale, cap, None))
+
+    def delta_net(self, mixed: int, strengths: int, steps: int, layer: int, spec: DeltaSpec) -> int:
+        convolution, step_bias, log_rate = map(self._loader.tensor, (spec.convolution, spec.step_bias, spec.log_rate))
+        by_tap, activation = np.ascontiguousarray(convolution.T), _native.Activation[spec.activation]
+        return self._graph.delta_net(mixed, strengths, steps, layer, by_tap, step_bias, log_rate, activation)
 
     def observe(self, x: int, observer: Observer) -> None:
         width = self._graph.width(x)
         self._graph.observe(x, lambda values: observer(np.frombuffer(values, np.float32).reshape(-1, width)))
 
     def _packing(self, layer: LinearSpec) -> Packing | None:
-        return self._weights.packing(layer, self._role)
+        return self._weights.packing(layer, self._role_of(layer))
+
+    def _role_of(self, layer: LinearSpec) -> Role:
+        return Role.EXACT if layer.is_exact else self._role
+
+    def _matrix(self, layers: Sequence[LinearSpec], role: Role, *, gated: bool = False) -> _native.Matrix:
+        matrix = self._weights.matrix(layers, role, gated=gated)
+        if role is not Role.EXACT:
+            self.matrices.append(matrix)
+        return self._copies.get(matrix, matrix)
 
     def _product(
         self,
@@ -115,15 +179,15 @@ class Recorder:
         *,
         gated: bool = False,
     ) -> int:
-        self.matrices.append(matrix := self._weights.matrix(layers, self._role, gated=gated))
+        matrix = self._matrix(layers, self._role_of(layers[0]), gated=gated)
         if order := packing.order if (packing := self._packing(layers[0])) else ():
             x = self._graph.gather(x, order)
         slot = self._weights.lora_slots.slot_of(Product(layers, gated, order))
         bias, function = self._loader.bias(layers), _native.Activation[activation or "none"]
-        return self._graph.linear(x, self._copies.get(matrix, matrix), bias, function, residual, slot)
+        return self._graph.linear(x, matrix, bias, function, residual, slot)
 
     def _slices(self, x: int, widths: list[int]) -> list[int]:
         return [self._graph.slice(x, end - width, width) for width, end in zip(widths, accumulate(widths), strict=True)]
 
-    def _bias_by_distance(self, bias: RelativeBias | None) -> NDArray[np.float32] | None:
-        return None if bias is None else self._loader.by_distance(bias)
+    def _scoring(self, scale: float, cap: float | None, bias: RelativeBias | None) -> _native.Scoring:
+        return _native.Scoring(scale, cap or 0.0, self._loader.by_distance(bias) if bias else None)

@@ -9,12 +9,13 @@ from samewise.backends import machine
 from samewise.backends.cpu.recorder import Recorder
 from samewise.backends.cpu.self_draft import CpuSelfDraft
 from samewise.backends.cpu.weights import PackedWeights
+from samewise.backends.layer_groups import group_layers
 from samewise.backends.machine import MEMORY_BOUND_TOKENS, usable_cores
-from samewise.backends.runner import DraftModel, LoraTargets, LoraWeights, StepCosts, StepPlan
+from samewise.backends.runner import CacheLayout, DraftModel, LoraTargets, LoraWeights, StepCosts, StepPlan
 from samewise.backends.weight_loader import WeightLoader
 from samewise.backends.weight_schema import Arrays, list_lora_targets
 from samewise.checkpoint.tensors import TensorReader
-from samewise.models.ops import Model
+from samewise.models.ops import Model, ModelDims
 from samewise.settings.options import RunOptions
 
 
@@ -23,6 +24,12 @@ class _Recording(NamedTuple):
 
     executor: _native.Executor
     self_draft: CpuSelfDraft
+
+
+def page_layout(dims: ModelDims, *, is_half: bool) -> _native.PageLayout:
+    groups = group_layers(dims)
+    layers = [(group, *layer[:2]) for group, layer in zip(groups.of_layer, dims.kv_layers, strict=True)]
+    return _native.PageLayout(layers, groups.windows, is_half, _native.DeltaShape(*dims.delta))
 
 
 class CpuRunner:
@@ -44,11 +51,14 @@ class CpuRunner:
     ) -> None:
         """A draft model shares its target's threads, and caches as many tokens."""
         self._model, dims, quantizes = model, model.dims, options.quantization is not None
-        self._layout = layout = _native.PageLayout(dims.num_layers, dims.num_kv_heads, dims.head_dim, is_half=quantizes)
+        self._layout = layout = page_layout(dims, is_half=quantizes)
+        self.layout = CacheLayout(tuple(group_layers(dims).windows), layout.state_pages, dims.rope_switch)
         self.instruction_set = machine.instruction_set()
         if drafts_for:
             self.threads, self.device = drafts_for.threads, drafts_for.device
-            self.num_pages, self.max_idle_pages = drafts_for.num_pages, drafts_for.max_idle_pages
+            own, theirs = len(self.layout.windows), len(drafts_for.layout.windows)
+            self.num_pages = min(-(-drafts_for.num_pages * own // theirs), machine.MAX_PAGES)
+            self.max_idle_pages = drafts_for.max_idle_pages * own // theirs
         else:
             self.threads = options.threads or usable_cores()
             self.device = _native.Device(self.instruction_set, self.threads)

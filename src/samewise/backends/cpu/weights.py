@@ -21,8 +21,10 @@ class Role(Enum):
     LAYER = auto()
     VOCABULARY = auto()
     """Embeddings and the output layer, which lose too much in int4."""
-    POSITIONS = auto()
-    """Never rounded."""
+    EXPERT = auto()
+    """As a layer, but nothing can reorder its inputs."""
+    EXACT = auto()
+    """Tables of positions, and routers, which are never rounded."""
 
 
 class PackedWeights:
@@ -42,7 +44,7 @@ class PackedWeights:
         return choose_packing(tensor, self.loader.dtype, self._quantization, is_table=role is not Role.LAYER)
 
     def matrix(self, layers: Sequence[LinearSpec], role: Role, *, gated: bool = False) -> Matrix:
-        """One matrix with the outputs of all the layers; or, if gated, of its two halves. They have one packing."""
+        """One matrix with the outputs of all the layers; or, if gated, of its two halves."""
         key = self.loader.names(layers), gated
         if key not in self.matrices:
             self.matrices[key] = self._pack(layers, role, gated)
@@ -70,7 +72,8 @@ class PackedWeights:
         return np.ascontiguousarray(array.T) if layer.transposed else array
 
     def _pack(self, layers: Sequence[LinearSpec], role: Role, gated: bool) -> Matrix:
-        if packing := self.packing(layers[0], role):
+        packing, *others = {self.packing(layer, role) for layer in layers}
+        if packing and not others:
             tensors = [(layer, tensor) for layer in layers if (tensor := self.loader.quantized(layer))]
             self.formats.update(tensor.kind for _, tensor in tensors)
             return pack_grouped(self._device, packing, tensors, gated=gated)
@@ -85,8 +88,8 @@ class PackedWeights:
         return matrix
 
     def _storage(self, arrays: Sequence[NDArray[Any]], role: Role) -> Storage:
-        if self._quantization and role is not Role.POSITIONS:
-            return Storage[self._quantization] if role is Role.LAYER else Storage.int8
+        if self._quantization and role is not Role.EXACT:
+            return Storage.int8 if role is Role.VOCABULARY else Storage[self._quantization]
         if self.loader.dtype != "auto":
             return Storage[self.loader.dtype]
         needs = {

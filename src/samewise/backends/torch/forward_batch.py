@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from samewise._native import PAGE_TOKENS
-from samewise.backends.runner import Spans
+from samewise.backends.runner import CacheLayout, Spans, pages_for
 from samewise.backends.torch_support import TorchLora
 
 _MOST_GATHERED_KEYS = 1 << 15
@@ -79,10 +79,21 @@ class Segments:
         )
 
 
+class StateSpans(NamedTuple):
+    """Spans with equally many rows and recurrent states."""
+
+    rows: torch.Tensor
+    states: torch.Tensor
+    """[spans, states, pages]"""
+    reads: bool
+    """Whether each one's first state is the one before it."""
+
+
 class ForwardBatch:
     """The tokens of one pass, one to a row."""
 
-    def __init__(self, spans: Spans, device: torch.device) -> None:
+    def __init__(self, spans: Spans, layout: CacheLayout, device: torch.device) -> None:
+        self._spans, self._layout = spans, layout
         own: list[Segment] = []
         source: list[Segment] = []
         self.loras: list[TorchLora | None] = []
@@ -97,14 +108,50 @@ class ForwardBatch:
                 source[-1] = source[-1]._replace(rows=end - source[-1].first_row)
             else:
                 source.append(Segment(row, end - row, 0, spans.source_lengths[index], spans.source_pages[index]))
-        self.own, self.source = Segments(own, device), Segments(source, device)
+        self.own = Segments(own, device)
+        self.own_by_group, self.source_by_group = (
+            [
+                Segments([_of_group(each, group, layout) for each in kind], device)
+                for group in range(len(layout.windows))
+            ]
+            for kind in (own, source)
+        )
         self.tokens = self.own.tensor(spans.tokens.values.tolist())
         self.positions = self.own.tensor([at for each in own for at in range(each.first_position, each.keys)])
+
+    @cached_property
+    def are_long(self) -> torch.Tensor:
+        flags = zip(self._spans.are_long, self.own.segments, strict=True)
+        return self.own.tensor([is_long for is_long, segment in flags for _ in range(segment.rows)]).bool()
+
+    @cached_property
+    def state_spans(self) -> list[StateSpans]:
+        alike = defaultdict(list)
+        for index, segment in enumerate(self.own.segments):
+            states, rows = self._spans.states[index], range(segment.first_row, segment.first_row + segment.rows)
+            alike[segment.rows, len(states), segment.first_position > 0].append((rows, states))
+        tensor, size = self.own.tensor, self._layout.state_pages
+        return [
+            StateSpans(
+                tensor([each[0] for each in group]), tensor([each[1] for each in group]).unflatten(1, (-1, size)), reads
+            )
+            for (_, _, reads), group in alike.items()
+        ]
 
     @cached_property
     def within(self) -> tuple[Segments, int]:
         """The same rows on pages of their own, for an encoder, and how many pages that takes."""
         segments, used = [], 0
         for segment in self.own.segments:
-            segments.append(segment._replace(pages=range(used, used := used + len(segment.pages))))
+            segments.append(segment._replace(pages=range(used, used := used + pages_for(segment.keys))))
         return Segments(segments, self.own.device), used
+
+
+def _of_group(segment: Segment, group: int, layout: CacheLayout) -> Segment:
+    """Without the pages that its window has passed, so that its positions count from the first that is left."""
+    pages = segment.pages[group :: len(layout.windows)]
+    passed = max(segment.first_position + 1 - window, 0) // PAGE_TOKENS if (window := layout.windows[group]) else 0
+    shift = passed * PAGE_TOKENS
+    return segment._replace(
+        first_position=segment.first_position - shift, keys=segment.keys - shift, pages=pages[passed:]
+    )

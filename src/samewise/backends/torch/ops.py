@@ -10,21 +10,37 @@ from torch import Tensor
 from torch.nn import functional
 
 from samewise._native import PAGE_TOKENS
+from samewise.backends.torch import global_attention
+from samewise.backends.torch.delta_net import DeltaInputs, run_delta_net
 from samewise.backends.torch.forward_batch import ForwardBatch, Segments
+from samewise.backends.torch.page_pool import TorchPages
 from samewise.backends.torch.weights import TorchWeights
 from samewise.backends.torch_support import TorchLora, low_rank_lookup, low_rank_product
-from samewise.models.ops import Activation, LinearSpec, Observer, Padding, RelativeBias, Rotary
+from samewise.models.ops import (
+    Activation,
+    Blanks,
+    DeltaSpec,
+    ExpertsSpec,
+    GlobalKeys,
+    LinearSpec,
+    Observer,
+    Padding,
+    RelativeBias,
+    Rotary,
+    TensorSpec,
+)
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
 }
 
 
 class TorchOps:
-    """`samewise.models.ops.Ops` for one pass. `pool` is [pages, layers, keys or values, 16, key heads, head_dim].
+    """`samewise.models.ops.Ops` for one pass.
 
     Every value is float32, and is rounded to the pool's type only as it enters a product or the cache. So neither the
     residual stream nor what is added to it can overflow.
@@ -34,7 +50,7 @@ class TorchOps:
         self,
         weights: TorchWeights,
         kernels: ModuleType,
-        pool: Tensor,
+        pool: TorchPages,
         batch: ForwardBatch,
         rows: Sequence[int] | None = None,
     ) -> None:
@@ -46,9 +62,12 @@ class TorchOps:
                 by_lora[lora].append(index)
         self._lora_rows = [(lora, batch.own.tensor(indices)) for lora, indices in by_lora.items()]
 
-    def embed(self, table: LinearSpec, *, scale: float = 1.0) -> Tensor:
-        x = self._weights.matrix((table,))[self._batch.tokens].float()
-        self._add_adapters(x, table, low_rank_lookup, self._batch.tokens)
+    def embed(self, table: LinearSpec, *, scale: float = 1.0, blanks: Blanks | None = None) -> Tensor:
+        tokens = self._batch.tokens
+        if blanks:
+            tokens = tokens.masked_fill(torch.isin(tokens, self._batch.own.tensor(blanks.tokens)), blanks.read_as)
+        x = self._weights.matrix((table,))[tokens].float()
+        self._add_adapters(x, table, low_rank_lookup, tokens)
         return x * scale
 
     def add_positions(self, x: Tensor, table: LinearSpec, *, offset: int = 0, padding: Padding | None = None) -> Tensor:
@@ -64,13 +83,21 @@ class TorchOps:
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
 
+    def scale(self, x: Tensor, by: float | TensorSpec) -> Tensor:
+        return x * (self._weights.tensor(by) if isinstance(by, TensorSpec) else by)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        return x * _ACTIVATIONS[activation](gates)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return cap * torch.tanh(x / cap)
+
     def rms_norm(
-        self, x: Tensor, name: str, epsilon: float, *, scale: float = 1.0, heads: int = 1, plus: float = 0.0
+        self, x: Tensor, name: str | None, epsilon: float, *, scale: float = 1.0, heads: int = 1, plus: float = 0.0
     ) -> Tensor:
-        weight = self._weights.vector(f"{name}.weight", x.shape[1] // heads)
-        y = functional.rms_norm(
-            x.unflatten(1, (heads, -1)), weight.shape, weight + plus if plus else weight, epsilon
-        ).flatten(1)
+        width = x.shape[1] // heads
+        weight = self._weights.vector(f"{name}.weight", width) + plus if name else None
+        y = functional.rms_norm(x.unflatten(1, (heads, -1)), [width], weight, epsilon).flatten(1)
         return y if scale == 1 else y * scale
 
     def layer_norm(self, x: Tensor, name: str, epsilon: float) -> Tensor:
@@ -102,20 +129,36 @@ class TorchOps:
             self._add_adapters(part, layer, low_rank_product, x)
         return parts
 
-    def split(self, x: Tensor, parts: int) -> Sequence[Tensor]:
-        return list(x.chunk(parts, 1))
+    def experts(self, x: Tensor, router_logits: Tensor, experts: ExpertsSpec) -> Tensor:
+        shares, chosen = router_logits.softmax(1).topk(experts.top_k)
+        shares = shares / shares.sum(1, keepdim=True) if experts.normalizes else shares
+        y, dtype = torch.zeros_like(x), self._pool.dtype
+        for expert in chosen.unique().tolist():
+            (rows, ranks), (widening, down) = torch.where(chosen == expert), self._weights.expert(experts, expert)
+            gates, h = self._kernels.matmul(x[rows].to(dtype), widening).chunk(2, 1)
+            h = self._kernels.matmul(self.gate(h, gates, experts.activation).to(dtype), down)
+            y[rows] += h * shares[rows, ranks, None]
+        return y
+
+    def split(self, x: Tensor, widths: Sequence[int], *, heads: int = 1) -> Sequence[Tensor]:
+        return [part.flatten(1) for part in x.unflatten(1, (heads, -1)).split(list(widths), 2)]
 
     def rope_angles(self, rotary: Rotary) -> Tensor:
-        angles = self._batch.positions[:, None].float() * self._weights.frequencies(rotary)
-        return torch.cat([angles.cos(), angles.sin()], 1) * rotary.scale
+        constant, positions = self._weights.constant, self._batch.positions[:, None]
+        frequencies = constant(rotary.frequencies)
+        if rotary.long_frequencies != rotary.frequencies:
+            frequencies = torch.where(self._batch.are_long[:, None], constant(rotary.long_frequencies), frequencies)
+        angles, periods = positions.float() * frequencies, positions // rotary.period
+        scales = constant(rotary.scales)[periods.clamp(max=len(rotary.scales) - 1)]
+        return torch.cat([angles.cos(), angles.sin()], 1) * scales
 
-    def rope(self, x: Tensor, angles: Tensor) -> Tensor:
-        cos, sin = angles[:, None].chunk(2, 2)
-        a, b = x.unflatten(1, (-1, angles.shape[1])).chunk(2, 2)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], 2).flatten(1)
+    def rope(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
+        (cos, sin), half = angles[:, None].chunk(2, 2), angles.shape[1] // 2
+        a, b, rest = x.unflatten(1, (-1, head_dim)).split([half, half, head_dim - 2 * half], 2)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], 2).flatten(1)
 
     def write_cache(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        _write(self._pool[:, layer], self._batch.own, keys, values)
+        _write(self._pool.layers[layer], self._batch.own_by_group[self._group_of(layer)], keys, values)
 
     def encoder_attention(
         self,
@@ -126,24 +169,56 @@ class TorchOps:
         heads: int,
         scale: float,
         bias: RelativeBias | None = None,
+        cap: float | None = None,
+        window: int | None = None,
+        global_keys: GlobalKeys[Tensor] | None = None,
     ) -> Tensor:
-        segments, count = self._batch.within
-        pages = self._pool.new_empty((count, 2, PAGE_TOKENS, heads, keys.shape[1] // heads))
+        if far := global_keys:
+            assert bias and window and not cap  # noqa: PT018
+            near_bias, far_bias = map(self._weights.by_distance, (bias, far.bias))
+            parts = (queries * scale, keys, values, far.keys, far.values)
+            sources = zip(*(self._by_source(part.unflatten(1, (heads, -1))) for part in parts), strict=True)
+            outputs = [
+                global_attention.attend_near_and_far(q, (k, v, near_bias), (far_k, far_v, far_bias), window, far.block)
+                for q, k, v, far_k, far_v in sources
+            ]
+            return torch.cat(outputs).flatten(1)
+        (segments, count), head_dim = self._batch.within, queries.shape[1] // heads
+        pages = self._pool.data.new_empty((count, 2, PAGE_TOKENS, keys.shape[1] // head_dim, head_dim))
         _write(pages, segments, keys, values)
-        return self._attend(queries, pages, segments, scale, bias, causal=False)
+        return self._attend(queries, pages, segments, scale, bias, cap, causal=False, window=window or 0)
+
+    def block_sums(self, x: Tensor, block: int) -> Tensor:
+        return torch.cat([global_attention.block_sums(source, block) for source in self._by_source(x)])
 
     def paged_attention(
-        self, queries: Tensor, layer: int, *, scale: float, bias: RelativeBias | None = None, window: int | None = None
+        self, queries: Tensor, layer: int, *, scale: float, bias: RelativeBias | None = None, cap: float | None = None
     ) -> Tensor:
-        return self._attend(
-            queries, self._pool[:, layer], self._batch.own, scale, bias, causal=True, window=window or 0
-        )
+        group = self._group_of(layer)
+        segments, window = self._batch.own_by_group[group], self._pool.layout.groups.windows[group]
+        return self._attend(queries, self._pool.layers[layer], segments, scale, bias, cap, causal=True, window=window)
 
-    def cross_attention(self, queries: Tensor, layer: int, *, scale: float) -> Tensor:
-        return self._attend(queries, self._pool[:, layer], self._batch.source, scale, None, causal=False)
+    def cross_attention(self, queries: Tensor, layer: int, *, scale: float, cap: float | None = None) -> Tensor:
+        segments = self._batch.source_by_group[self._group_of(layer)]
+        return self._attend(queries, self._pool.layers[layer], segments, scale, None, cap, causal=False)
+
+    def delta_net(self, mixed: Tensor, strengths: Tensor, steps: Tensor, layer: int, spec: DeltaSpec) -> Tensor:
+        convolution, step_bias, log_rate = map(self._weights.tensor, (spec.convolution, spec.step_bias, spec.log_rate))
+        decay = torch.exp(-log_rate.exp() * functional.softplus(steps + step_bias))
+        given = DeltaInputs(mixed, convolution[:, 0].T, _ACTIVATIONS[spec.activation], strengths.sigmoid(), decay)
+        out = mixed.new_empty((*steps.shape, self._pool.layout.dims.delta.value_dim))
+        for spans in self._batch.state_spans:
+            run_delta_net(self._pool, layer, spans, given, out)
+        return out.flatten(1)
 
     def observe(self, x: Tensor, observer: Observer) -> None:
         observer(x.cpu().numpy().copy())
+
+    def _group_of(self, layer: int) -> int:
+        return self._pool.layout.groups.of_layer[layer]
+
+    def _by_source(self, x: Tensor) -> Sequence[Tensor]:
+        return list(x.split([segment.rows for segment in self._batch.own.segments]))
 
     def _add_adapters(
         self, y: Tensor, layer: LinearSpec, change: Callable[[Tensor, tuple[Tensor, Tensor]], Tensor], x: Tensor
@@ -159,13 +234,14 @@ class TorchOps:
         segments: Segments,
         scale: float,
         bias: RelativeBias | None,
+        cap: float | None,
         *,
         causal: bool,
         window: int = 0,
     ) -> Tensor:
         by_head = queries.to(pages.dtype).unflatten(1, (-1, pages.shape[-1]))
         table = self._weights.by_distance(bias) if bias else None
-        return self._kernels.attention(by_head, pages, segments, scale, table, causal, window).flatten(1)
+        return self._kernels.attention(by_head, pages, segments, scale, table, causal, window, cap).flatten(1)
 
 
 def _write(pages: Tensor, segments: Segments, keys: Tensor, values: Tensor) -> None:

@@ -30,10 +30,12 @@ def attention(
     bias: torch.Tensor | None,
     causal: bool,
     window: int = 0,
+    cap: float | None = None,
 ) -> torch.Tensor:
     """`queries` is [rows, heads, head_dim], and `pages` is [pages, keys or values, 16, key heads, head_dim].
 
-    `bias` has, for each head, a value for each (key - query) from -reach to reach. A `window` of 0 is none.
+    `bias` has, for each head, a value for each (key - query) from -reach to reach. A query sees the keys that are
+    less than `window` away, unless that is 0. `cap` is a soft cap on the scores.
     """
     out = torch.empty_like(queries, dtype=torch.float32)
     num_kv_heads = pages.shape[3]
@@ -43,6 +45,8 @@ def attention(
         keys, values = (pages[table[:, 4:], side].flatten(1, 2).float() for side in (0, 1))
         grouped = queries[rows].float().unflatten(2, (num_kv_heads, -1))
         scores = torch.einsum("sqhgd,skhd->hgsqk", grouped, keys) * scale
+        if cap:
+            scores = cap * torch.tanh(scores / cap)
         key_positions = torch.arange(keys.shape[1], device=table.device)
         if bias is not None:
             reach = bias.shape[1] // 2
@@ -55,6 +59,6 @@ def attention(
         values.masked_fill_(is_bad[..., None], 0)
         scores.masked_fill_(key_positions >= (positions + 1 if causal else lengths)[..., None], -math.inf)
         if window:
-            scores.masked_fill_(key_positions <= (positions - window)[..., None], -math.inf)
+            scores.masked_fill_((key_positions - positions[..., None]).abs() >= window, -math.inf)
         out[rows] = torch.einsum("hgsqk,skhd->sqhgd", scores.softmax(-1), values).flatten(2, 3)
     return out

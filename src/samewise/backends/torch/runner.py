@@ -1,7 +1,6 @@
 """The torch backend's runner."""
 
 import importlib.util
-import math
 from contextlib import nullcontext
 from functools import partial
 from types import ModuleType
@@ -9,12 +8,13 @@ from typing import Any
 
 import torch
 
-from samewise._native import PAGE_TOKENS, SampleResult, SamplerParams
+from samewise._native import SampleResult, SamplerParams
 from samewise.backends import machine, torch_support
 from samewise.backends.runner import LoraTargets, LoraWeights, PackedLora, StepCosts, StepPlan, plan_for_one
 from samewise.backends.torch import plain_kernels
 from samewise.backends.torch.forward_batch import ForwardBatch
 from samewise.backends.torch.ops import TorchOps
+from samewise.backends.torch.page_pool import TorchPageLayout, TorchPages
 from samewise.backends.torch.weights import TorchWeights
 from samewise.backends.weight_loader import WeightLoader
 from samewise.backends.weight_schema import Arrays, list_lora_targets
@@ -45,12 +45,12 @@ class TorchRunner:
         self._dtype = torch.float32 if dtype == "auto" else getattr(torch, dtype)
         self._kernels = kernels_for(self._device)
         self._weights = TorchWeights(WeightLoader(tensors, dtype), self._dtype, self._device, self._kernels.stored)
-        self._page = (dims.num_layers, 2, PAGE_TOKENS, dims.num_kv_heads, dims.head_dim)
-        page_bytes = math.prod(self._page) * self._dtype.itemsize
+        self._page_layout = TorchPageLayout(dims, self._dtype)
+        self.layout, page_bytes = self._page_layout.cache_layout, self._page_layout.page_bytes
         try:
             self._try_out(self._weights)
             self.num_pages = torch_support.count_pages(self._device, options.kv_cache_memory_bytes, page_bytes)
-            self._pool: torch.Tensor | None = self._new_pool(self.num_pages)
+            self._pool: TorchPages | None = self._new_pool(self.num_pages)
         except torch.OutOfMemoryError as error:
             raise LoadError(
                 f"The model does not fit the memory of {self._device}. Use dtype bfloat16, or a smaller model."
@@ -99,25 +99,26 @@ class TorchRunner:
         self._weights.move(self._device)
         self._pool = self._new_pool(self.num_pages) if self._pool is None else self._pool
 
-    def _new_pool(self, pages: int) -> torch.Tensor:
-        return torch.empty((pages, *self._page), dtype=self._dtype, device=self._device)
+    def _new_pool(self, pages: int) -> TorchPages:
+        return TorchPages(self._page_layout, pages, self._device)
 
     def _try_out(self, weights: TorchWeights) -> None:
         """One step, which reads and checks every weight."""
-        plan = plan_for_one([0], [0] if self._model.dims.has_encoder else None)
+        plan, pages = plan_for_one(self.layout, [0], [0] if self._model.dims.has_encoder else None)
         plan.samples.add(0, SamplerParams(), [])
-        self._run(plan, weights, self._new_pool(2))
+        self._run(plan, weights, self._new_pool(pages))
 
     def _run(self, plan: StepPlan, weights: TorchWeights, pool: Any) -> list[SampleResult]:
         with torch.no_grad(), torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
             if plan.copy_from:
                 # No copy reads an earlier one's target, so all may read first.
-                pool[plan.copy_to.tolist()] = pool[plan.copy_from.tolist()]
+                pool.data[plan.copy_to.tolist()] = pool.data[plan.copy_from.tolist()]
             if plan.encoder:
-                self._model.encode(TorchOps(weights, self._kernels, pool, ForwardBatch(plan.encoder, self._device)))
+                sources = ForwardBatch(plan.encoder, self.layout, self._device)
+                self._model.encode(TorchOps(weights, self._kernels, pool, sources))
             if not plan.decoder:
                 return []
-            ops = partial(TorchOps, weights, self._kernels, pool, ForwardBatch(plan.decoder, self._device))
+            ops = partial(TorchOps, weights, self._kernels, pool, ForwardBatch(plan.decoder, self.layout, self._device))
             hidden, samples = self._model.decode(ops()), plan.samples
             return self._sampler.sample(
                 samples, 0, len(samples), lambda rows: self._model.logits(ops(rows), hidden[rows])

@@ -69,6 +69,7 @@ def attention_kernel(
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     CAUSAL: tl.constexpr,
+    CAP: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     PAGE: tl.constexpr,
@@ -84,8 +85,7 @@ def attention_kernel(
     d = tl.arange(0, PADDED_DIM)[None, :]
     place = ((tl.load(segment) + token) * KV_HEADS * GROUP + head) * HEAD_DIM + d
     q = tl.load(queries + place, d < HEAD_DIM, 0.0)
-    if CAUSAL:
-        length = tl.max(position) + 1
+    length = tl.minimum(length, tl.max(position) + (1 if CAUSAL else window))
 
     highest = tl.full((QUERIES, 1), float("-inf"), tl.float32)
     total = tl.zeros((QUERIES, 1), tl.float32)
@@ -97,6 +97,8 @@ def attention_kernel(
         is_written = (key < length)[:, None] & (d < HEAD_DIM)
         k, v = tl.load(slot, is_written, 0.0), tl.load(slot + PAGE * KV_HEADS * HEAD_DIM, is_written, 0.0)
         scores = _dot(q, tl.trans(k), tl.zeros((QUERIES, KEYS), tl.float32), WIDEN) * scale
+        if CAP is not None:
+            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         if bias is not None:
             distance = tl.minimum(tl.maximum(key[None, :] - position, -reach), reach)
             scores += tl.load(bias + head * (2 * reach + 1) + reach + distance)
@@ -104,7 +106,7 @@ def attention_kernel(
         poison = tl.sum(v.to(tl.float32) * 0.0, 1)
         v = tl.where(poison[:, None] == 0.0, v, tl.zeros_like(v))
         is_seen = key[None, :] <= position if CAUSAL else key[None, :] < length
-        scores = tl.where(is_seen & (key[None, :] > position - window), scores + poison[None, :], float("-inf"))
+        scores = tl.where(is_seen & (tl.abs(key[None, :] - position) < window), scores + poison[None, :], float("-inf"))
 
         higher = tl.maximum(highest, tl.max(scores, 1, keep_dims=True))
         base = tl.where(higher == float("-inf"), 0.0, higher)  # A query's window may not have begun.
@@ -135,6 +137,7 @@ def attention(
     bias: torch.Tensor | None,
     causal: bool,
     window: int = 0,
+    cap: float | None = None,
 ) -> torch.Tensor:
     queries = queries.contiguous()
     out = torch.empty_like(queries, dtype=torch.float32)
@@ -143,7 +146,7 @@ def attention(
     tiles, table = segments.tiles(group, ATTENTION_TILE["QUERIES"]), segments.table
     attention_kernel[len(tiles), num_kv_heads](
         *(queries, pages, out, tiles, table, bias, table.shape[1], pages.stride(0), reach, window or 1 << 30, scale),
-        *(num_kv_heads, group, head_dim, max(triton.next_power_of_2(head_dim), 16), causal),
+        *(num_kv_heads, group, head_dim, max(triton.next_power_of_2(head_dim), 16), causal, cap),
         **ATTENTION_TILE,
         WIDEN=_WIDEN,
     )

@@ -6,7 +6,7 @@ import torch
 from numpy.typing import NDArray
 
 from samewise.backends.weight_loader import WeightLoader
-from samewise.models.ops import LinearSpec, RelativeBias, Rotary
+from samewise.models.ops import ExpertsSpec, LinearSpec, RelativeBias, TensorSpec
 
 
 class TorchWeights:
@@ -40,8 +40,20 @@ class TorchWeights:
     def by_distance(self, relative: RelativeBias) -> torch.Tensor:
         return self._once(relative, lambda: self.loader.by_distance(relative))
 
-    def frequencies(self, rotary: Rotary) -> torch.Tensor:
-        return self._once(rotary, lambda: np.array(rotary.frequencies))
+    def tensor(self, spec: TensorSpec) -> torch.Tensor:
+        return self._once(spec, lambda: self.loader.tensor(spec))
+
+    def constant(self, values: tuple[float, ...]) -> torch.Tensor:
+        return self._once(values, lambda: np.array(values))
+
+    def expert(self, experts: ExpertsSpec, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Its gate and up matrices as one, and its down matrix. The first call reads all, since a trial uses few."""
+        if experts not in self._small:
+            self._small[experts] = list(map(experts.layers, range(experts.count)))
+            for each in range(experts.count):
+                self.expert(experts, each)
+        gate, up, down = self._small[experts][index]
+        return self.matrix((gate, up)), self.matrix((down,))
 
     def without(self, changed: Collection[str]) -> "TorchWeights":
         """A set that shares the matrices which hold none of these tensors."""

@@ -9,6 +9,7 @@ import torch
 
 from samewise.backends.weight_schema import check_adapter_fits
 from samewise.checkpoint import Checkpoint
+from samewise.checkpoint.names import short_name
 from samewise.checkpoint.stores import HeldTensors
 from samewise.checkpoint.tensors import TensorReader
 
@@ -17,7 +18,7 @@ def merge_adapter(model: Any, checkpoint: Checkpoint) -> None:
     if not checkpoint.adapter_files:
         return
     prefix, ties = f"{model.base_model_prefix}.", embedding_ties(model)
-    adapter = checkpoint.open_adapter(prefix, [name.removeprefix(prefix) for name in ties])
+    adapter = checkpoint.open_adapter(prefix, [short_name(name, prefix) for name in ties])
     assert adapter
     base = HeldTensors(model.state_dict())
     resize_vocabulary(model, checkpoint)
@@ -30,15 +31,15 @@ def merge_adapter(model: Any, checkpoint: Checkpoint) -> None:
     # An added bias has one value for each output.
     for name in list(shapes):
         bias = f"{name.removesuffix('.weight')}.bias"
-        if (patch := adapter.patches.get(bias.removeprefix(prefix))) and patch.bias:
+        if (patch := adapter.patches.get(short_name(bias, prefix))) and patch.bias:
             shapes.setdefault(bias, shapes[name][:1])
     with closing(TensorReader(checkpoint.files.name, [base], prefix, adapter)) as tensors:
-        check_adapter_fits(checkpoint.files.name, {name.removeprefix(prefix) for name in shapes}, tensors)
+        check_adapter_fits(checkpoint.files.name, {short_name(name, prefix) for name in shapes}, tensors)
         changed = {*adapter.patches, *adapter.replacements, *adapter.ties}
         merged: dict[str, Any] = {}  # Layers that stay tied share one.
         for name, shape in shapes.items():
             is_resized = name in base.contents and base.contents[name].shape != shape
-            if (short := name.removeprefix(prefix)) not in changed and not is_resized:
+            if (short := short_name(name, prefix)) not in changed and not is_resized:
                 continue
             path, _, attribute = name.rpartition(".")
             module = model.get_submodule(path)

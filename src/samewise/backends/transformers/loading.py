@@ -14,7 +14,7 @@ from samewise.checkpoint.gguf.files import GgufFiles
 from samewise.checkpoint.stores import WEIGHT_FILES, weight_files
 from samewise.checkpoint.tensors import open_tensors, quantized_format
 from samewise.errors import LoadError, SamewiseError, brief, first_line
-from samewise.models.ops import UNFIXED_CONTEXT, ModelDims
+from samewise.models.ops import UNFIXED_CONTEXT, KVLayer, ModelDims
 from samewise.models.registry import architecture_of, model_type_of
 from samewise.models.rope import scaled_context
 from samewise.tokenization import builders
@@ -55,6 +55,14 @@ def _config_class(files: ModelFiles) -> Any:
     )
 
 
+def auto_class(config: Any) -> Any:
+    """Some wrappers of a text model are known only as readers of images."""
+    if config.is_encoder_decoder:
+        return hf.AutoModelForSeq2SeqLM
+    is_causal = type(config) in hf.MODEL_FOR_CAUSAL_LM_MAPPING
+    return hf.AutoModelForCausalLM if is_causal else hf.AutoModelForImageTextToText
+
+
 def _load_config(files: ModelFiles) -> Any:
     name = files.name
     with reporting_failure(f"the config of {name}"):
@@ -62,12 +70,8 @@ def _load_config(files: ModelFiles) -> Any:
             config = hf.AutoConfig.for_model(**files.read_json("config.json") or {})
         else:
             config = _config_class(files).from_pretrained(files.path("config.json"), trust_remote_code=False)
-    if config.is_encoder_decoder:
-        generates = type(config) in hf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-    else:
-        is_encoder = type(config) in hf.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-        generates = type(config) in hf.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder
-    if not generates:
+    is_encoder = type(config) in hf.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if type(config) not in auto_class(config)._model_mapping or (is_encoder and not config.is_encoder_decoder):
         raise LoadError(
             f"{name} is a {config.model_type} model, which does not generate text from text. "
             "Use a causal or encoder-decoder one."
@@ -93,7 +97,11 @@ def dims_of(checkpoint: Checkpoint) -> ModelDims:
         raise LoadError(f"The config of this {config.model_type} model gives no vocab_size. Use another model.")
     layers, width = size("num_hidden_layers") or 1, size("hidden_size") or 1024
     return ModelDims(
-        vocabulary, layers, 1, width, context or UNFIXED_CONTEXT, context is not None, bool(config.is_encoder_decoder)
+        vocabulary,
+        (KVLayer(1, width),) * min(layers, 1 << 12),
+        context or UNFIXED_CONTEXT,
+        context is not None,
+        bool(config.is_encoder_decoder),
     )
 
 
@@ -128,9 +136,8 @@ def load_checkpoint(files: ModelFiles, dtype: str, device: Any) -> Any:
 
 
 def _load_as_stored(files: ModelFiles, config: Any, **options: Any) -> Any:
-    loader = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
     with _without_adapter(files) as location:
-        return loader.from_pretrained(
+        return auto_class(config).from_pretrained(
             location,
             config=config,
             revision=files.revision,
@@ -146,10 +153,11 @@ def _load_dequantized(files: ModelFiles, config: Any, **options: Any) -> Any:
     vars(config).pop("quantization_config", None)
     with closing(open_tensors(files)) as tensors:
         weights = {name: torch.from_numpy(array.astype(np.float32, order="C")) for name, array in tensors.read_floats()}
-    kinds = hf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING if config.is_encoder_decoder else hf.MODEL_FOR_CAUSAL_LM_MAPPING
+    kind = auto_class(config)._model_mapping[type(config)]
+    config = config if isinstance(config, kind.config_class) else config.get_text_config()
     settings = files.read_json("generation_config.json")
     generation = settings and hf.GenerationConfig.from_dict(settings)
-    return kinds[type(config)].from_pretrained(
+    return kind.from_pretrained(
         None, config=config, state_dict=weights, generation_config=generation or None, **options
     )
 

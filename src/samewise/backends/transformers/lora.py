@@ -11,19 +11,20 @@ from transformers.pytorch_utils import Conv1D
 from samewise.backends.runner import LoraTargets
 from samewise.backends.torch_support import TorchLora, low_rank_lookup, low_rank_product
 from samewise.backends.transformers.adapter import embedding_ties
+from samewise.checkpoint.names import short_name
 
 
 class LoraHooks:
     def __init__(self, model: Any, vocab_size: int) -> None:
         prefix, ties = f"{model.base_model_prefix}.", embedding_ties(model)
         self._modules: Mapping[str, Any] = {
-            name.removeprefix(prefix): module
+            short_name(name, prefix): module
             for name, module in model.named_modules()
             if type(module) in (torch.nn.Linear, Conv1D)
             or (isinstance(module, torch.nn.Embedding) and len(module.weight) == vocab_size)
         }
         shapes = {name: _shape(module) for name, module in self._modules.items()}
-        self.targets = LoraTargets(prefix, [name.removeprefix(prefix) for name in ties], shapes)
+        self.targets = LoraTargets(prefix, [short_name(name, prefix) for name in ties], shapes)
 
     @contextmanager
     def applying(self, lora: TorchLora | None) -> Iterator[None]:

@@ -19,3 +19,9 @@ def restart_length(model: Any) -> int:
     """When a sequence grows beyond this, `generate` drops its cache and reads it again. 0 is never."""
     restarts = model.config.model_type in _RESTARTING
     return getattr(model.config, "original_max_position_embeddings", 0) if restarts else 0
+
+
+def follows_the_longest_row(model: Any) -> bool:
+    """Whether a batch's longest sequence decides the frequencies of all."""
+    kinds = (str(vars(module).get("rope_type")) for module in model.modules())
+    return any("dynamic" in kind or "longrope" in kind for kind in kinds) or model.config.model_type == "phimoe"

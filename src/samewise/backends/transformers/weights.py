@@ -5,6 +5,7 @@ import torch
 
 from samewise.backends.weight_loader import too_large
 from samewise.backends.weight_schema import Arrays, WeightSchema
+from samewise.checkpoint.names import short_name
 
 
 class TransformersWeights:
@@ -42,7 +43,7 @@ class TransformersWeights:
 
     def _tensors(self) -> dict[str, Any]:
         named = self._model.state_dict(keep_vars=True)
-        return {name.removeprefix(self.schema.prefix): tensor for name, tensor in named.items()}
+        return {short_name(name, self.schema.prefix): tensor for name, tensor in named.items()}
 
     def _rounded(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         if self._dtype in ("auto", "float32"):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from samewise._native import PAGE_TOKENS, SampleResult
-from samewise.backends.runner import DraftModel, Runner, StepPlan, pages_for
+from samewise.backends.runner import DraftModel, Runner, StepPlan
 from samewise.decoding.speculation import Draft, Proposal
 from samewise.engine.kv_cache import KVCacheManager
 from samewise.engine.sequence_group import SequenceGroup
@@ -68,8 +68,12 @@ class DraftModelProposer:
         self._model, self._kv_cache = model, kv_cache
 
     def prepare(self, groups: Sequence[SequenceGroup]) -> list[SequenceGroup]:
-        ready, has_read = [], False
-        for group in filter(self._can_draft_for, groups):
+        ready, has_read, promised = [], False, 0
+        for group in groups:
+            pages = self._pages_to_draft(group)
+            if promised + pages > self._kv_cache.pool.available or not self._can_draft_for(group):
+                continue
+            promised += pages
             twin = group.twin or self._admit(group)
             self._kv_cache.free_draft(twin)
             if not (has_read or self._has_caught_up(twin)):
@@ -92,13 +96,16 @@ class DraftModelProposer:
         masks[:] = [mask and mask.ljust(self._model.vocab_size // 8 + 1, b"\0") for mask in masks]
         return list(map(_as_proposal, self._execute(plan)))
 
+    def _pages_to_draft(self, group: SequenceGroup) -> int:
+        """To catch up, and for the longest draft."""
+        needs, twin, end = self._kv_cache.needs, group.twin, group.search.length + PAGE_TOKENS
+        pages = needs.to_grow(twin.page_tables[0].num_computed if twin else 0, end) + PAGE_TOKENS * needs.per_state
+        return pages + (0 if twin else needs.of_source(group.source_length))
+
     def _can_draft_for(self, group: SequenceGroup) -> bool:
         search, twin = group.search, group.twin
-        held = len(twin.page_tables[0].pages) + pages_for(twin.source_length) if twin else 0
         return (
             max(search.length + PAGE_TOKENS, group.source_length) <= self._model.max_positions
-            and pages_for(search.length + PAGE_TOKENS) + pages_for(group.source_length) - held
-            <= self._kv_cache.pool.available
             and (twin is not None or group.num_tokens <= _MOST_READ_PER_WRITTEN * search.max_draft_tokens())
             and self._knows_tokens_of(group)
         )
@@ -137,9 +144,9 @@ class DraftModelProposer:
                 self._kv_cache.cache_source(twin)
         else:
             start = table.num_computed
-            end = min(start + _CATCH_UP_TOKENS, search.length - 1)
+            end = min(start + min(_CATCH_UP_TOKENS, self._kv_cache.needs.longest_span), search.length - 1)
             self._kv_cache.allocate(twin, 0, end)
-            plan.decoder.add(table.sequence_id, start, search.tokens(0, start, end), table.pages, twin.source)
+            twin.add_span(plan.decoder, 0, start, search.tokens(0, start, end))
         self._execute(plan)
 
     def _execute(self, plan: StepPlan) -> list[SampleResult]:
@@ -149,10 +156,10 @@ class DraftModelProposer:
 
 def _add_span(plan: StepPlan, drafting: DraftingGroup, cached: SequenceGroup, start: int) -> None:
     """From that position to the draft's end, on the pages of `cached`."""
-    search, draft, table = cached.search, drafting.draft, cached.page_tables[0]
+    search, draft = cached.search, drafting.draft
     length = search.length
     tokens = search.tokens(0, start, length) + draft.tokens[max(start - length, 0) :]
-    plan.decoder.add(table.sequence_id, start, tokens, table.pages, cached.source, cached.lora)
+    cached.add_span(plan.decoder, 0, start, tokens)
     plan.samples.add(len(plan.decoder.tokens.values) - 1, search.draft_params, draft.output(), mask=draft.masks[-1])
     drafting.num_run = start + len(tokens)
 

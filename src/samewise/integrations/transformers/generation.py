@@ -66,6 +66,8 @@ def _decode(
     refuse_first(obstacles.in_prepared_call(config, model_kwargs, streamer))
     llm = live.engine()
     batch = PaddedBatch.of(input_ids, sources, model_kwargs, config, shifts=llm._spec.dims.has_fixed_positions)
+    if batch.is_padded and 0 < llm._spec.dims.rope_switch < config.max_length:
+        raise ObstacleError("a padded batch may outgrow longrope's short factors, which then changes all its rows")
     has_groups = config.num_beams > 1 and (config.num_beam_groups or 1) > 1
     lacking = "callbacks" if callbacks else "a streamer" if streamer is not None else None
     lacking = lacking or lacking_in_engine(config, [*logits_processor, *stopping_criteria])

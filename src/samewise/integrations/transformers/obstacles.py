@@ -70,7 +70,8 @@ def in_arguments(arguments: Mapping[str, Any]) -> Iterator[str]:
 def in_prepared_call(config: Any, model_kwargs: Mapping[str, Any], streamer: Any) -> Iterator[str]:
     """`config` is the GenerationConfig with all its defaults."""
     for name, value in model_kwargs.items():
-        if name not in _PREPARED and value is not None:
+        # A wrapper has an empty dict of encoded images.
+        if name not in _PREPARED and value is not None and not (isinstance(value, dict) and not value):
             yield f"the call has {name}"
     if (mode := config.get_generation_mode().value) not in _MODES:
         yield f"it has no {mode.replace('_', ' ')}"
