@@ -75,7 +75,7 @@ sanitize-%: .venv/dev
 
 # `make test` runs both, more briefly.
 fuzz: .venv/dev
-	SAMEWISE_TEST_EFFORT=20 $(BIN)/pytest -q --numprocesses 2 tests/fuzz
+	SAMEWISE_TEST_EFFORT=20 $(BIN)/pytest -q --numprocesses 2 tests/fuzz tests/engine/test_same_bits.py
 
 soak: .venv/dev
 	SAMEWISE_TEST_EFFORT=5 $(BIN)/pytest -qs tests/server/test_soak.py

@@ -93,7 +93,8 @@ def test_random_calls_give_the_same_tensors(tiny, routes, family):
             assert_same(ours, theirs)
             assert events == their_events
     assert min(routes["engine"], routes["lockstep"]) >= count // 10, routes
-    assert routes.total() >= 0.75 * count, routes
+    # A padded batch that crosses longrope's switch goes to transformers too.
+    assert routes.total() >= (0.6 if family == "phi3" else 0.75) * count, routes
 
 
 @pytest.mark.parametrize("family", ["t5", "llama"])

@@ -10,6 +10,7 @@ from samewise.backends.machine import MEMORY_BOUND_TOKENS
 from tests.support.drafts import draft_at_random, spoil_proposals
 from tests.support.engines import cache_bytes, inspect, is_empty
 from tests.support.models import FAMILIES, RELATIVES
+from tests.support.mutations import EFFORT
 from tests.support.requests import bits, random_ids, random_rules, random_search
 from tests.support.runners import SHORTEST
 
@@ -65,6 +66,7 @@ def random_requests(rng, config, count):
     [
         *((f, d) for f in FAMILIES for d in ("float32", "int8")),
         *((f, "float32") for f in RELATIVES),
+        *((f, "int8") for f in ("qwen3_moe", "phi3")),
         ("t5", "bfloat16"),
         ("bart", "int4"),
         ("llama", "int4"),
@@ -90,7 +92,11 @@ def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
 
     preemptions = hits = 0
     draft_at_random(monkeypatch, rng)
-    for trial, name in enumerate(instruction_sets(9)):
+    trials = list(enumerate(instruction_sets(9)))
+    # The relatives share the trials out, since they share nearly all their code. `make fuzz` gives each of them all.
+    if family in RELATIVES and family not in ("qwen3_5_text", "gemma4_text") and EFFORT == 1:
+        trials = trials[list(RELATIVES).index(family) % 3 :: 3]
+    for trial, name in trials:
         monkeypatch.setenv("SAMEWISE_ISA", name)
         options = {
             "threads": rng.choice([1, 2, 3, 5]),
@@ -117,7 +123,9 @@ def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
                 assert tokens == alone[index][0][0][0]
             screenable = llm.generate(*map(list, zip(*requests[46:], strict=True)))
             assert list(map(bits, screenable)) == alone[46:], options
-            assert (shortcuts_taken(llm)[0] > 0) != is_quantized  # Whose output layer has 8 bits already.
+            # A quantized output layer has 8 bits already, and the bounds do not pass a cap or a scale on the logits.
+            screens = not is_quantized and family not in ("gemma2", "gemma4_text", "t5gemma", "granite")
+            assert (shortcuts_taken(llm)[0] > 0) == screens
             assert inspect(llm, is_empty)
             preemptions += inspect(llm, lambda core: core.scheduler.num_preemptions)
             hits += sum(result.num_cached_tokens for result in results)
@@ -172,7 +180,7 @@ def test_the_shortcuts_change_no_bit(tiny, monkeypatch, family):
 @pytest.mark.parametrize(
     ("family", "precision"),
     [
-        *((family, {}) for family in ("t5", "umt5", "bart", "marian", "m2m_100", "pegasus")),
+        *((family, {}) for family in ("t5", "umt5", "bart", "marian", "m2m_100", "pegasus", "longt5", "t5gemma")),
         ("t5", {"quantization": "int8"}),
     ],
     ids=str,

@@ -15,8 +15,9 @@ from samewise.settings.options import EngineConfig
 # page, and at each multiple of this in an output.
 _SNAPSHOT_PERIOD = 256
 _IDLE_SNAPSHOTS = 8
-# A prefill stops just to leave one only if that would save this many tokens.
-_LEAST_SNAPSHOT_GAIN = 32
+# Stopping a prefill to leave one costs a step. It must save so many tokens that two prompts share, or that a later
+# turn of the same chat may.
+_LEAST_SHARED, _LEAST_KEPT = 32, 128
 
 
 class KVCacheManager:
@@ -156,9 +157,8 @@ class KVCacheManager:
         if not (self._caches_prefixes and self.needs.per_state):
             return None
         table, last = group.page_tables[0], (group.search.length - 1) // PAGE_TOKENS * PAGE_TOKENS
-        return next(
-            (stop for stop in (table.num_shared, last) if stop - table.num_computed >= _LEAST_SNAPSHOT_GAIN), None
-        )
+        stops = ((table.num_shared, _LEAST_SHARED), (last, _LEAST_KEPT))
+        return next((stop for stop, least in stops if stop - table.num_computed >= least), None)
 
     def allocate(self, group: SequenceGroup, index: int, end: int) -> None:
         """For that sequence's tokens up to `end`, which count as computed from now on."""

@@ -102,7 +102,7 @@ class T5Gemma(Family):
 
     @property
     def embedding_ties(self) -> tuple[str, ...]:
-        return ("encoder.embed_tokens",)
+        return ("decoder.embed_tokens", _HEAD) if self.decoder.tie_word_embeddings else ("decoder.embed_tokens",)
 
     def encode(self, ops: Ops[T]) -> None:
         self.decoder.write_source(ops, self.encoder.run(ops), self.encoder.hidden_size)

@@ -35,7 +35,8 @@ class _WeightCount(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, layers: Sequence[LinearSpec]) -> Self:
-        vocabulary = sum(layer.inputs * layer.outputs for layer in layers if layer.outputs == model.dims.vocab_size)
+        vocab_size = model.dims.vocab_size
+        vocabulary = sum(layer.inputs * layer.outputs for layer in layers if layer.outputs == vocab_size)
         return cls(sum(layer.inputs * layer.outputs for layer in layers) - vocabulary, vocabulary)
 
     def bytes_in(self, storage: str) -> float:
