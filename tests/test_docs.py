@@ -142,6 +142,11 @@ def test_each_commands_help_has_an_example(run, name):
     assert f"Example: samewise {name} " in run(name, "--help")[1]
 
 
+def test_the_example_of_a_family_is_its_source():
+    [quoted] = [text for kind, text in BLOCK.findall((ROOT / "docs/contributing.md").read_text()) if kind == "py"]
+    assert set(quoted.splitlines()) <= set((ROOT / "src/samewise/models/olmo2.py").read_text().splitlines())
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):

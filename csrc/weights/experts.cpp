@@ -42,28 +42,40 @@ std::vector<Experts::Choice> Experts::route(Rows logits, int rows) const {
 }
 
 void Experts::run(Rows x, Rows router_logits, int rows, Rows y, Mapping& memory) const {
+  // Experts go together while they have fewer rows than this, whose inputs and outputs then stay in the cache.
+  constexpr int kTogetherRows = 64;
   Device& device = *first().device;
   const int width = first().k;
-  const size_t stride = round_up(width, kStripColumns) + kLanes;
+  const size_t stride = round_up(width, kStripColumns) + kLanes, capacity = rows + kTogetherRows;
   const size_t inner_stride = round_up(first().outputs, kStripColumns) + kLanes;
-  float* const start = memory.reserve_floats(rows * (stride + inner_stride) + kStripColumns);
-  const Rows own{start, stride}, hidden{start + rows * stride, inner_stride};
-  const auto row_of = [](Rows of, int row) { return of.data + row * of.stride; };
+  float* const start = memory.reserve_floats(capacity * (stride + inner_stride) + kStripColumns);
+  const Rows own{start, stride}, hidden{start + capacity * stride, inner_stride};
+  const auto from = [](Rows all, size_t row) { return Rows{all.data + row * all.stride, all.stride}; };
 
   const std::vector<Choice> choices = route(router_logits, rows);
-  device.for_each_row(rows, [&](int row) { std::fill_n(row_of(y, row), width, 0.0f); });
-  for (auto next = choices.begin(); next != choices.end();) {
-    const auto chosen = next;
-    next = std::find_if(chosen, choices.end(), [&](const Choice& each) { return each.expert != chosen->expert; });
-    const int num_chosen = static_cast<int>(next - chosen);
-    device.for_each_row(num_chosen, [&](int i) { std::copy_n(row_of(x, chosen[i].row), width, row_of(own, i)); });
-    widening_[chosen->expert].run(own, num_chosen, {}, hidden);
-    narrowing_[chosen->expert].run(hidden, num_chosen, {}, own);
-    device.for_each_row(num_chosen, [&](int i) {
-      float* const sums = row_of(y, chosen[i].row);
-      std::transform(sums, sums + width, row_of(own, i), sums,
-                     [share = chosen[i].share](float sum, float output) { return sum + output * share; });
-    });
+  device.for_each_row(rows, [&](int row) { std::fill_n(from(y, row).data, width, 0.0f); });
+  for (const Choice *chosen = choices.data(), *const end = chosen + choices.size(); chosen != end;) {
+    std::vector<Linear::Product> widening, narrowing;
+    int taken = 0;
+    while (taken < kTogetherRows && chosen + taken != end) {
+      const int expert = chosen[taken].expert;
+      const Choice* const next = std::find_if(chosen + taken, end, [&](auto& each) { return each.expert != expert; });
+      const int count = static_cast<int>(next - chosen) - taken;
+      widening.push_back({widening_[expert], from(own, taken), count, from(hidden, taken)});
+      narrowing.push_back({narrowing_[expert], from(hidden, taken), count, from(own, taken)});
+      taken += count;
+    }
+    device.for_each_row(taken, [&](int i) { std::copy_n(from(x, chosen[i].row).data, width, from(own, i).data); });
+    Linear::run_together(widening);
+    Linear::run_together(narrowing);
+    for (const Linear::Product& product : narrowing) {
+      device.for_each_row(product.rows, [&](int i) {
+        float* const sums = from(y, chosen[i].row).data;
+        std::transform(sums, sums + width, from(product.y, i).data, sums,
+                       [share = chosen[i].share](float sum, float output) { return sum + output * share; });
+      });
+      chosen += product.rows;
+    }
   }
 }
 

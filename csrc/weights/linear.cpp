@@ -25,6 +25,43 @@ size_t quantized_row_bytes(const Matrix& matrix) {
   return ceil_div<size_t>(matrix.k, kQuantBlock) * matrix.device->kernels.quantized_block_bytes;
 }
 
+// One product's tasks.
+class Tasks {
+ public:
+  Tasks(const Matrix& matrix, const MatmulArgs& args, int rows) : args_(args), rows_(rows), strips_(matrix.strips()) {
+    Device& device = *matrix.device;
+    const bool is_quantized = matrix.rounds_activations();
+    const size_t row_bytes = is_quantized ? quantized_row_bytes(matrix) : args.k * sizeof(float);
+    block_rows_ = rows_per_block(rows, row_bytes, args.layout != nullptr);
+    const int blocks = ceil_div(rows, block_rows_);
+    require(1LL * blocks * strips_ <= INT32_MAX, "too many rows for this matrix");
+    const bool pairs =
+        device.kernels.pairs_strips && divides_evenly(blocks * ceil_div(strips_, 2), device.pool.threads());
+    task_strips_ = pairs ? 2 : 1;
+    per_block_ = ceil_div(strips_, task_strips_);
+    count = blocks * per_block_;
+    device.profiler.count(static_cast<double>(matrix.bytes()), 1.0 * rows * strips_ * kStripColumns * args.k,
+                          is_quantized);
+  }
+
+  const char* weights(int task) const { return args_.panels + 2 * first_strip(task) * args_.panel_bytes; }
+
+  // It prefetches `next` meanwhile.
+  void run(const KernelSet& kernels, int task, const char* next) const {
+    const int row = task / per_block_ * block_rows_, strip = first_strip(task);
+    kernels.matmul(args_, row, std::min(block_rows_, rows_ - row), strip, std::min(task_strips_, strips_ - strip),
+                   next);
+  }
+
+  int count;
+
+ private:
+  int first_strip(int task) const { return task % per_block_ * task_strips_; }
+
+  MatmulArgs args_;
+  int rows_, strips_, block_rows_, task_strips_, per_block_;
+};
+
 }  // namespace
 
 Linear::Linear(std::shared_ptr<Matrix> weights, const std::vector<float>& bias, Activation activation, int slot)
@@ -44,10 +81,9 @@ MatmulArgs Linear::matmul_args(Rows x, Rows residual, Rows y) const {
           bias(), activation_, m.gated,  {},         m.scales(),    layout,    nullptr};
 }
 
-QuantizedActivations Linear::quantize(Rows x, int rows, Rows errors) const {
+QuantizedActivations Linear::quantize(Rows x, int rows, Rows errors, char* memory) const {
   Device& device = *matrix->device;
-  const QuantizedActivations quantized{device.scratch.reserve_bytes(rows * quantized_row_bytes(*matrix)),
-                                       size_t{1} * rows};
+  const QuantizedActivations quantized{memory, size_t{1} * rows};
   const int run = matrix->grouping ? matrix->grouping->layout().run : 0;
   device.for_each_row(rows, [&](int row) {
     float* const row_errors = errors.data ? errors.data + row * errors.stride : nullptr;
@@ -58,28 +94,42 @@ QuantizedActivations Linear::quantize(Rows x, int rows, Rows errors) const {
 
 void Linear::run(Rows x, int rows, Rows residual, Rows y, Rows errors, const RowLoras& loras) const {
   Device& device = *matrix->device;
-  const bool is_quantized = matrix->rounds_activations();
   MatmulArgs args = matmul_args(x, residual, y);
-  if (is_quantized) args.quantized_x = quantize(x, rows, errors);
+  if (matrix->rounds_activations())
+    args.quantized_x = quantize(x, rows, errors, device.scratch.reserve_bytes(rows * quantized_row_bytes(*matrix)));
   const LowRankRows low_rank(*matrix, slot, x, loras);
   args.low_rank = low_rank.data();
-
-  const size_t row_bytes = is_quantized ? quantized_row_bytes(*matrix) : args.k * sizeof(float);
-  const int block_rows = rows_per_block(rows, row_bytes, args.layout != nullptr);
-  const int blocks = ceil_div(rows, block_rows), strips = matrix->strips();
-  require(1LL * blocks * strips <= INT32_MAX, "too many rows for this matrix");
-  const bool pairs = device.kernels.pairs_strips && divides_evenly(blocks * ceil_div(strips, 2), device.pool.threads());
-  const int task_strips = pairs ? 2 : 1, tasks_per_block = ceil_div(strips, task_strips),
-            tasks = blocks * tasks_per_block;
-  const auto first_strip = [&](int task) { return task % tasks_per_block * task_strips; };
-  device.profiler.count(static_cast<double>(matrix->bytes()), 1.0 * rows * strips * kStripColumns * args.k,
-                        is_quantized);
-  device.pool.run(tasks, [&](int task, int) {
-    const int row = task / tasks_per_block * block_rows, strip = first_strip(task);
+  const Tasks tasks(*matrix, args, rows);
+  device.pool.run(tasks.count, [&](int task, int) {
     // A thread's last task prefetches its own weights, since the next ones are another thread's.
-    const int next_strip = device.pool.ends_a_range(task, tasks) ? strip : first_strip(task + 1);
-    device.kernels.matmul(args, row, std::min(block_rows, rows - row), strip, std::min(task_strips, strips - strip),
-                          args.panels + 2 * next_strip * args.panel_bytes);
+    tasks.run(device.kernels, task, tasks.weights(device.pool.ends_a_range(task, tasks.count) ? task : task + 1));
+  });
+}
+
+void Linear::run_together(const std::vector<Product>& products) {
+  constexpr int kAlignment = 64;
+  Device& device = *products.front().layer.matrix->device;
+  const auto scratch_bytes = [](const Product& each) {
+    return round_up(each.rows * quantized_row_bytes(*each.layer.matrix), kAlignment);
+  };
+  size_t bytes = 0;
+  for (const Product& product : products) bytes += scratch_bytes(product);
+  char* scratch = device.scratch.reserve_bytes(bytes);
+
+  std::vector<Tasks> each;
+  std::vector<std::pair<int, int>> all;  // Each task's product, and its number there.
+  for (const Product& product : products) {
+    const auto& [layer, x, rows, y] = product;
+    MatmulArgs args = layer.matmul_args(x, {}, y);
+    if (layer.matrix->rounds_activations()) args.quantized_x = layer.quantize(x, rows, {}, scratch);
+    scratch += scratch_bytes(product);
+    const Tasks& tasks = each.emplace_back(*layer.matrix, args, rows);
+    for (int task = 0; task < tasks.count; ++task) all.emplace_back(static_cast<int>(each.size()) - 1, task);
+  }
+  const int count = static_cast<int>(all.size());
+  device.pool.run(count, [&](int index, int) {
+    const auto own = all[index], next = all[device.pool.ends_a_range(index, count) ? index : index + 1];
+    each[own.first].run(device.kernels, own.second, each[next.first].weights(next.second));
   });
 }
 

@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download
 
 from samewise import LLM, InputError, SamplingParams
 from samewise.compare.judge import judge
-from tests.support.models import BART, FLAN, GPT2, SMOL, T5, Model, edit_tensors
+from tests.support.models import BART, FLAN, GPT2, PYTHIA, SMOL, T5, Model, edit_tensors
 from tests.support.requests import bits
 
 QUESTIONS = ["Who are you?", "How do you like your egg made"]
@@ -42,7 +42,7 @@ def test_t5s_known_answers(name, answers, dtype):
         assert [result.outputs[0].text for result in llm.generate(QUESTIONS)] == answers
 
 
-@pytest.mark.parametrize("name", [T5, FLAN, GPT2, SMOL])
+@pytest.mark.parametrize("name", [T5, FLAN, GPT2, SMOL, pytest.param(PYTHIA, marks=large)])
 def test_ids_and_text_equal_the_reference(real, name):
     model = real(name)
     long = model.tokenizer(ARTICLE * 14).input_ids

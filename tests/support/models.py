@@ -105,6 +105,7 @@ WRAPPERS = {
 }
 ALL_FAMILIES = (*FAMILIES, *RELATIVES)
 T5, FLAN, GPT2 = "google-t5/t5-small", "google/flan-t5-small", "distilbert/distilgpt2"
+PYTHIA = "EleutherAI/pythia-70m"
 SMOL, BART = "HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/bart-large-cnn"
 
 _WORDS = ["the", "red", "fish", "one", "two", "yes", "no", "and", "is"]
