@@ -18,7 +18,7 @@ def score(llm):
 
 
 @pytest.mark.parametrize(("family", "config"), VARIANTS, ids=str)
-def test_a_variant_gives_the_reference(tiny, family, config):
+def test_a_variant_gives_the_reference_in_chunks(tiny, family, config):
     model = tiny(family, **config)
     assert_logprobs_match(model, LLM(model.name, backend="torch", device="cpu", max_num_batched_tokens=64))
 

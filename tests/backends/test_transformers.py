@@ -9,6 +9,7 @@ import pytest
 
 from samewise import LLM, InputError, LoadError, SamplingParams
 from samewise.compare.judge import judge
+from tests.models.test_families import assert_logprobs_match
 from tests.support.models import edit_json, edit_tensors
 from tests.support.requests import random_ids
 
@@ -22,6 +23,7 @@ FOREIGN = {
     "mamba": ({"like": "llama", "state_size": 4}, ALL),
     "openai-gpt": ({"like": "gpt2"}, ALL),
     "blenderbot": ({"like": "bart"}, EQUAL),
+    "doge": ({"like": "llama", "keep_window_size": 16}, EQUAL),
     "rwkv": ({"like": "llama"}, ONE),
 }
 
@@ -59,6 +61,19 @@ def check_a_mixed_batch(model, seed, beams=True):
 def test_each_kind_of_cache_is_batched(tiny, family, batching):
     assert str(LLM(tiny(family).name, backend="transformers")._engine.core.runner).endswith(batching)
     check_a_mixed_batch(tiny(family), family)
+
+
+def test_padding_that_is_left_over_does_not_outgrow_the_context(tiny):
+    model = tiny("mpt", like="gpt2", d_model=40, n_heads=2, n_layers=2, max_seq_len=96)
+    params = [SamplingParams(max_tokens=count, ignore_eos=True) for count in (8, 30)]
+    _, beside = model.llm.generate([[5] * 80, [6] * 61], params)
+    assert beside.outputs == model.llm.generate([[6] * 61], params[1])[0].outputs
+
+
+def test_a_short_source_does_not_switch_off_sparse_attention(tiny):
+    model = tiny("bigbird_pegasus", like="bart", block_size=4, num_random_blocks=1, decoder_start_token_id=2)
+    model.llm.generate([[5, 6]], max_tokens=1)
+    assert_logprobs_match(model)
 
 
 def test_rows_that_start_apart_share_a_forward_call_and_shed_their_padding(tiny):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from samewise import LLM, InputError, LoRARequest
+from samewise import LLM, InputError, LoadError, LoRARequest
 from samewise.compare.judge import judge
 from samewise.integrations.transformers import attach
 from tests.models.test_families import assert_logprobs_match
@@ -45,9 +45,11 @@ def test_the_published_names_and_a_loaded_models_both_load(tiny, tmp_path, famil
 @pytest.mark.parametrize("family", WRAPPERS)
 def test_a_wrapper_takes_updates_adapters_and_attach(tiny, tmp_path, caplog, family):
     model, new = tiny(family), trained(tiny(family), tmp_path / "new")
+    # PEFT has no LoRA for the layers of Gemma 4's vision model.
+    targets = r".*language_model.*\.(q_proj|up_proj)" if family == "gemma4" else "all-linear"
     with LLM(model.name) as llm:
         assert llm.get_tokenizer().encode(PROMPT) == model.tokenizer(PROMPT).input_ids
-        adapted = save_adapter(model, tmp_path / "lora", target_modules=r".*language_model.*\.(q_proj|up_proj)")
+        adapted = save_adapter(model, tmp_path / "lora", target_modules=targets)
         for engine, lora in ((llm, LoRARequest("a", 1, adapted.name)), (LLM(model.name, adapter=adapted.name), None)):
             [result] = engine.generate(PROMPT, max_new_tokens=6, lora_request=lora)
             assert judge(adapted.reference(PROMPT, max_new_tokens=6), result.outputs).passes
@@ -65,6 +67,13 @@ def test_a_wrapper_takes_updates_adapters_and_attach(tiny, tmp_path, caplog, fam
 def test_compare_loads_a_wrapper(run, tiny, family):
     status, out, err = run("compare", tiny(family).name, "--prompt", PROMPT, "--max-tokens", "3", "--trace")
     assert (status, "No layer departs" in out) == (0, True), out + err
+
+
+@pytest.mark.parametrize("backend", ["cpu", "transformers"])
+def test_lora_on_stacked_experts_is_refused(tiny, tmp_path, backend):
+    adapted = save_adapter(tiny("qwen3_moe"), tmp_path, target_modules="all-linear")
+    with pytest.raises(LoadError, match="LoRA on stacked experts"):
+        LLM(tiny("qwen3_moe").name, adapter=adapted.name, backend=backend)
 
 
 def test_an_image_is_refused_by_name(tiny):

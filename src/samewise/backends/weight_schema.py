@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from samewise.backends.runner import LoraTargets
 from samewise.checkpoint import Checkpoint
-from samewise.checkpoint.names import expert_parts, short_name
+from samewise.checkpoint.names import OTHER_SENSES, expert_parts, short_name
 from samewise.checkpoint.tensors import TensorReader, open_tensors
 from samewise.errors import InputError, LoadError, brief, some, suggestion
 from samewise.models.ops import DeltaSpec, ExpertsSpec, GlobalKeys, LinearSpec, Model, Ops, RelativeBias, TensorSpec
@@ -22,8 +22,6 @@ Arrays = Mapping[str, NDArray[Any]]
 
 _FLOATS = ("float32", "bfloat16", "float16")
 _MOST_NAMED = 40
-# A wrapper's parts for images and sound, whose names differ between its files and a loaded model.
-_OTHER_SENSES = ("vision_tower.", "visual.", "multi_modal_projector.", "audio_tower.", "embed_vision.", "embed_audio.")
 
 
 @dataclass
@@ -46,7 +44,7 @@ class WeightSchema:
         for name, array in self._unstacked(given):
             short = short_name(name, self.prefix)
             if (held := self.aliases.get(short, short)) not in self.shapes:
-                if short in self.unused or short.startswith(_OTHER_SENSES):
+                if short in self.unused or short.startswith(OTHER_SENSES):
                     continue
                 known = [start + each for each in (*self.shapes, *self.aliases) for start in ("", self.prefix)]
                 raise InputError(

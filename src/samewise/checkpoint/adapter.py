@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from samewise.checkpoint.adapter_config import CONFIG, MERGE_IT, read_adapter_config, unusable
 from samewise.checkpoint.files import ModelFiles
-from samewise.checkpoint.names import short_name
+from samewise.checkpoint.names import OTHER_SENSES, short_name
 from samewise.checkpoint.patch import AddedBias, LowRankChange, Patch, TokenRows
 from samewise.checkpoint.stores import StoredTensor, open_store
 from samewise.errors import LoadError, brief, first_line
@@ -107,6 +107,12 @@ class Adapter:
                 continue
             entry, wrapped = StoredTensor(self.name, self.store, key), key.removeprefix("base_model.model.")
             name = _WRAPPER.sub("", wrapped)
+            if short_name(name, self._prefix).startswith(OTHER_SENSES):
+                continue
+            if ".experts.lora_" in name:
+                raise LoadError(
+                    f"The adapter {self.name} has LoRA on stacked experts, such as {brief(name)}. {MERGE_IT}"
+                )
             if match := _LORA_PART.fullmatch(name):
                 lora_parts[match[1]][match[2]] = entry
             elif name.endswith(_TOKEN_ROWS):

@@ -10,6 +10,8 @@ from samewise.checkpoint.stores import Store, TensorInfo
 
 # A wrapper's text model, as its published files have it and as transformers holds it.
 _TEXT_MODEL = re.compile(r"(model\.)?language_model\.(model\.)?")
+# A wrapper's parts for images and sound, whose names differ between its files and a loaded model.
+OTHER_SENSES = ("vision_tower.", "visual.", "multi_modal_projector.", "audio_tower.", "embed_vision.", "embed_audio.")
 _STACKED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj")
 
 

@@ -237,6 +237,7 @@ class InputProcessor:
             pages_each = max(num_pages - needs.of_source(len(source_ids or ())), 0) // num_sequences
             if (tokens := needs.longest_sequence(pages_each, context)) < context:
                 sharing = f"{num_sequences} sequences" if num_sequences > 1 else "this request"
+                sharing += f" beside the source's {len(source_ids)} tokens" if source_ids else ""
                 fix = "Raise kv_cache_memory_bytes, or ask for less."
                 return LengthBudget(tokens, f"the cache's room, for {sharing},", fix, is_context=False)
         if source_ids:

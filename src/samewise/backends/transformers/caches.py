@@ -9,7 +9,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 
 # Any other kind of layer may hold more than these functions know of.
 _JOINABLE = (
-    *("DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttentionLayer"),
+    *("DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttentionLayer", "DummyLayer"),
     *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
 )
 

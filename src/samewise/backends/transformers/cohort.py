@@ -59,9 +59,9 @@ class Cohort:
 
     @classmethod
     def joined(cls, cohorts: Sequence[Self]) -> Self:
-        """Also sheds the padding that no row needs any more."""
+        """Also sheds the padding that no row needs any more, which could outgrow the context."""
         first = cohorts[0]
-        is_tight = first.width - first.longest < _FREE_PADDING or not caches.can_join(first.cache)
+        is_tight = first.width == first.longest or not caches.can_join(first.cache)
         if len(cohorts) == 1 and is_tight:
             return first
         tokens = [row for cohort in cohorts for row in cohort.tokens]

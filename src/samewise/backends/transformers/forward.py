@@ -10,7 +10,12 @@ from torch.nn.utils.rnn import pad_sequence
 from samewise.backends.transformers.caches import has_only_states
 from samewise.backends.transformers.cohort import Cohort
 from samewise.backends.transformers.lora import LoraHooks
-from samewise.backends.transformers.positions import dynamic_ropes, forget_lengths, restart_length
+from samewise.backends.transformers.positions import (
+    dynamic_ropes,
+    forget_lengths,
+    restart_length,
+    restore_sparse_attention,
+)
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -25,6 +30,7 @@ class ModelCaller:
         """The class of what the encoder returns."""
 
     def encode(self, sources: Sequence[list[int]], lora: Any) -> list[torch.Tensor]:
+        restore_sparse_attention(self._model)
         width = max(map(len, sources))
         ids = self._tensor([source + source[-1:] * (width - len(source)) for source in sources])
         with self._hooks.applying(lora):

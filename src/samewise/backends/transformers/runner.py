@@ -6,11 +6,10 @@ from samewise._native import PAGE_TOKENS, SampleResult
 from samewise.backends import torch_support
 from samewise.backends.runner import CacheLayout, LoraWeights, PackedLora, StepCosts, StepPlan
 from samewise.backends.transformers.adapter import merge_adapter
-from samewise.backends.transformers.cohort import Batching
 from samewise.backends.transformers.forward import ModelCaller
 from samewise.backends.transformers.loading import load_checkpoint
 from samewise.backends.transformers.lora import LoraHooks
-from samewise.backends.transformers.positions import follows_the_longest_row
+from samewise.backends.transformers.positions import most_batching
 from samewise.backends.transformers.sequences import HeldSequences, requests_of
 from samewise.backends.transformers.trial import find_batching
 from samewise.backends.transformers.weights import TransformersWeights
@@ -39,9 +38,9 @@ class TransformersRunner:
         self._weights, self._is_asleep = TransformersWeights(self.model, options.dtype), False
         hooks = LoraHooks(self.model, dims.vocab_size)
         self.lora_targets, caller = hooks.targets, ModelCaller(self.model, hooks, self._device)
-        most = Batching.EQUAL_LENGTHS if follows_the_longest_row(self.model) else Batching.PADDED
         with torch.no_grad():
-            self._sequences = HeldSequences(caller, find_batching(checkpoint.files.name, caller, dims, most))
+            batching = find_batching(checkpoint.files.name, caller, dims, most_batching(self.model))
+        self._sequences = HeldSequences(caller, batching)
         width = sum(layer.heads * layer.head_dim for layer in dims.kv_layers)
         page_bytes = 2 * PAGE_TOKENS * width * torch.float32.itemsize
         self.num_pages = torch_support.count_pages(self._device, options.kv_cache_memory_bytes, page_bytes)

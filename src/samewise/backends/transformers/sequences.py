@@ -29,6 +29,12 @@ class HeldSequences:
         """Each sequence's cohort and row. A fork has its parent's until it runs."""
         self._sources: dict[int, torch.Tensor] = {}
 
+    @property
+    def has_rare_cache(self) -> bool:
+        return any(
+            cohort.cache is not None and not caches.can_join(cohort.cache) for cohort, _ in self._places.values()
+        )
+
     def run(self, plan: StepPlan) -> Iterator[tuple[int, torch.Tensor]]:
         """Yields the index of each of the decoder's spans, and logits that end with its last token's."""
         for parent, child in plan.forks:

@@ -18,7 +18,7 @@ _STEPS = [[(0, 0, 5), (1, 0, 2)], [(1, 2, 1), (2, 0, 3), (3, 0, 3)], [(0, 5, 1),
 
 def find_batching(name: str, caller: ModelCaller, dims: ModelDims, most: Batching) -> Batching:
     try:
-        alone = _logits(HeldSequences(caller, Batching.NONE), dims)
+        alone = _logits(singles := HeldSequences(caller, Batching.NONE), dims)
     except Exception as error:
         raise LoadError(f"{name} does not run on token ids alone ({first_line(error)}). Use another model.") from error
     if alone.shape[1] != dims.vocab_size:
@@ -26,6 +26,8 @@ def find_batching(name: str, caller: ModelCaller, dims: ModelDims, most: Batchin
             f"{name} scores {alone.shape[1]} tokens, but its vocab_size is {dims.vocab_size}. "
             "Use a model with one vocabulary."
         )
+    if singles.has_rare_cache:  # It may pool its columns in blocks, which padding would shift.
+        most = min(most, Batching.EQUAL_LENGTHS)
     for batching in map(Batching, range(most, 0, -1)):
         with suppress(Exception):  # A model may raise any kind on what it was not made for.
             errors = (_logits(HeldSequences(caller, batching), dims) - alone).norm(dim=1)
