@@ -38,7 +38,7 @@ def join(caches: Sequence[Any], width: int, source_width: int) -> Any:
 def _join_layers(caches: Sequence[Any], width: int, *, pads_left: bool) -> None:
     for layers in zip(*(cache.layers for cache in caches), strict=True):
         first = layers[0]
-        if getattr(first, "is_initialized", False):
+        if getattr(first, "is_initialized", False) and first.keys is not None:
             kept = min(width, first.sliding_window - 1) if first.is_sliding else width
             for name in ("keys", "values"):
                 parts = [_resized(getattr(layer, name), kept, pads_left) for layer in layers]
