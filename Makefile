@@ -9,7 +9,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # The tests start a hundred processes, which should not each compile the same modules.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-large test-verl test-llama-cpp test-kernels test-neon test-sanitizers fuzz soak lint format docs bench check-cuda
+.PHONY: demo test test-thorough test-large test-verl test-llama-cpp test-kernels test-neon test-sanitizers fuzz soak lint format docs bench check-cuda
 
 demo: .venv/built
 	$(BIN)/samewise generate google-t5/t5-small --max-tokens 60 \
@@ -19,6 +19,10 @@ demo: .venv/built
 
 test: test-kernels .venv/dev .venv/transformers4
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+
+# With all the repetitions and the slow tests, which `make test` leaves out.
+test-thorough: test-kernels .venv/dev .venv/transformers4
+	SAMEWISE_TEST_EFFORT=2 OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 # Adds t5-large, a download of 3 GB.
 test-large: .venv/dev
@@ -73,9 +77,9 @@ sanitize-%: .venv/dev
 	  -p tests.support.sanitized $(SANITIZED) \
 	  -k "not (fork or memory_back or real_model or torch or transformers or ($(TOO_SLOW)))"
 
-# `make test` runs both, more briefly.
+# `make test` fuzzes more briefly.
 fuzz: .venv/dev
-	SAMEWISE_TEST_EFFORT=20 $(BIN)/pytest -q --numprocesses 2 tests/fuzz tests/engine/test_same_bits.py
+	SAMEWISE_TEST_EFFORT=20 $(BIN)/pytest -q --numprocesses 2 tests/fuzz
 
 soak: .venv/dev
 	SAMEWISE_TEST_EFFORT=5 $(BIN)/pytest -qs tests/server/test_soak.py
@@ -99,7 +103,7 @@ bench: .venv/bench
 	$(BIN)/python benchmarks/run.py $(WORKLOADS)
 
 check-cuda: .venv/torch
-	$(BIN)/python benchmarks/cuda.py
+	$(BIN)/python benchmarks/check_cuda.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -8,7 +8,8 @@ from transformers import GenerationConfig
 
 from samewise.integrations.transformers import attach
 from tests.support.callbacks import Ripple, SumIsDivisible, allowing
-from tests.support.models import ALL_FAMILIES, FAMILIES
+from tests.support.effort import repetitions
+from tests.support.models import DISTINCT, FAMILIES
 from tests.support.requests import random_ids, random_rules, random_search
 
 
@@ -72,9 +73,13 @@ def assert_same(ours, theirs):
     torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=2e-4)
 
 
-@pytest.mark.parametrize("family", ALL_FAMILIES)
+@pytest.mark.parametrize("family", DISTINCT)
 def test_random_calls_give_the_same_tensors(tiny, routes, family):
-    model, rng, count = tiny(family), random.Random(family), 100 if family in FAMILIES else 25
+    model, rng, count = (
+        tiny(family),
+        random.Random(family),
+        repetitions(50, 100) if family in FAMILIES else repetitions(12, 25),
+    )
     cases = []
     for _ in range(count):
         batch = random_batch(rng, model.theirs.config)

@@ -88,7 +88,7 @@ def test_the_triton_kernels_compile_for_an_h100(dtype, tmp_path, monkeypatch):
 def test_the_gpu_check_runs_on_a_cpu_too():
     command = [
         sys.executable,
-        ROOT / "benchmarks" / "cuda.py",
+        ROOT / "benchmarks" / "check_cuda.py",
         "--device",
         "cpu",
         "--small",

@@ -14,6 +14,7 @@ import pytest
 from filelock import FileLock
 
 from samewise.batch.state import digest
+from tests.support.effort import cases, thorough
 from tests.support.models import edit_json
 
 SAMPLING = ("--temperature", 9, "--seed", 1)
@@ -34,7 +35,7 @@ def size(path):
     return path.stat().st_size if path.exists() else 0
 
 
-@pytest.mark.parametrize("kind", ["csv", "parquet"])
+@pytest.mark.parametrize("kind", cases(["csv"], ["csv", "parquet"]))
 def test_killed_at_random_points_it_ends_with_the_same_bytes(batch, jsonl, tiny, kind):
     write_rows(jsonl, 3000)
     batch("in.jsonl", f"whole.{kind}", *SAMPLING)
@@ -163,6 +164,7 @@ def test_the_rest_may_take_the_settings_of_a_retry(batch, jsonl):
     assert [row["error"] for row in jsonl("out.jsonl")] == [None] * 3
 
 
+@thorough
 def test_memory_does_not_grow_with_the_file(tiny, jsonl, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     peaks = []

@@ -14,6 +14,7 @@ from samewise.compare.judge import judge
 from samewise.decoding import callbacks
 from tests.engine.test_same_bits import random_requests
 from tests.support.callbacks import Ripple, SumIsDivisible, allowing
+from tests.support.effort import cases
 from tests.support.engines import cache_bytes, inspect, is_empty
 from tests.support.models import FAMILIES
 from tests.support.requests import bits, random_ids, random_rules, random_search
@@ -96,7 +97,7 @@ def test_samples_keep_their_rows_after_they_end(tiny):
     assert rows == [[5, *each.token_ids, *[2] * (12 - len(each.token_ids))] for each in result.outputs]
 
 
-@pytest.mark.parametrize("family", ["t5", "llama"])
+@pytest.mark.parametrize("family", cases(["t5"], ["t5", "llama"]))
 def test_callbacks_that_change_nothing_change_no_bit_in_any_schedule(tiny, family):
     model, rng = tiny(family), random.Random(family)
     requests = list(random_requests(rng, model.theirs.config, 24))

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from samewise.compare.judge import judge
+from tests.support.effort import repetitions
 from tests.support.models import FAMILIES
 from tests.support.requests import random_ids, random_rules, random_search
 
@@ -43,7 +44,9 @@ def random_case(rng, model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_settings_give_the_reference(tiny, family):
     model, rng = tiny(family), random.Random(family)
-    cases = [random_case(rng, model) for _ in range(COMBINATIONS)]
+    # BART needs them all to meet each kind of ending.
+    count = COMBINATIONS if family == "bart" else repetitions(200, COMBINATIONS)
+    cases = [random_case(rng, model) for _ in range(count)]
     verdicts, endings = Counter(), Counter()
     for prompt, ids, decoder_ids, ours, theirs in cases:
         [result] = model.llm.generate([prompt], **ours)

@@ -15,6 +15,7 @@ from samewise.models.ops import KVLayer, ModelDims
 from tests.engine.test_same_bits import NO_SHORTCUTS
 from tests.engine.test_scheduler import ARRIVALS, LIMITS, check_schedule
 from tests.support.drafts import draft_at_random
+from tests.support.effort import repetitions
 from tests.support.engines import cache_bytes, inspect, is_empty
 from tests.support.requests import bits, random_ids
 from tests.support.runners import CheckingRunner, finish, limits, make_groups
@@ -27,7 +28,7 @@ LAYOUTS = st.builds(
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=repetitions(100, 400))
 @given(
     family=st.sampled_from(["gpt2", "t5"]), arrivals=ARRIVALS, layout=LAYOUTS, spare=st.integers(0, 9), config=LIMITS
 )

@@ -17,7 +17,7 @@ from tests.engine.test_same_bits import NO_SHORTCUTS, instruction_sets, random_r
 from tests.support.adapters import load_adapter, save_adapter
 from tests.support.drafts import draft_at_random
 from tests.support.engines import cache_bytes, inspect, is_empty
-from tests.support.models import ALL_FAMILIES, FAMILIES, RELATIVES
+from tests.support.models import DISTINCT, FAMILIES, RELATIVES
 from tests.support.requests import bits
 from tests.support.runners import SHORTEST
 from tests.support.weights import LONG_PROMPT, trained
@@ -62,7 +62,7 @@ def request_for(adapter, number=1):
 
 @pytest.mark.parametrize(
     ("family", "backend"),
-    [*((f, "cpu") for f in ALL_FAMILIES), *((f, b) for f in FAMILIES for b in ("torch", "transformers"))],
+    [*((f, "cpu") for f in DISTINCT), *((f, b) for f in FAMILIES for b in ("torch", "transformers"))],
 )
 def test_four_adapters_and_the_base_in_one_batch_each_give_pefts_answer(tiny, adapters, family, backend):
     models, llm = [*adapters(family), tiny(family)], LLM(tiny(family).name, backend=backend)
@@ -75,7 +75,8 @@ def test_four_adapters_and_the_base_in_one_batch_each_give_pefts_answer(tiny, ad
             assert verdict.passes, (model.name, verdict)
         assert len({result.outputs[0].cumulative_logprob for result in results}) == 5
         assert [result.lora_request for result in results] == requests
-    assert inspect(llm, lambda core: core.num_steps) <= 12
+    # The second time, each prompt stops for a step to leave its recurrent state.
+    assert inspect(llm, lambda core: core.num_steps) <= 12 + 5 * (family == "qwen3_5_text")
 
 
 @pytest.mark.parametrize(

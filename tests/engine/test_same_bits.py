@@ -8,9 +8,9 @@ import pytest
 from samewise import LLM, GenerationError, SamplingParams, _native
 from samewise.backends.machine import MEMORY_BOUND_TOKENS
 from tests.support.drafts import draft_at_random, spoil_proposals
+from tests.support.effort import IS_THOROUGH, cases
 from tests.support.engines import cache_bytes, inspect, is_empty
 from tests.support.models import FAMILIES, RELATIVES
-from tests.support.mutations import EFFORT
 from tests.support.requests import bits, random_ids, random_rules, random_search
 from tests.support.runners import SHORTEST
 
@@ -93,14 +93,14 @@ def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
     preemptions = hits = 0
     draft_at_random(monkeypatch, rng)
     trials = list(enumerate(instruction_sets(9)))
-    # The relatives share the trials out, since they share nearly all their code. `make fuzz` gives each of them all.
-    if family in RELATIVES and family not in ("qwen3_5_text", "gemma4_text") and EFFORT == 1:
-        trials = trials[list(RELATIVES).index(family) % 3 :: 3]
+    # In a quick run most cases get three: with a small cache, with a draft model, and with a large cache.
+    if not (IS_THOROUGH or (dtype == "float32" and family in ("t5", "llama", "qwen3_5_text"))):
+        trials = [trials[0], trials[4], trials[8 if family in FAMILIES else 6]]
     for trial, name in trials:
         monkeypatch.setenv("SAMEWISE_ISA", name)
         options = {
             "threads": rng.choice([1, 2, 3, 5]),
-            "max_num_batched_tokens": rng.choice([1, 7, 16, 50, 512]),
+            "max_num_batched_tokens": rng.choice([1, 7, 16, 50, 512]) if trial else 512,
             "max_num_seqs": 256 if trial < 4 else rng.choice([3, 16, 256]),
             "max_step_seconds": SHORTEST if trial % 2 else None,  # Then the longer sources take several steps.
             "enable_prefix_caching": trial % 4 != 3,
@@ -133,7 +133,7 @@ def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
     assert hits > 0
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", cases(["bart", "llama"], FAMILIES))
 def test_the_shortcuts_change_no_bit(tiny, monkeypatch, family):
     model, rng = tiny(family), random.Random(family)
     config, requests = model.theirs.config, []

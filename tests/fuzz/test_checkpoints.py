@@ -9,7 +9,7 @@ import pytest
 
 from samewise import LLM, GenerationError, InputError, LoadError
 from samewise.settings.fields import BY_ANY_NAME
-from tests.support.models import ALL_FAMILIES, Model
+from tests.support.models import DISTINCT, Model
 from tests.support.mutations import damaged, mutated, rounds
 
 ABSENT_KEYS = ["rope_scaling", "task_specific_params", "quantization_config", "added_tokens_decoder", "tokenizer_class"]
@@ -78,7 +78,7 @@ def folder(tiny, tmp_path, family, request):
     return made
 
 
-@pytest.mark.parametrize("family", ALL_FAMILIES)
+@pytest.mark.parametrize("family", DISTINCT)
 def test_configs(folder):
     fuzz(folder, ["config.json"], 60, as_json(ABSENT_KEYS))
 
@@ -88,7 +88,7 @@ def test_generation_files(folder):
     fuzz(folder, ["generation_config.json"], 150, as_json(list(BY_ANY_NAME)))
 
 
-@pytest.mark.parametrize("family", ALL_FAMILIES)
+@pytest.mark.parametrize("family", DISTINCT)
 def test_tokenizers(folder):
     files = sorted(path.name for path in folder.glob("*.json") if path.name.startswith(("tokenizer", "vocab")))
     fuzz(folder, files, 30, as_json(ABSENT_KEYS))

@@ -7,6 +7,7 @@ import torch
 
 from samewise import LLM, LoadError
 from samewise.compare.judge import scores_agree
+from tests.support.effort import IS_THOROUGH
 from tests.support.models import ALL_FAMILIES, FAMILIES, WRAPPERS, Model, edit_json, edit_tensors
 from tests.support.requests import random_ids
 
@@ -108,7 +109,8 @@ def assert_logprobs_match(model, llm=None):
 @pytest.mark.parametrize(("family", "config"), VARIANTS, ids=str)
 def test_a_variant_gives_the_reference(tiny, family, config):
     model = tiny(family, **config)
-    for backend in ("cpu", "torch"):
+    # tests/backends/test_torch.py also holds every variant's logprobs against the reference.
+    for backend in ("cpu", "torch") if IS_THOROUGH or not config else ("cpu",):
         with LLM(model.name, backend=backend) as llm:
             assert_logprobs_match(model, llm)
             model.check("the red fish is one", llm, max_new_tokens=30)

@@ -9,6 +9,7 @@ from huggingface_hub import hf_hub_download
 
 from samewise import LLM, InputError, SamplingParams
 from samewise.compare.judge import judge
+from tests.support.effort import cases, repetitions, thorough
 from tests.support.models import BART, FLAN, GPT2, PYTHIA, SMOL, T5, Model, edit_tensors
 from tests.support.requests import bits
 
@@ -47,14 +48,15 @@ def test_ids_and_text_equal_the_reference(real, name):
     model = real(name)
     long = model.tokenizer(ARTICLE * 14).input_ids
     assert len(long) > 1000
-    for prompt in [*ODD, *(long[-length:] for length in (1, 2, 16, 17, 130, 1000))]:
+    longest = 1000 if name == T5 else repetitions(260, 1000)
+    for prompt in [*ODD, *(long[-length:] for length in (1, 2, 16, 17, 130, longest))]:
         result = model.check(prompt, max_new_tokens=16)
         [output] = result.outputs
         assert result.prompt_token_ids == (model.tokenizer(prompt).input_ids if isinstance(prompt, str) else prompt)
         assert output.text == model.tokenizer.decode(output.token_ids, skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("name", [T5, FLAN, GPT2, SMOL])
+@pytest.mark.parametrize("name", cases([T5, GPT2], [T5, FLAN, GPT2, SMOL]))
 @pytest.mark.parametrize(
     "settings",
     [
@@ -171,6 +173,7 @@ def test_flans_embedding_is_found_under_any_tied_name_and_never_in_the_head(real
         LLM(tmp_path)
 
 
+@thorough
 def test_bart_summarises_under_its_own_file():
     model = Model(BART)
     assert model.check(ARTICLE).settings["num_beams"].value == 4

@@ -12,7 +12,7 @@ import torch
 
 from samewise import LLM, AsyncLLM, GenerationError, InputError
 from tests.support.engines import inspect
-from tests.support.models import ALL_FAMILIES, FAMILIES, GPT2, T5, edit_tensors
+from tests.support.models import DISTINCT, FAMILIES, GPT2, T5, edit_tensors
 from tests.support.weights import LONG_PROMPT, behaviour, resident_megabytes, trained
 
 BACKENDS = pytest.mark.parametrize("backend", ["cpu", "torch", "transformers"])
@@ -26,11 +26,7 @@ def parameters(model, only=""):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        *(
-            (family, options)
-            for family in ALL_FAMILIES
-            for options in ({}, {"backend": "torch"}, {"quantization": "int8"})
-        ),
+        *((family, options) for family in DISTINCT for options in ({}, {"backend": "torch"}, {"quantization": "int8"})),
         *((family, {"backend": "transformers"}) for family in FAMILIES),
         *((family, {"quantization": "int4"}) for family in FAMILIES),
         *(("llama", {"backend": backend, "dtype": "bfloat16"}) for backend in ("cpu", "torch", "transformers")),

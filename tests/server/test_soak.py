@@ -11,9 +11,9 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from tests.support.effort import EFFORT, thorough
 from tests.support.engines import cache_bytes
 from tests.support.http import Served
-from tests.support.mutations import EFFORT
 from tests.support.requests import random_ids
 from tests.support.weights import logprobs_of, trained
 
@@ -52,6 +52,7 @@ def engine_switches(process):
     return [psutil.Process(thread).num_ctx_switches() for thread in others]
 
 
+@thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="takes threads for processes")
 @pytest.mark.parametrize("family", ["t5", "llama"])
 def test_answers_stay_equal_memory_flat_and_an_idle_server_still(tiny, tmp_path, family):

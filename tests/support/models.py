@@ -15,6 +15,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from samewise import LLM
 from samewise.compare import reference
 from samewise.compare.judge import judge
+from tests.support.effort import cases
 from tests.support.pieces import save_pieces
 
 FAMILIES = ("t5", "bart", "gpt2", "llama")
@@ -104,6 +105,8 @@ WRAPPERS = {
     "qwen3_5": ("qwen3_5_text", {**_VISION, "depth": 1, "num_heads": 1, "out_hidden_size": 40, "patch_size": 2}),
 }
 ALL_FAMILIES = (*FAMILIES, *RELATIVES)
+# For tests of what relatives mostly share: in a quick run, only those with a mechanism of their own.
+DISTINCT = cases((*FAMILIES, "m2m_100", "phi3", "gemma4_text", "qwen3_5_text", "qwen3_moe", "t5gemma"), ALL_FAMILIES)
 T5, FLAN, GPT2 = "google-t5/t5-small", "google/flan-t5-small", "distilbert/distilgpt2"
 PYTHIA = "EleutherAI/pythia-70m"
 SMOL, BART = "HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/bart-large-cnn"

@@ -1,10 +1,10 @@
 """Seeded damage to JSON values and to bytes."""
 
 import copy
-import os
 import random
 
-EFFORT = int(os.environ.get("SAMEWISE_TEST_EFFORT", "1"))
+from tests.support.effort import EFFORT
+
 """Multiplies the rounds of the fuzz and soak tests."""
 
 NUMBERS = [0, 1, -1, 2, 3, 7, 17, 4096, 65_536, 1 << 24, (1 << 31) - 1, 1 << 31, 1 << 63, 10**30]

@@ -10,6 +10,7 @@ from samewise.checkpoint import locate
 from samewise.frontend.model_spec import ModelSpec
 from samewise.settings.options import read_options
 from samewise.tokenization import load_tokenizer_files
+from tests.support.effort import repetitions
 from tests.support.models import ALL_FAMILIES, BART, FAMILIES, FLAN, GPT2, SMOL, T5, edit_json
 from tests.support.pieces import CLASSES, save_pieces
 
@@ -25,7 +26,7 @@ FRAGMENTS = [
 @pytest.mark.parametrize("name", [T5, FLAN, GPT2, SMOL, BART, *ALL_FAMILIES])
 def test_ids_and_text_equal_transformers(tiny, real, name):
     model = tiny(name) if name in ALL_FAMILIES else real(name)
-    assert_same(ModelSpec(model.name, read_options({})).tokenizer, model.tokenizer)
+    assert_same(ModelSpec(model.name, read_options({})).tokenizer, model.tokenizer, repetitions(500, 1500))
 
 
 @pytest.mark.parametrize("kind", CLASSES)

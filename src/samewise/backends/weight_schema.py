@@ -14,7 +14,7 @@ from samewise.checkpoint import Checkpoint
 from samewise.checkpoint.names import OTHER_SENSES, expert_parts, short_name
 from samewise.checkpoint.tensors import TensorReader, open_tensors
 from samewise.errors import InputError, LoadError, brief, some, suggestion
-from samewise.models.ops import DeltaSpec, ExpertsSpec, GlobalKeys, LinearSpec, Model, Ops, RelativeBias, TensorSpec
+from samewise.models.ops import BlockKeys, DeltaSpec, ExpertsSpec, LinearSpec, Model, Ops, RelativeBias, TensorSpec
 
 _log = logging.getLogger("samewise")
 
@@ -117,7 +117,7 @@ class _TensorLister:
 
     def _note(self, *arguments: Any, **keywords: Any) -> Any:
         for each in (*arguments, *keywords.values()):
-            if isinstance(each, DeltaSpec | GlobalKeys):
+            if isinstance(each, DeltaSpec | BlockKeys):
                 self._note(*vars(each).values())
             elif isinstance(each, TensorSpec):
                 self.wanted.append([each.name])

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from samewise.models.family import Count
-from samewise.models.ops import GlobalKeys, Ops, T
+from samewise.models.ops import BlockKeys, Ops, T
 from samewise.models.t5 import T5
 
 
@@ -35,7 +35,7 @@ class LongT5(T5):
             sums = ops.rms_norm(sums, f"{name}.global_input_layer_norm", self.layer_norm_epsilon)
             block_keys, block_values = self._project(ops, sums, name, "kv")
             by_block = replace(bias, name=f"{first}.global_relative_attention_bias")
-            global_keys = GlobalKeys(block_keys, block_values, self.global_block_size, by_block)
+            global_keys = BlockKeys(block_keys, block_values, self.global_block_size, by_block)
         window = self.local_radius + 1
         h = ops.encoder_attention(
             q, k, v, heads=self.num_heads, scale=1.0, bias=bias, window=window, global_keys=global_keys

@@ -110,7 +110,7 @@ class Rotary:
 
 
 @dataclass(frozen=True)
-class GlobalKeys(Generic[T]):
+class BlockKeys(Generic[T]):
     """A key and a value for each block of a source, in its first rows, which all its queries also attend to."""
 
     keys: T
@@ -127,7 +127,7 @@ class KVLayer(NamedTuple):
     """How many keys a query sees, its own included."""
 
 
-class DeltaShape(NamedTuple):
+class DeltaDims(NamedTuple):
     """Of all a model's gated delta nets."""
 
     layers: int = 0
@@ -153,7 +153,7 @@ class ModelDims:
     """The most tokens in a sequence. An encoder-decoder has that many on each side."""
     has_fixed_positions: bool = True
     has_encoder: bool = False
-    delta: DeltaShape = DeltaShape()  # noqa: RUF009 (it is a tuple)
+    delta: DeltaDims = DeltaDims()  # noqa: RUF009 (it is a tuple)
     rope_switch: int = 0
     """A sequence that outgrows this is read again, with the long frequencies. 0 is never."""
 
@@ -230,7 +230,7 @@ class Ops(Protocol[T]):
         bias: RelativeBias | None = None,
         cap: float | None = None,
         window: int | None = None,
-        global_keys: GlobalKeys[T] | None = None,
+        global_keys: BlockKeys[T] | None = None,
     ) -> T:
         """A query sees the keys that are less than `window` away. `cap` is a soft cap on the scores."""
         ...

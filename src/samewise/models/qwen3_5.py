@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from samewise.models.family import ACTIVATIONS, Count, Size
 from samewise.models.llama import Llama
-from samewise.models.ops import DeltaShape, DeltaSpec, KVLayer, LinearSpec, ModelDims, Ops, T, TensorSpec
+from samewise.models.ops import DeltaDims, DeltaSpec, KVLayer, LinearSpec, ModelDims, Ops, T, TensorSpec
 from samewise.models.rope import gather_rope_parameters
 
 
@@ -84,8 +84,8 @@ class Qwen35(Llama):
             raise ValueError("at least one layer must have full_attention")
         return (self._shape(0),) * sum(attends)
 
-    def _delta_shape(self) -> DeltaShape:
-        return DeltaShape(
+    def _delta_shape(self) -> DeltaDims:
+        return DeltaDims(
             *(self._layers_attend().count(False), self.linear_num_key_heads, self.linear_num_value_heads),
             *(self.linear_key_head_dim, self.linear_value_head_dim, self.linear_conv_kernel_dim),
         )

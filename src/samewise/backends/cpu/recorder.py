@@ -13,9 +13,9 @@ from samewise.backends.cpu.weights import PackedWeights, Role
 from samewise.models.ops import (
     Activation,
     Blanks,
+    BlockKeys,
     DeltaSpec,
     ExpertsSpec,
-    GlobalKeys,
     LinearSpec,
     Observer,
     Padding,
@@ -131,7 +131,7 @@ class Recorder:
         bias: RelativeBias | None = None,
         cap: float | None = None,
         window: int | None = None,
-        global_keys: GlobalKeys[int] | None = None,
+        global_keys: BlockKeys[int] | None = None,
     ) -> int:
         far, scoring = None, self._scoring(scale, cap, bias)
         if given := global_keys:

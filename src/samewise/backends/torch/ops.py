@@ -19,9 +19,9 @@ from samewise.backends.torch_support import TorchLora, low_rank_lookup, low_rank
 from samewise.models.ops import (
     Activation,
     Blanks,
+    BlockKeys,
     DeltaSpec,
     ExpertsSpec,
-    GlobalKeys,
     LinearSpec,
     Observer,
     Padding,
@@ -171,7 +171,7 @@ class TorchOps:
         bias: RelativeBias | None = None,
         cap: float | None = None,
         window: int | None = None,
-        global_keys: GlobalKeys[Tensor] | None = None,
+        global_keys: BlockKeys[Tensor] | None = None,
     ) -> Tensor:
         if far := global_keys:
             assert bias and window and not cap  # noqa: PT018
