@@ -26,6 +26,7 @@ import samewise
 from samewise.cli import _app
 from samewise.server import http_server, properties
 from tests.support.adapters import save_adapter
+from tests.support.effort import IS_THOROUGH
 from tests.support.gguf_files import save_gguf
 from tests.support.models import SMOL, T5
 from tests.support.pieces import with_own_tokenizer
@@ -83,6 +84,8 @@ def localised(tiny, real, serve, tmp_path, monkeypatch):
             text = re.sub(rf"google-t5/t5-\w+|{SMOL}", str(tiny("t5").name), text)
         for folder in re.findall(r"adapters/\w+", text):
             save_adapter(real(SMOL), tmp_path / folder, target_modules=["q_proj"])
+        if not IS_THOROUGH:
+            text = text.replace('model="facebook/bart-large-cnn"', f'model="{T5}"')
         text = text.replace('"examples/', f'"{ROOT}/examples/')
         text = text.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOL)
         return re.sub(r"\bMODEL\b|google-t5/t5-large|google/flan-t5-base", T5, text)

@@ -54,7 +54,7 @@ def test_random_settings_give_the_reference(tiny, family):
         assert verdict.passes, (verdict, prompt, ours)
         verdicts[verdict.kind] += 1
         endings[result.outputs[0].finish_reason, type(result.outputs[0].stop_reason), "num_beams" in ours] += 1
-    assert verdicts["near-tie"] <= COMBINATIONS // 100
+    assert verdicts["near-tie"] <= count // 100
     # The cases reach every way to end: length, EOS and stop string, with and without beams.
     assert len(endings) == 6, endings
 
