@@ -18,7 +18,6 @@ from ray.cluster_utils import Cluster
 from samewise.cli.batch import with_ray_address
 from samewise.integrations.local_ray import private_cluster
 from samewise.integrations.ray import Generate
-from tests.support.effort import thorough
 
 SAMPLING = ("--temperature", 9, "--seed", 1)
 
@@ -46,7 +45,6 @@ def wait_for_rows(job):
         time.sleep(0.005)
 
 
-@thorough
 def test_the_output_is_the_single_processs_even_if_a_worker_is_killed(batch, jsonl, tiny, cluster):
     jsonl("in.jsonl", [{"prompt": f"fish {i}"} if i % 999 else "{" * 2 for i in range(1, 9000)])
     batch("in.jsonl", "whole.csv", *SAMPLING)
