@@ -19,6 +19,11 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
+def first_block_seen(position: int, window: int) -> int:
+    """A block is 16 tokens. A window of 0 is none."""
+    return max(position + 1 - window, 0) // PAGE_TOKENS if window else 0
+
+
 class CacheLayout(NamedTuple):
     """What a sequence keeps in the pool of pages."""
 
@@ -242,7 +247,7 @@ class Runner(Protocol):
     """Runs a model's forward passes and the sampler."""
 
     paged: bool
-    """If not, it keeps one cache for each sequence id, and gets no prefix hits or chunked prefills."""
+    """If not, it holds the caches itself, by sequence id, and gets no prefix hits or chunked prefills."""
     layout: CacheLayout
     num_pages: int
     """How many pages' worth of tokens it may hold."""

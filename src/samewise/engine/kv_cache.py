@@ -4,9 +4,9 @@ from collections.abc import Callable
 from itertools import count
 
 from samewise._native import PAGE_TOKENS
-from samewise.backends.runner import NO_PAGE, EncodedSource, Runner, StepPlan
+from samewise.backends.runner import NO_PAGE, EncodedSource, Runner, StepPlan, first_block_seen
 from samewise.engine.page_pool import PagePool, chain_hash
-from samewise.engine.page_table import PageNeeds, PageTable, first_block_seen
+from samewise.engine.page_table import PageNeeds, PageTable
 from samewise.engine.prefix_match import match_prefix, page_key
 from samewise.engine.sequence_group import SequenceGroup
 from samewise.settings.options import EngineConfig

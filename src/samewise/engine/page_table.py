@@ -40,11 +40,6 @@ class PageTable:
         return replace(self, sequence_id=sequence_id, pages=self.pages.copy(), states=self.states.copy())
 
 
-def first_block_seen(position: int, window: int) -> int:
-    """A block is 16 tokens. A window of 0 is none."""
-    return max(position + 1 - window, 0) // PAGE_TOKENS if window else 0
-
-
 class PageNeeds:
     """Upper bounds, if nothing is shared. `longest_span` is the most tokens that a sequence runs in one step."""
 

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from samewise._native import PAGE_TOKENS
-from samewise.backends.runner import NO_PAGE, CacheLayout
+from samewise.backends.runner import NO_PAGE, CacheLayout, first_block_seen
 from samewise.decoding.search import SearchState
 from samewise.engine.page_pool import PagePool, chain_hash
-from samewise.engine.page_table import PageTable, first_block_seen
+from samewise.engine.page_table import PageTable
 
 
 class PrefixMatch(NamedTuple):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from samewise._native import PAGE_TOKENS
-from samewise.backends.runner import CacheLayout, Spans, pages_for
+from samewise.backends.runner import CacheLayout, Spans, first_block_seen, pages_for
 from samewise.backends.torch_support import TorchLora
 
 _MOST_GATHERED_KEYS = 1 << 15
@@ -150,7 +150,7 @@ class ForwardBatch:
 def _of_group(segment: Segment, group: int, layout: CacheLayout) -> Segment:
     """Without the pages that its window has passed, so that its positions count from the first that is left."""
     pages = segment.pages[group :: len(layout.windows)]
-    passed = max(segment.first_position + 1 - window, 0) // PAGE_TOKENS if (window := layout.windows[group]) else 0
+    passed = first_block_seen(segment.first_position, layout.windows[group])
     shift = passed * PAGE_TOKENS
     return segment._replace(
         first_position=segment.first_position - shift, keys=segment.keys - shift, pages=pages[passed:]
