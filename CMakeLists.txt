@@ -37,6 +37,7 @@ add_library(core STATIC
   csrc/graph/pages.cpp csrc/graph/sequence_ops.cpp csrc/graph/source_encoding.cpp
   csrc/runtime/cpu_features.cpp csrc/runtime/memory.cpp csrc/runtime/profiler.cpp csrc/runtime/thread_pool.cpp
   csrc/sampler/filters.cpp csrc/sampler/rules.cpp csrc/sampler/sampler.cpp csrc/sampler/screening.cpp
+  csrc/sampler/timestamps.cpp csrc/speech/alignment.cpp csrc/speech/log_mel.cpp
   csrc/weights/experts.cpp csrc/weights/grouping.cpp csrc/weights/linear.cpp csrc/weights/lora.cpp
   csrc/weights/matrix.cpp csrc/weights/screen.cpp)
 target_compile_definitions(core PRIVATE SAMEWISE_SET=portable)  # For kernels/formats.h, which also packs the weights.
@@ -70,7 +71,7 @@ endforeach()
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NOSTRIP csrc/bindings.cpp)
+  nanobind_add_module(_native NOSTRIP csrc/bindings/module.cpp)
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION samewise)
 endif()

@@ -7,6 +7,7 @@ from samewise.server.config import SERVER_OPTIONS
 from samewise.settings.fields import GROUPS
 from samewise.settings.kinds import Field, fields_of
 from samewise.settings.options import ModelOptions, RunOptions
+from samewise.settings.speech import SPEECH_FIELDS
 
 INTRODUCTION = """\
 # Settings and options
@@ -31,7 +32,8 @@ def table(title: str, fields: Sequence[Field]) -> Iterator[str]:
 
 if __name__ == "__main__":
     print(INTRODUCTION)
-    sections = {**GROUPS, "Options: the model and its defaults": fields_of(ModelOptions)}
+    sections = {**GROUPS, "Speech: only for `transcribe`": list(SPEECH_FIELDS.values())}
+    sections |= {"Options: the model and its defaults": fields_of(ModelOptions)}
     sections["Options: running it"] = fields_of(RunOptions)
     sections["Options of `samewise serve`"] = SERVER_OPTIONS
     sections["Options of `samewise batch`"] = BATCH_OPTIONS

@@ -2,6 +2,34 @@
 #include "graph/executor.h"
 
 namespace samewise {
+namespace {
+
+void add_features(const std::vector<float>& features, int rows, ForwardBatch& batch) {
+  const size_t width = features.size() / rows;
+  require(is_extent(width) && width * rows == features.size() &&
+              (batch.input.empty() || width == static_cast<size_t>(batch.input_width)),
+          "the features need a row of one width for each token");
+  batch.input_width = static_cast<int>(width);
+  for (int row = 0; row < rows; ++row) batch.input.push_back(&features[row * width]);
+}
+
+// Has the decoder read the attention that the requests ask for. Returns the room for it, with an entry for each.
+std::vector<std::vector<float>> add_attention_reads(const SampleRequests& requests, ForwardBatch& decoder) {
+  std::vector<std::vector<float>> weights(requests.size());
+  for (size_t i = 0; i < requests.size(); ++i) {
+    const AttentionHeads& heads = requests.params[i]->alignment_heads;
+    if (heads.empty()) continue;
+    const int row = requests.rows[i];
+    const auto source = std::find_if(decoder.source.begin(), decoder.source.end(),
+                                     [=](const Segment& each) { return row < each.first_token + each.num_tokens; });
+    require(source != decoder.source.end(), "this model has no encoder");
+    weights[i].resize(heads.size() * source->num_keys);
+    decoder.attention_reads.push_back({row, &*source, &heads, weights[i].data()});
+  }
+  return weights;
+}
+
+}  // namespace
 
 Executor::Executor(std::shared_ptr<Graph> encoder, std::shared_ptr<Graph> decoder, std::shared_ptr<Graph> head,
                    int num_pages, bool screens)
@@ -75,6 +103,7 @@ ForwardBatch Executor::make_batch(const Spans& spans, bool with_sources) const {
         batch.source.push_back({batch.num_tokens, count, 0, pages.begin(), length});
       }
     }
+    if (!spans.features.empty()) add_features(spans.features[i], count, batch);
     for (int position = start; position < start + count; ++position) batch.positions.push_back(position);
     if (const Lora* const lora = spans.loras[i].get()) {
       batch.loras.resize(batch.tokens.size());
@@ -88,19 +117,24 @@ ForwardBatch Executor::make_batch(const Spans& spans, bool with_sources) const {
 
 std::vector<SampleResult> Executor::execute(const StepPlan& plan) {
   require(encoder_ || plan.encoder.starts.empty(), "this model has no encoder");
-  const ForwardBatch encoder = make_batch(plan.encoder, false), decoder = make_batch(plan.decoder, has_encoder());
+  ForwardBatch encoder = make_batch(plan.encoder, false), decoder = make_batch(plan.decoder, has_encoder());
   for (int page : plan.copy_from) check_page(page);
   for (int page : plan.copy_to) check_page(page);
   for (int row : plan.samples.rows)
     require(row >= 0 && row < decoder.num_tokens, "a sample request is outside the step");
+  std::vector<std::vector<float>> attention = add_attention_reads(plan.samples, decoder);
 
   Device::Lock lock(*decoder_->device);
   if (!plan.copy_from.empty()) copy_pages(plan.copy_from, plan.copy_to);
   if (encoder.num_tokens) encoder_->run(encoder);
-  if (plan.samples.size())
-    return head_->sample(plan.samples, {decoder_->run(decoder), decoder_->result_width(), decoder});
-  if (decoder.num_tokens) decoder_->run_for_effects(decoder);
-  return {};
+  if (!plan.samples.size()) {
+    if (decoder.num_tokens) decoder_->run_for_effects(decoder);
+    return {};
+  }
+  std::vector<SampleResult> results =
+      head_->sample(plan.samples, {decoder_->run(decoder), decoder_->result_width(), decoder});
+  for (size_t i = 0; i < results.size(); ++i) results[i].attention = std::move(attention[i]);
+  return results;
 }
 
 // Part by part, each in the plan's order: a page that one copy reads may be the next one's target.

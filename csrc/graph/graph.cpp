@@ -36,7 +36,7 @@ int Graph::add_value(int width) {
   return static_cast<int>(values_.size()) - 1;
 }
 
-void Graph::record(const std::string& name, std::initializer_list<std::optional<int>> used,
+void Graph::record(const std::string& name, const std::vector<std::optional<int>>& used,
                    std::function<void(const ForwardBatch&)> operation, Work work) {
   require(!finished_, "the graph is finished");
   for (const auto& value : used) {
@@ -67,7 +67,8 @@ float* Graph::row_of(int value, size_t row) const {
 int Graph::input(int width) {
   const int y = add_value(width);
   record("input", {}, [this, y, width](const ForwardBatch& batch) {
-    require(batch.input_width == width, "the graph's input has another width");
+    require(batch.input_width == width && batch.input.size() == static_cast<size_t>(batch.num_tokens),
+            "the graph's input has another size");
     device->for_each_row(batch.num_tokens,
                          [&](int row) { std::memcpy(row_of(y, row), batch.input[row], width * sizeof(float)); });
   });

@@ -19,6 +19,7 @@ struct ForwardBatch {
   bool is_independent = false;      // Of `own`.
   std::vector<const float*> input;  // The rows of Graph::input.
   int input_width = 0;
+  std::vector<AttentionRead> attention_reads;
   float* pages = nullptr;
   RowLoras loras;
 
@@ -91,6 +92,9 @@ class Graph {
                         const std::optional<GlobalKeys>& globals);
   // The sum of each block of a source's rows, in its first rows. The last block also takes those that are left over.
   int block_sums(int x, int block);
+  // What a convolution reads. Each tap is a value and a distance: a row gets that value's row so many further on in its
+  // source, or zeros. The taps' columns are interleaved.
+  int stack_taps(const std::vector<std::pair<int, int>>& taps);
   int delta_net(int mixed, int strengths, int steps, int layer, Floats convolution, Floats step_bias, Floats log_rate,
                 Activation activation);
 
@@ -150,7 +154,7 @@ class Graph {
   };
 
   int add_value(int width);
-  void record(const std::string& name, std::initializer_list<std::optional<int>> used,
+  void record(const std::string& name, const std::vector<std::optional<int>>& used,
               std::function<void(const ForwardBatch&)> operation, Work work = {});
   template <class F>
   void record_per_row(const std::string& name, std::initializer_list<std::optional<int>> used, F f);

@@ -55,6 +55,11 @@ void write(const KernelSet& kernels, const PagedLayer& to, const HeadTask& task,
                   [](const float* from, int count, float* out) { std::copy_n(from, count, out); });
 }
 
+// In whole 4 KiB, so that no two threads write to one page of memory.
+size_t scratch_floats_for(const PageLayout::Layer& layer, int keys) {
+  return round_up(size_t{kQueryBlock} * (round_up(keys, kPageTokens) + kLanes + 2 * layer.value_stride), 1024);
+}
+
 // With few tasks, some threads would idle during the last ones. Sharing them costs three more barriers.
 bool should_share(const std::vector<HeadTask>& tasks, int group, int threads) {
   constexpr int kLeastKeys = 512, kEnoughTasksEach = 8;
@@ -119,9 +124,7 @@ void attention_over_pages(Device& device, const PagedLayer& from, const Attentio
     device.profiler.count(2 * read_keys * layer.heads * layer.head_dim * (layout.is_half ? 2 : 4),
                           2 * std::min(mean_keys, reach) * segment.num_tokens * spec.heads * layer.head_dim);
   }
-  // In whole 4 KiB, so that no two threads write to one page of memory.
-  const size_t scratch_floats =
-      round_up(size_t{kQueryBlock} * (round_up(max_keys, kPageTokens) + kLanes + 2 * layer.value_stride), 1024);
+  const size_t scratch_floats = scratch_floats_for(layer, max_keys);
 
   const int group = spec.heads / layer.heads;  // Query heads for each key-value head.
   const std::vector<HeadTask> tasks = split_into_tasks(from, kAttentionTokens);
@@ -146,6 +149,35 @@ void attention_over_pages(Device& device, const PagedLayer& from, const Attentio
   device.run_with_scratch(static_cast<int>(tasks.size()), scratch_floats, [&](int index, float* scratch) {
     device.kernels.attention(begin_task(tasks[index], scratch));
   });
+}
+
+void read_attention(Device& device, const PagedLayer& from, const AttentionSpec& spec, Rows queries,
+                    const std::vector<AttentionRead>& reads) {
+  const PageLayout& layout = from.layout;
+  const PageLayout::Layer& layer = layout.layers[from.layer];
+  std::vector<AttentionArgs> tasks;
+  int max_keys = 0;
+  for (const AttentionRead& read : reads) {
+    const int keys = read.source->num_keys;
+    for (size_t i = 0; i < read.heads->size(); ++i) {
+      const auto [its_layer, head] = (*read.heads)[i];
+      if (its_layer != from.layer) continue;
+      require(head >= 0 && head < spec.heads, "the layer has no such head");
+      max_keys = std::max(max_keys, keys);
+      // clang-format off
+      tasks.push_back({offset(queries, read.token, size_t{1} * head * layer.head_dim), {read.weights + i * keys, 0}, 1, 1,
+                       layout.head(from.pages, from.layer, head / (spec.heads / layer.heads)),
+                       read.source->page_table + layer.group, layout.groups(), 0, keys, false, 0, 0, spec.scale,
+                       spec.cap, nullptr, 0, nullptr, {}});
+      // clang-format on
+    }
+  }
+  if (tasks.empty()) return;
+  device.run_with_scratch(static_cast<int>(tasks.size()), scratch_floats_for(layer, max_keys),
+                          [&](int index, float* scratch) {
+                            tasks[index].scratch = scratch;
+                            device.kernels.attention_weights(tasks[index]);
+                          });
 }
 
 }  // namespace samewise

@@ -37,6 +37,14 @@ struct AttentionSpec {
   int block = 0;
 };
 
+// Asks how one token's heads weigh the positions of its source.
+struct AttentionRead {
+  int token;
+  const Segment* source;
+  const std::vector<std::pair<int, int>>* heads;  // Each is a layer and a head.
+  float* weights;                                 // A row for each of them.
+};
+
 void write_kv(Device& device, const PagedLayer& to, Rows keys, Rows values);
 
 // Whether each segment is one task for each head, and uses no page that another one writes to.
@@ -45,5 +53,9 @@ bool are_independent(const std::vector<Segment>& segments, int groups);
 // Independent segments may bring their new keys and values. That saves a barrier, and a second trip to each last page.
 void attention_over_pages(Device& device, const PagedLayer& from, const AttentionSpec& spec, Rows queries, Rows out,
                           Rows keys = {}, Rows values = {}, Rows log_totals = {});
+
+// For those of the reads' heads that are in this layer.
+void read_attention(Device& device, const PagedLayer& from, const AttentionSpec& spec, Rows queries,
+                    const std::vector<AttentionRead>& reads);
 
 }  // namespace samewise

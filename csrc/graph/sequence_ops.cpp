@@ -1,4 +1,4 @@
-// The operations of a Graph that mix the tokens of a sequence: attention, its cache, and the delta net.
+// The operations of a Graph that mix the tokens of a sequence: attention, its cache, convolutions and the delta net.
 #include "graph/delta_net.h"
 #include "graph/graph.h"
 
@@ -70,6 +70,7 @@ int Graph::paged_attention(int queries, int layer, Keys keys, const Scoring& sco
     Rows new_keys = rows_of(write.keys), new_values = rows_of(write.values);
     if (write.keys && !batch.is_independent) write_kv(*device, paged, std::exchange(new_keys, {}), new_values);
     attention_over_pages(*device, paged, spec, rows_of(queries), rows_of(y), new_keys, new_values);
+    if (!is_own) read_attention(*device, paged, spec, rows_of(queries), batch.attention_reads);
   };
   record(is_own ? "attention" : "cross-attention", {queries, write.keys, write.values}, attend,
          is_own ? attention_work(width(queries)) : Work{});
@@ -143,6 +144,31 @@ int Graph::block_sums(int x, int block) {
         if (index >= blocks) return;
         for (int i = index * block; i < (index + 1 < blocks ? (index + 1) * block : source.num_tokens); ++i)
           std::transform(sums, sums + count, row_of(x, source.first_token + i), sums, std::plus<>());
+      });
+    }
+  });
+  return y;
+}
+
+int Graph::stack_taps(const std::vector<std::pair<int, int>>& taps) {
+  require(!taps.empty() && is_extent(1LL * taps.size() * width(taps[0].first)), "the taps are too few or too many");
+  const int channels = width(taps[0].first), count = static_cast<int>(taps.size());
+  std::vector<std::optional<int>> used;
+  for (const auto& [x, distance] : taps) {
+    require(width(x) == channels && distance >= -kMaxExtent && distance <= kMaxExtent, "the taps do not fit together");
+    used.push_back(x);
+  }
+  const int y = add_value(count * channels);
+  record("taps", used, [=](const ForwardBatch& batch) {
+    for (const Segment& source : batch.own) {
+      device->for_each_row(source.num_tokens, [&](int index) {
+        float* const out = row_of(y, source.first_token + index);
+        for (int tap = 0; tap < count; ++tap) {
+          const int other = index + taps[tap].second;
+          const bool is_inside = other >= 0 && other < source.num_tokens;
+          const float* const from = is_inside ? row_of(taps[tap].first, source.first_token + other) : nullptr;
+          for (int c = 0; c < channels; ++c) out[c * count + tap] = from ? from[c] : 0;
+        }
       });
     }
   });

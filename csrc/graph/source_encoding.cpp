@@ -15,10 +15,11 @@ Ragged single_list(Ids values) {
 }  // namespace
 
 SourceEncoding::SourceEncoding(std::shared_ptr<Executor> executor, Ids tokens, Ids pages,
-                               std::shared_ptr<const Lora> lora)
+                               std::shared_ptr<const Lora> lora, std::vector<float> features)
     : executor_(std::move(executor)),
       source_{{0}, single_list(std::move(tokens)), single_list(std::move(pages)), {std::move(lora)}} {
   require(executor_ && executor_->has_encoder(), "this model has no encoder");
+  if (!features.empty()) source_.features.push_back(std::move(features));
   whole_ = executor_->make_batch(source_, false);
   workspace_.num_tokens = whole_.num_tokens;
 }
@@ -47,6 +48,8 @@ ForwardBatch SourceEncoding::rows(int first, int count) const {
   part.positions.assign(whole_.positions.begin() + first, whole_.positions.begin() + first + count);
   part.own = {{0, count, first, whole_.own[0].page_table, whole_.num_tokens}};
   part.pages = whole_.pages;
+  part.input_width = whole_.input_width;
+  if (part.input_width) part.input.assign(whole_.input.begin() + first, whole_.input.begin() + first + count);
   part.loras.assign(count, whole_.lora_of(0));
   return part;
 }

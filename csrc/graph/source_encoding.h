@@ -10,7 +10,8 @@ namespace samewise {
 
 class SourceEncoding {
  public:
-  SourceEncoding(std::shared_ptr<Executor> executor, Ids tokens, Ids pages, std::shared_ptr<const Lora> lora);
+  SourceEncoding(std::shared_ptr<Executor> executor, Ids tokens, Ids pages, std::shared_ptr<const Lora> lora,
+                 std::vector<float> features);
   SourceEncoding(const SourceEncoding&) = delete;
 
   // Goes on until `end` of the source's tokens' worth of work is done. At its length, the pages are complete.

@@ -28,6 +28,8 @@ struct Spans {
   Ragged source_pages;
   Ids are_long;   // Whether the sequence has outgrown longrope's short factors. Only in a decoder.
   Ragged states;  // As a Segment has them. Only in the decoder of a model that has any.
+  // Only in an encoder that reads them: a row for each of the span's tokens, which then only count the rows.
+  std::vector<std::vector<float>> features;
 };
 
 // The tokens to choose or score. A request has an entry in each field.

@@ -146,6 +146,11 @@ class QueryBlock {
     });
   }
 
+  // After the softmax, in place of the sum of the values.
+  void write_weights(int r, float* out) const {
+    for (int key = begin(r); key < end(r); ++key) out[key] = scores(r)[key] / total(r);
+  }
+
  private:
   static constexpr int kMaxHeight = kTileRows < kQueryTile ? kTileRows : kQueryTile;
 
@@ -216,8 +221,19 @@ inline void attention_stage(const AttentionArgs& args, AttentionStage stage, int
   });
 }
 
+constexpr Share kAll{0, 1, 1};
+
+// Of one query: its weight for each key goes to `out`.
+inline void attention_weights(const AttentionArgs& args) {
+  with_block(args, 0, 1, [&](const auto& block) {
+    block.prepare();
+    block.score(kAll);
+    block.softmax(kAll);
+    block.write_weights(0, args.out.data);
+  });
+}
+
 inline void attention(const AttentionArgs& args) {
-  constexpr Share kAll{0, 1, 1};
   const int queries = args.num_tokens * args.heads;
   for (int first = 0; first < queries; first += kQueryBlock) {
     with_block(args, first, smaller(kQueryBlock, queries - first), [&](const auto& block) {

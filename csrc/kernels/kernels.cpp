@@ -17,7 +17,7 @@ const KernelSet SAMEWISE_SET_TABLE = {SAMEWISE_SET_NAME, sizeof(QuantizedBlock),
                                       // low_rank.h
                                       low_rank_down,
                                       // norm_rope.h, attention.h
-                                      norm, rope, round_to_half, attention, attention_stage,
+                                      norm, rope, round_to_half, attention, attention_weights, attention_stage,
                                       // elementwise.h, delta_net.h
                                       gate, soft_cap, gated_delta,
                                       // logits.h

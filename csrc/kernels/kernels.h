@@ -171,6 +171,7 @@ struct KernelSet {
   void (*rope)(const float* x, const float* cos_sin, int heads, int head_dim, float* y);
   void (*round_to_half)(const float* x, int count, uint16_t* y);
   void (*attention)(const AttentionArgs&);
+  void (*attention_weights)(const AttentionArgs&);
   void (*attention_stage)(const AttentionArgs&, AttentionStage, int begin, int end, int parts);
 
   // elementwise.h, delta_net.h

@@ -1,4 +1,4 @@
-// What transformers calls logits processors. Each changes a token's score without looking at any other's.
+// What transformers calls logits processors. Each in this file changes a token's score without looking at any other's.
 #include "sampler/sampler.h"
 
 namespace samewise {
@@ -88,6 +88,7 @@ void apply_rules(const SampleRequest& request, Scores scores) {
   if (generated < params.min_tokens) ban_each(scores, params.all_stop_token_ids);
   apply_length_decay(params, generated, scores);
   apply_constraints(request, scores);
+  if (params.first_timestamp) apply_timestamp_rules(request, scores);
 }
 
 void apply_constraints(const SampleRequest& request, Scores scores) {

@@ -98,7 +98,10 @@ SampleResult sample(const SampleRequest& request, const float* logits, Scores sc
   if (result.candidates.empty()) return {SampleFailure::all_masked, {}, {}};
 
   if (!params.computes_logprobs || (needs_raw_logprobs && params.logprobs < 0)) return result;
-  if (params.logprobs_mode != LogprobsMode::processed_logprobs) scores.assign(logits);
+  if (params.logprobs_mode == LogprobsMode::untempered_logprobs)
+    scores.transform([&](float score, int) { return score * params.temperature; });
+  else if (params.logprobs_mode != LogprobsMode::processed_logprobs)
+    scores.assign(logits);
   if (params.logprobs_mode == LogprobsMode::temperature_logprobs) scores.divide(params.temperature);
   add_logprobs(params, scores, needs_raw_logprobs ? raw : scores.normalizer(), result);
   return result;

@@ -36,6 +36,7 @@ SampleResult sample_screened(const SampleRequest& request, const BoundedLogits& 
 void apply_rules(const SampleRequest& request, Scores scores);
 // The last of the rules, which never give way: forced, suppressed and allowed tokens, and the mask.
 void apply_constraints(const SampleRequest& request, Scores scores);
+void apply_timestamp_rules(const SampleRequest& request, Scores scores);
 void apply_filters(const SamplerParams& params, Scores scores, Scores scratch);
 uint64_t noise_key(const SampleRequest& request);
 

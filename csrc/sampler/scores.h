@@ -38,6 +38,11 @@ class Scores {
 
   void ban(int token) { (*this)[token] = -INFINITY; }
 
+  // As far as they lie within the vocabulary.
+  void ban_range(int first, int end) {
+    for (int token = std::max(first, 0); token < std::min(end, size_); ++token) data_[token] = -INFINITY;
+  }
+
   void ban_all_but(const std::vector<int>& tokens) {
     std::vector<float> kept;
     for (int token : tokens) kept.push_back((*this)[token]);
@@ -105,6 +110,9 @@ class Scores {
     for (int token = 0; (token = next_above(token, threshold)) < size_; ++token) tokens.push_back(token);
     return tokens;
   }
+
+  // The first token whose score is at least `threshold`, or the size.
+  int first_reaching(float threshold) const { return next_above(0, std::nextafter(threshold, -INFINITY)); }
 
   // The first panels, of sixteen tokens each, in which a score is at least `threshold`.
   std::vector<int> panels_reaching(float threshold, size_t limit) const {

@@ -47,19 +47,24 @@ bool allows_screening(const SampleRequest& request) {
       all_stop_token_ids, forced_bos, forced_eos, suppress_tokens, begin_suppress_tokens, allowed_token_ids,
       // It can turn the order of two negative scores round: allowed only when off.
       decay_start, decay_factor,
+      // They weigh all the timestamps together: allowed only when off.
+      first_timestamp, end_of_text, max_initial_timestamp,
       // Allowed.
       do_sample, seed, temperature,
       // The filters: allowed only where they do nothing.
       top_h, top_k, top_p, min_p, typical_p, epsilon_cutoff, eta_cutoff, min_tokens_to_keep,
       // These need all the logits: allowed only when off.
       renormalize_logits, is_beam_search, num_candidates, computes_logprobs, logprobs, logprobs_mode,
-      returns_logits] = params;
+      returns_logits,
+      // No concern of the sampler's.
+      alignment_heads] = params;
   // clang-format on
   const bool keeps_order =
       params.repetition_penalty > 0 && params.encoder_repetition_penalty > 0 && params.decay_factor == 1;
   const bool filters = params.top_h > 0 || params.top_k > 0 || params.top_p < 1 || params.min_p > 0 ||
                        params.typical_p < 1 || params.epsilon_cutoff > 0 || params.eta_cutoff > 0;
-  const bool needs_normalizer = params.renormalize_logits || params.is_beam_search || params.computes_logprobs;
+  const bool needs_normalizer =
+      params.renormalize_logits || params.is_beam_search || params.computes_logprobs || params.first_timestamp;
   const bool wants_one_token = params.num_candidates == 1 && request.target < 0 && !params.returns_logits;
   return keeps_order && !(params.do_sample && filters) && !needs_normalizer && wants_one_token;
 }

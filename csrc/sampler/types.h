@@ -17,9 +17,13 @@ struct IdView {
   bool operator==(IdView other) const { return std::equal(first, last, other.first, other.last); }
 };
 
-enum class LogprobsMode { raw_logprobs, temperature_logprobs, processed_logprobs };
+// The last is Whisper's measure of a window: the processed scores, times the temperature again.
+enum class LogprobsMode { raw_logprobs, temperature_logprobs, processed_logprobs, untempered_logprobs };
 
-// How one request chooses its tokens. A new member also goes into bindings.cpp, and into `allows_screening`.
+// Each is a layer of the decoder, and a head of its cross-attention.
+using AttentionHeads = std::vector<std::pair<int, int>>;
+
+// How one request chooses its tokens. A new member also goes into bindings/plans.h, and into `allows_screening`.
 struct SamplerParams {
   Ids prompt;  // What the history starts with.
   Ids source;  // What the encoder rules look at.
@@ -35,6 +39,9 @@ struct SamplerParams {
   Ids forced_bos, forced_eos, suppress_tokens, begin_suppress_tokens, allowed_token_ids;
   int decay_start = 0;  // With the factor, exponential_decay_length_penalty.
   double decay_factor = 1;
+  // Whisper's timestamps, if the first is not 0. The text's tokens are those below end_of_text. A maximum of -1 is
+  // none.
+  int first_timestamp = 0, end_of_text = 0, max_initial_timestamp = -1;
 
   bool do_sample = false;
   uint64_t seed = 0;
@@ -54,6 +61,8 @@ struct SamplerParams {
   LogprobsMode logprobs_mode = LogprobsMode::raw_logprobs;
 
   bool returns_logits = false;  // In place of all the above.
+
+  AttentionHeads alignment_heads;  // The runner adds their weights to the result.
 };
 
 // One token to choose or score. It points into a step's SampleRequests, where the fields are described.
@@ -80,8 +89,9 @@ enum class SampleFailure { none, not_finite, all_masked };
 struct SampleResult {
   SampleFailure failure = SampleFailure::none;
   std::vector<Candidate> candidates{}, top_logprobs{};
-  bool lifts_bans = false;      // The mask allowed only banned tokens, and won.
-  std::vector<float> logits{};  // Only with returns_logits.
+  bool lifts_bans = false;         // The mask allowed only banned tokens, and won.
+  std::vector<float> logits{};     // Only with returns_logits.
+  std::vector<float> attention{};  // For each of the alignment heads, a weight for each position of the source.
 };
 
 }  // namespace samewise

@@ -14,6 +14,9 @@ from samewise.outputs import (
     Logprob,
     RequestOutput,
     ToolCall,
+    Transcription,
+    TranscriptionSegment,
+    TranscriptionWord,
 )
 from samewise.settings import BeamSearchParams, SamplingParams, Setting, StructuredOutputsParams
 from samewise.settings.explanation import Explanation
@@ -46,6 +49,9 @@ __all__ = [
     "TextPrompt",
     "TokensPrompt",
     "ToolCall",
+    "Transcription",
+    "TranscriptionSegment",
+    "TranscriptionWord",
     "pipeline",
 ]
 

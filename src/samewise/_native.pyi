@@ -134,6 +134,7 @@ class Graph:
         globals: GlobalKeys | None,
     ) -> int: ...
     def block_sums(self, x: int, block: int, /) -> int: ...
+    def stack_taps(self, taps: Sequence[tuple[int, int]], /) -> int: ...
     def delta_net(
         self,
         mixed: int,
@@ -160,17 +161,28 @@ class Executor:
     def execute(self, plan: StepPlan) -> list[SampleResult]: ...
 
 class SourceEncoding:
-    def __init__(self, executor: Executor, tokens: list[int], pages: list[int], lora: Lora | None = None) -> None: ...
+    def __init__(
+        self,
+        executor: Executor,
+        tokens: list[int],
+        pages: list[int],
+        lora: Lora | None = None,
+        features: _Floats | None = None,
+    ) -> None: ...
     def advance(self, end: int) -> None: ...
 
 class LogprobsMode(enum.Enum):
     raw_logprobs = 0
     temperature_logprobs = 1
     processed_logprobs = 2
+    untempered_logprobs = 3
 
 class SamplerParams:
     def __init__(self, **members: object) -> None:
         """Takes the members of SamplerParams in csrc/sampler/types.h."""
+
+    @property
+    def alignment_heads(self) -> list[tuple[int, int]]: ...
 
 class Candidate:
     token: int
@@ -190,6 +202,7 @@ class SampleResult:
     candidates: list[Candidate]
     top_logprobs: list[Candidate]
     logits: _Floats
+    attention: _Floats
 
 def top_candidates(results: Sequence[SampleResult], count: int) -> list[tuple[int, Candidate]]:
     """Over all the results, by sort_key, each with its result's index. Ties go to the earlier."""
@@ -209,6 +222,14 @@ def sample(
 
 def score_tokens(device: Device, logits: _Floats, requests: SampleRequests, rows: list[int], out: _Floats) -> None:
     """Writes a row for each request: its scores after the rules, and before the temperature."""
+
+class LogMel:
+    def __init__(self, frame_length: int, hop: int, filters: _Floats) -> None: ...
+    def frames_in(self, samples: int) -> int: ...
+    def run(self, samples: _Floats, out: _Floats) -> None: ...
+
+def align_tokens(attention: _Floats, filter_width: int) -> list[int]:
+    """`attention` is [tokens, heads, positions]. Returns the position at which each token begins."""
 
 class Peaks:
     bytes: float

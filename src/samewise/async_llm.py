@@ -2,21 +2,28 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
+from contextlib import aclosing
+from functools import partial
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
+from samewise.audio.recording import advance_scan, scan
+from samewise.audio.sounds import as_recordings, to_sound
 from samewise.checkpoint.named_weights import NamedWeights
 from samewise.decoding.request import Request
 from samewise.engine.control import ControlOp, wake_op
-from samewise.frontend.async_call import Call, Mailbox
+from samewise.errors import GenerationError
+from samewise.frontend.async_call import Call, Inbox, Mailbox
 from samewise.frontend.base_llm import BaseLLM, Loras, Priority
-from samewise.frontend.input_processor import GivenParams
-from samewise.frontend.lanes import ITEM_WEIGHT, run_by_weight, run_in_lane, weight_of
+from samewise.frontend.input_processor import GivenParams, blaming
+from samewise.frontend.lanes import ITEM_WEIGHT, MEDIUM, run_by_weight, run_in_lane, weight_of
 from samewise.frontend.results import Converter, gather, to_beam_search_output, to_score_output
-from samewise.inputs import Conversation, Prompt, Prompts
+from samewise.frontend.speech.call import Piece, TranscriptionCall, gather_transcriptions
+from samewise.frontend.speech.transcriber import Transcriber
+from samewise.inputs import Audio, Conversation, Prompt, Prompts
 from samewise.lora.request import LoRARequest
-from samewise.outputs import BeamSearchOutput, RequestOutput
+from samewise.outputs import BeamSearchOutput, RequestOutput, Transcription
 from samewise.settings import BeamSearchParams, SamplingParams
 
 __all__ = ["AsyncLLM"]
@@ -80,6 +87,18 @@ class AsyncLLM(BaseLLM):
         _, call = await self._submit(make, prompts, sampling_params, settings, streams=stream)
         return call
 
+    async def transcribe(self, audio: Audio | Iterable[Audio], **settings: Any) -> list[Transcription]:
+        transcribers = await self._transcribers(as_recordings(audio), settings)
+        async with aclosing(self._pieces(transcribers)) as pieces:
+            return gather_transcriptions([piece async for piece in pieces], len(transcribers))
+
+    async def transcribe_stream(self, audio: Audio, **settings: Any) -> AsyncIterator[Transcription]:
+        async with aclosing(self._pieces(await self._transcribers(self._one_recording(audio), settings))) as pieces:
+            async for _, piece in pieces:
+                if isinstance(piece, GenerationError):
+                    raise piece
+                yield piece
+
     async def update_weights(self, weights: NamedWeights, *, version: int | None = None, abort: bool = False) -> int:
         return int(await self._control(lambda: self._update_op(weights, version, abort)))
 
@@ -127,6 +146,32 @@ class AsyncLLM(BaseLLM):
 
         requests = await run_in_lane(weight_of(*arguments), prepare, compiles=_may_take_long(arguments[1:]))
         return requests, made.pop()._start()
+
+    async def _transcribers(
+        self, recordings: list[Any], settings: dict[str, Any], most_seconds: float | None = None
+    ) -> list[Transcriber]:
+        """Recordings take turns in their lane, a few seconds of sound at a time, so a short one never waits long."""
+        speech, transcribers = self._speech, []
+        prepare = partial(speech.requests, len(recordings), settings)
+        requests = await run_in_lane(weight_of(settings), prepare, compiles=_may_take_long(settings))
+        for index, (given, request) in enumerate(zip(recordings, requests, strict=True)):
+            with blaming("Recording", index, len(recordings)):
+                steps = scan(await asyncio.to_thread(to_sound, given), speech.spectrogram, most_seconds)
+                while (recording := await run_in_lane(MEDIUM, partial(advance_scan, steps))) is None:
+                    pass
+                transcribers.append(speech.transcriber(request, recording))
+        return transcribers
+
+    async def _pieces(self, transcribers: Sequence[Transcriber]) -> AsyncGenerator[Piece, None]:
+        inbox = Inbox()
+        call = TranscriptionCall(self._engine, transcribers, partial(self._mailbox().post, inbox))
+        try:
+            while not call.is_over:
+                work = call.start_another if call.can_start_another else partial(call.receive, *await inbox.get())
+                for piece in await run_in_lane(MEDIUM, work):
+                    yield piece
+        finally:
+            call.abort()
 
     def _mailbox(self) -> Mailbox:
         loop = asyncio.get_running_loop()

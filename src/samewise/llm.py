@@ -1,11 +1,12 @@
 """The public API."""
 
 import sys
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
+from samewise.audio.sounds import as_recordings
 from samewise.checkpoint.named_weights import NamedWeights
 from samewise.decoding.request import Request
 from samewise.engine.control import ControlOp, wake_op
@@ -14,14 +15,17 @@ from samewise.errors import GenerationError
 from samewise.frontend.base_llm import BaseLLM, Loras, Priority
 from samewise.frontend.input_processor import GivenParams
 from samewise.frontend.results import Converter, Outcome, gather, to_beam_search_output, to_score_output
+from samewise.frontend.speech.call import Piece, TranscriptionCall, gather_transcriptions
+from samewise.frontend.speech.transcriber import Transcriber
 from samewise.frontend.submission import Submission
 from samewise.frontend.waiting import next_in, result_of
-from samewise.inputs import Conversation, Prompt, Prompts
-from samewise.outputs import BeamSearchOutput, RequestOutput
+from samewise.inputs import Audio, Conversation, Prompt, Prompts
+from samewise.outputs import BeamSearchOutput, RequestOutput, Transcription
 from samewise.settings import BeamSearchParams, SamplingParams
 
 __all__ = ["LLM"]
 
+T = TypeVar("T")
 ProgressBar = bool | Callable[..., Any] | None
 """On, off, a stand-in for tqdm, or None for a bar on a terminal once the work proves long."""
 
@@ -68,7 +72,7 @@ class LLM(BaseLLM):
         self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None, **settings: Any
     ) -> Iterator[RequestOutput]:
         """Yields what is new of one prompt's or conversation's output. Closing the iterator stops the work."""
-        return self._stream(self._stream_requests(prompt, sampling_params, settings))
+        return _raising(self._outcomes(self._stream_requests(prompt, sampling_params, settings), streams=True))
 
     def beam_search(
         self,
@@ -97,6 +101,30 @@ class LLM(BaseLLM):
         """
         return self._run(self._score_requests(prompts, targets, settings), use_tqdm, to_score_output)
 
+    def transcribe(
+        self, audio: Audio | Iterable[Audio], *, use_tqdm: ProgressBar = None, **settings: Any
+    ) -> list[Transcription]:
+        """One transcription for each recording, in order, from a Whisper. All are read and checked before any runs.
+
+        `language`, `task` and `prompt` may be lists, with an entry for each recording.
+        """
+        transcribers = self._speech.process(as_recordings(audio), settings)
+        total, done = sum(each.recording.duration for each in transcribers), [0.0] * len(transcribers)
+
+        def progress(entry: Piece) -> float:
+            index, piece = entry
+            before = done[index]
+            done[index] = transcribers[index].recording.duration if isinstance(piece, Exception) else piece.seconds_done
+            return done[index] - before
+
+        with closing(self._pieces(transcribers)) as pieces:
+            shown = _with_bar(pieces, use_tqdm, progress, total=total, desc="Transcribing", unit="s", unit_scale=True)
+            return gather_transcriptions(shown, len(transcribers))
+
+    def transcribe_stream(self, audio: Audio, **settings: Any) -> Iterator[Transcription]:
+        """Yields what each window of one recording adds. Closing the iterator stops the work."""
+        return _raising(self._pieces(self._speech.process(self._one_recording(audio), settings)))
+
     def update_weights(self, weights: NamedWeights, *, version: int | None = None, abort: bool = False) -> int:
         """Takes all of these weights or none, and returns their version: by default one more than the last.
 
@@ -118,14 +146,8 @@ class LLM(BaseLLM):
 
     def _run(self, requests: list[Request], bar: ProgressBar, convert: Converter | None = None) -> list[Any]:
         with closing(self._outcomes(requests, streams=False)) as outcomes:
-            return gather(requests, dict(_with_bar(outcomes, len(requests), bar)), convert)
-
-    def _stream(self, requests: list[Request]) -> Iterator[RequestOutput]:
-        with closing(self._outcomes(requests, streams=True)) as outcomes:
-            for _, outcome in outcomes:
-                if isinstance(outcome, GenerationError):
-                    raise outcome
-                yield outcome
+            shown = _with_bar(outcomes, bar, lambda _: 1, total=len(requests), desc="Generating", unit="prompt")
+            return gather(requests, dict(shown), convert)
 
     def _outcomes(self, requests: list[Request], *, streams: bool) -> Generator[tuple[int, Outcome], None, None]:
         """Waits on the calling thread. However the wait ends, Ctrl-C included, the engine drops what is left."""
@@ -144,6 +166,15 @@ class LLM(BaseLLM):
         finally:
             submission.abort()
 
+    def _pieces(self, transcribers: Sequence[Transcriber]) -> Generator[Piece, None, None]:
+        inbox: SimpleQueue[tuple[int, EngineOutput]] = SimpleQueue()
+        call = TranscriptionCall(self._engine, transcribers, lambda index, output: inbox.put((index, output)))
+        try:
+            while not call.is_over:
+                yield from call.start_another() if call.can_start_another else call.receive(*next_in(inbox))
+        finally:
+            call.abort()
+
     def _control(self, op: ControlOp) -> Any:
         try:
             return result_of(self._engine.submit_control(op))
@@ -151,14 +182,22 @@ class LLM(BaseLLM):
             op.future.cancel()  # After Ctrl-C, what has not begun never does.
 
 
-def _with_bar(outcomes: Iterator[Any], total: int, bar: ProgressBar) -> Iterator[Any]:
+def _raising(outcomes: Generator[tuple[int, T | GenerationError], None, None]) -> Iterator[T]:
+    with closing(outcomes):
+        for _, outcome in outcomes:
+            if isinstance(outcome, GenerationError):
+                raise outcome
+            yield outcome
+
+
+def _with_bar(outcomes: Iterator[T], bar: ProgressBar, progress: Callable[[T], float], **labels: Any) -> Iterator[T]:
     if bar is False or (bar is None and not (sys.stderr and sys.stderr.isatty())):
         yield from outcomes
         return
     from tqdm.auto import tqdm
 
     delayed: dict[str, Any] = {"delay": 1, "leave": False} if bar is None else {}
-    with (bar if callable(bar) else tqdm)(total=total, desc="Generating", unit="prompt", **delayed) as shown:
+    with (bar if callable(bar) else tqdm)(**labels, **delayed) as shown:
         for outcome in outcomes:
-            shown.update(1)
+            shown.update(progress(outcome))
             yield outcome

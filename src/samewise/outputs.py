@@ -144,6 +144,65 @@ class BeamSearchOutput:
     weights_version: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class TranscriptionWord:
+    start: float
+    end: float
+    text: str
+    """With the space before it, and its punctuation."""
+
+
+@dataclass(slots=True)
+class TranscriptionSegment:
+    """Times are seconds from the recording's start. From `seek` to `no_speech_prob`, the values are its window's."""
+
+    start: float
+    end: float
+    text: str
+    token_ids: list[int]
+    """With its timestamps, and without the EOS."""
+    seek: int
+    """Where the window starts, in hundredths of a second."""
+    temperature: float
+    compression_ratio: float
+    avg_logprob: float | None = None
+    """With `logprobs` or `logprob_threshold`."""
+    no_speech_prob: float | None = None
+    """With `logprobs`, or where `no_speech_threshold` had need of it."""
+    logprobs: list[dict[int, Logprob]] | None = None
+    """Of the scores after every rule, without the temperature."""
+    token_timestamps: list[float] | None = None
+    """When each token ends."""
+    words: list[TranscriptionWord] | None = None
+
+
+@dataclass(slots=True)
+class Transcription:
+    """Of one recording. In a stream, the text and the segments are those of one window."""
+
+    text: str
+    """The segments' texts, joined. As in transformers, it usually starts with a space."""
+    language: str | None
+    """The code of what is spoken, as given or detected."""
+    segments: list[TranscriptionSegment]
+    duration: float
+    seconds_done: float
+    finished: bool
+    settings: Mapping[str, Setting] = field(repr=False)
+    notices: list[Notice]
+    weights_version: int = 0
+
+    @property
+    def token_ids(self) -> list[int]:
+        """What transformers' `generate` returns."""
+        return [token for segment in self.segments for token in segment.token_ids]
+
+    @property
+    def words(self) -> list[TranscriptionWord]:
+        """Empty unless they were asked for."""
+        return [word for segment in self.segments for word in segment.words or ()]
+
+
 def finite(value: float) -> float:
     """JSON has no infinity."""
     return math.copysign(_JSON_INFINITY, value) if math.isinf(value) else value

@@ -45,8 +45,8 @@ class PagedRunner:
         self.num_pages, self.max_idle_pages = pages, max_idle_pages
         self.slots, self.steps = np.full((pages, PAGE_TOKENS), -1), []
 
-    def begin_source(self, tokens, pages, lora):
-        return SlowEncoding(self.slots, tokens, pages)
+    def begin_source(self, source, pages, lora):
+        return SlowEncoding(self.slots, source.tokens, pages)
 
     def read(self, pages, length):
         return self.slots[pages].ravel()[:length].tolist()
@@ -75,7 +75,7 @@ class CheckingRunner(PagedRunner):
         super().__init__(pages, max_idle_pages)
         self.layout, self.slots = layout, {}
 
-    def begin_source(self, tokens, pages, lora):
+    def begin_source(self, source, pages, lora):
         return None
 
     def places(self, pages, position, seen_from=0):
@@ -125,7 +125,7 @@ class UnpagedRunner:
     def __init__(self, pages):
         self.num_pages, self.held = pages, {}
 
-    def begin_source(self, tokens, pages, lora):
+    def begin_source(self, source, pages, lora):
         return None
 
     def execute(self, plan):

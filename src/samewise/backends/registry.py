@@ -8,7 +8,7 @@ from samewise.backends.weight_schema import open_checked
 from samewise.checkpoint import Checkpoint
 from samewise.errors import InputError, LoadError
 from samewise.models.ops import Model, ModelDims
-from samewise.models.registry import obstacle
+from samewise.models.registry import model_type_of, obstacle
 from samewise.settings.options import EngineConfig, RunOptions
 
 
@@ -29,6 +29,11 @@ def choose_backend(options: EngineConfig, checkpoint: Checkpoint) -> Backend:
     asked, device, off_cpu = options.backend, options.device, options.device not in (None, "cpu")
     if asked == "cpu" and off_cpu:
         raise InputError(f"The cpu backend cannot run on {device}. Use the torch backend, or leave out `device`.")
+    is_speech = model_type_of(checkpoint.config) == "whisper"
+    if is_speech and (
+        lacking := "the transformers backend" if asked == "transformers" else obstacle(checkpoint.config)
+    ):
+        raise LoadError(f"Whisper runs on the cpu and torch backends alone, and so not with {lacking}.")
     if asked != "auto":
         backend, feature = Backend(asked, "as asked"), f"The {asked} backend"
     elif lacking := obstacle(checkpoint.config, options.max_model_len):

@@ -6,8 +6,12 @@ csrc/graph/step_plan.h have the same names, and the bindings read each field by 
 
 from array import array
 from collections.abc import Mapping, Sequence
+from hashlib import blake2b
 from itertools import count, islice
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from samewise._native import PAGE_TOKENS, SampleResult, SamplerParams
 
@@ -49,6 +53,27 @@ class Ragged:
 
     def __getitem__(self, index: int) -> list[int]:
         return self.values[self.offsets[index] : self.offsets[index + 1]].tolist()
+
+
+class Source(NamedTuple):
+    """An encoder's input: tokens, or else a row of float32 features for each position."""
+
+    tokens: list[int]
+    features: NDArray[np.float32] | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens if self.features is None else self.features)
+
+    @property
+    def row_tokens(self) -> list[int]:
+        """A plan counts its rows by their tokens, so features get zeros."""
+        return self.tokens or [0] * self.length
+
+    def digest(self) -> bytes:
+        return blake2b(
+            array("i", self.tokens) if self.features is None else self.features.data, digest_size=16
+        ).digest()
 
 
 class EncodedSource(NamedTuple):
@@ -114,6 +139,8 @@ class Spans:
         """The pages of the recurrent state before the span, unless it starts at 0, and after its last few tokens."""
         self.are_long = array("i")
         self.loras: list[PackedLora | None] = []
+        self.features: list[NDArray[np.float32]] = []
+        """Empty, except in an encoder that reads them."""
         # What each span attends to across. These stay empty, except in the decoder of an encoder-decoder.
         self.source_ids, self.source_lengths, self.source_pages = array("q"), array("i"), Ragged()
 
@@ -139,6 +166,11 @@ class Spans:
             self.source_ids.append(source.id)
             self.source_lengths.append(source.length)
             self.source_pages.append(source.pages)
+
+    def add_source(self, source: Source, encoded: EncodedSource, lora: PackedLora | None = None) -> None:
+        self.add(encoded.id, 0, source.row_tokens, encoded.pages, lora=lora)
+        if source.features is not None:
+            self.features.append(source.features)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -212,7 +244,7 @@ class StepPlan:
         """Long sources, and how far to advance each. No span of this step reads their pages."""
 
 
-def plan_for_one(layout: CacheLayout, tokens: list[int], source: list[int] | None = None) -> tuple[StepPlan, int]:
+def plan_for_one(layout: CacheLayout, tokens: list[int], source: Source | None = None) -> tuple[StepPlan, int]:
     """A whole sequence on the first pages of an empty cache, for a trial or a trace, and how many those are."""
     plan, encoded, numbers = StepPlan(), None, count()
 
@@ -220,8 +252,8 @@ def plan_for_one(layout: CacheLayout, tokens: list[int], source: list[int] | Non
         return list(islice(numbers, pages_for(length) * len(layout.windows)))
 
     if source:
-        encoded = EncodedSource(-2, len(source), pages(len(source)))
-        plan.encoder.add(encoded.id, 0, source, encoded.pages)
+        encoded = EncodedSource(-2, source.length, pages(source.length))
+        plan.encoder.add_source(source, encoded)
     state, is_long = list(islice(numbers, layout.state_pages)), 0 < layout.rope_switch < len(tokens)
     plan.decoder.add(-1, 0, tokens, pages(len(tokens)), encoded, None, state, is_long)
     return plan, next(numbers)
@@ -274,7 +306,7 @@ class Runner(Protocol):
 
     def execute(self, plan: StepPlan) -> list[SampleResult]: ...
 
-    def begin_source(self, tokens: list[int], pages: list[int], lora: PackedLora | None) -> PartialEncoding | None:
+    def begin_source(self, source: Source, pages: list[int], lora: PackedLora | None) -> PartialEncoding | None:
         """It does no work yet. None if this runner can only encode a source whole."""
         ...
 

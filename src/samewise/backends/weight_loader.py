@@ -52,7 +52,7 @@ class WeightLoader:
         return tuple(self._names.get(layer) or self._register(layer) for layer in layers)
 
     def matrices(self, layers: Sequence[LinearSpec]) -> list[NDArray[Any]]:
-        """As stored, so transposed where the layer says so."""
+        """As stored, so transposed where the layer says so. A convolution's taps join its channels."""
         return [self._matrix(layers, index, name) for index, name in enumerate(self.names(layers))]
 
     def quantized(self, layer: LinearSpec) -> QuantizedTensor | None:
@@ -89,13 +89,14 @@ class WeightLoader:
             return self._rounded(name, formula())
         if self._read_back and name not in self._changes:
             return self._read_back(layers, index)
-        return self._read(name, transposed=layers[index].transposed)
+        array = self._read(name, transposed=layers[index].transposed)
+        return array.reshape(len(array), -1) if layers[index].taps else array
 
     def _register(self, layer: LinearSpec) -> str:
         own, *tied = (f"{name}.weight" for name in (layer.name, *layer.tied))
         self._names[layer] = name = self._tensors.find([own, *tied])
         schema = self.schema
-        schema.shapes[name] = (layer.inputs, layer.outputs) if layer.transposed else (layer.outputs, layer.inputs)
+        schema.shapes[name] = layer.stored_shape
         schema.aliases[own] = name
         if layer.formula and name not in self._tensors:
             schema.buffers.add(name)

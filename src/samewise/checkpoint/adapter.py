@@ -28,7 +28,7 @@ _LORA_PART = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|B\.bias|magnitude_vecto
 _TOKEN_ROWS = ".trainable_tokens_delta"
 # What only the training needs, and a second name for what is stored already.
 _IDLE = re.compile(r"\.(lora_velora_|lora_monteclora_|modules_to_save\.|trainable_tokens_original)")
-_VOCABULARY = r"(^|\.)(embed_tokens|embed_in|embed_out|word_embeddings|wte|shared|lm_head)"
+_VOCABULARY = r"(^|\.)(embed_tokens|embed_in|embed_out|word_embeddings|wte|shared|lm_head|proj_out)"
 _BY_TOKEN = re.compile(rf"{_VOCABULARY}\.weight$")
 _HEAD_LORA = re.compile(rf"{_VOCABULARY}\.lora_B\.weight$")
 _EMBEDDING_LORA = re.compile(rf"{_VOCABULARY}\.lora_embedding_A$")
@@ -142,7 +142,7 @@ class Adapter:
 
     def _take_low_rank(self, module: str, parts: Mapping[str, StoredTensor]) -> None:
         config, weight = self._config, f"{module}.weight"
-        if not parts.keys() >= {"A", "B"} or len(parts["A"].shape) != 2:
+        if not parts.keys() >= {"A", "B"} or len(parts["A"].shape) not in (2, 3):
             raise self._files.damaged(_weights_file(self._files), ValueError(f"it lacks LoRA matrices of {module}"))
         kind: Literal["linear", "embedding", "parameter"] = (
             "parameter"

@@ -1,6 +1,7 @@
 """The arithmetic of merging an adapter into one tensor."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -58,7 +59,9 @@ class Patch:
             merged[tokens] = _floats(values, len(tokens), *merged.shape[1:])
         if self.low_rank:
             is_by_input = {"linear": transposed, "embedding": True, "parameter": False}[self.low_rank.target]
-            _add_low_rank(merged.T if is_by_input else merged, self.low_rank)
+            # A convolution's taps count as inputs.
+            matrix = merged.reshape(len(merged), -1) if len(self.low_rank.down.shape) == 3 else merged
+            _add_low_rank(matrix.T if is_by_input else matrix, self.low_rank)
         if self.bias:
             merged += _floats(self.bias.values, *merged.shape) * np.float32(self.bias.scale)
         return merged
@@ -80,9 +83,10 @@ def _add_low_rank(weight: NDArray[np.float32], change: LowRankChange) -> None:
 
 
 def _floats(entry: StoredTensor, *shape: int) -> NDArray[np.float32]:
-    if entry.shape != shape:
+    """Those of a convolution have a third axis, and the same numbers in the same order."""
+    if entry.shape != shape and not (len(entry.shape) == 3 and prod(entry.shape) == prod(shape)):
         raise _does_not_fit(entry)
-    return entry.read(shape).astype(np.float32)
+    return entry.read(entry.shape).astype(np.float32).reshape(shape)
 
 
 def _does_not_fit(entry: StoredTensor) -> LoadError:

@@ -7,7 +7,7 @@ from typing import Any
 
 from samewise._native import SamplerParams
 from samewise.backends.registry import load_runner
-from samewise.backends.runner import plan_for_one
+from samewise.backends.runner import Source, plan_for_one
 from samewise.backends.transformers.runner import TransformersRunner
 from samewise.compare import distance, layers
 from samewise.compare.baseline import CANDIDATES, Baseline, Question, speed
@@ -117,7 +117,7 @@ def _our_trace(spec: ModelSpec, question: Question, output: list[int]) -> Trace:
         spec.backend, spec.checkpoint, spec.family and TracedModel(spec.family, trace), spec.dims, spec.options
     )
     trace.clear()
-    plan, _ = plan_for_one(runner.layout, history, question.token_ids if spec.dims.has_encoder else None)
+    plan, _ = plan_for_one(runner.layout, history, Source(question.token_ids) if spec.dims.has_encoder else None)
     for row in range(len(question.history) - 1, len(history)):
         plan.samples.add(row, SamplerParams(), [])
     if isinstance(runner, TransformersRunner):

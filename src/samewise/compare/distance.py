@@ -9,7 +9,7 @@ import torch
 
 from samewise._native import SamplerParams
 from samewise.backends.registry import load_runner
-from samewise.backends.runner import plan_for_one
+from samewise.backends.runner import Source, plan_for_one
 from samewise.backends.transformers.runner import TransformersRunner
 from samewise.compare.baseline import Baseline, Question
 from samewise.compare.results import Distance
@@ -45,7 +45,7 @@ def _load_scorer(baseline: Baseline, spec: ModelSpec) -> Callable[[Question, lis
         if isinstance(runner, TransformersRunner):
             return baseline.all_logits(runner.model, question, output)
         history, params = question.history + output, SamplerParams()
-        plan, _ = plan_for_one(runner.layout, history, question.token_ids if spec.dims.has_encoder else None)
+        plan, _ = plan_for_one(runner.layout, history, Source(question.token_ids) if spec.dims.has_encoder else None)
         for row in range(len(history)):
             plan.samples.add(row, params, [])
         rows.clear()

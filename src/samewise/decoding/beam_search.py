@@ -59,6 +59,9 @@ class BeamSearch(Search):
         self._finish()
         return []
 
+    def ranked(self) -> list[Sequence]:
+        return [beam for _, beam in self._finished]
+
     def take_deltas(self) -> list[CompletionOutput]:
         """While it runs, only the start that all beams share is certain."""
         if self.sequences:

@@ -1,11 +1,11 @@
 """One prompt with its settings, checked and ready to run."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from samewise._native import LogprobsMode, SamplerParams
-from samewise.backends.runner import PackedLora
+from samewise.backends.runner import PackedLora, Source
 from samewise.decoding.callbacks import Callbacks
 from samewise.decoding.constraint import Constraint
 from samewise.errors import Notice
@@ -44,6 +44,14 @@ class TokenLists(NamedTuple):
         )
 
 
+class TimestampRule(NamedTuple):
+    """Whisper's. csrc/sampler/timestamps.cpp has the rules."""
+
+    first_timestamp: int
+    end_of_text: int
+    max_initial_timestamp: int | None
+
+
 @dataclass(frozen=True)
 class LoadedLora:
     request: LoRARequest
@@ -58,8 +66,7 @@ class Request:
     id: str
     text: str | None
     """The prompt, unless it came as ids."""
-    source_ids: list[int] | None
-    """An encoder's input."""
+    source: Source | None
     prompt_ids: list[int]
     """What the output continues: the prompt, or an encoder-decoder's start token and decoder prompt."""
     params: ResolvedParams
@@ -79,6 +86,13 @@ class Request:
     """Only in a chat."""
     callbacks: Callbacks | None = None
     """With these, the engine only computes logits, and the search runs on the caller's thread."""
+    timestamps: TimestampRule | None = None
+    alignment_heads: Sequence[tuple[int, int]] = ()
+    """Layers and heads whose cross-attention each sequence keeps."""
+
+    @property
+    def source_ids(self) -> list[int] | None:
+        return self.source.tokens if self.source else None
 
     @property
     def max_tokens(self) -> int:
@@ -121,7 +135,10 @@ class Request:
             "forced_bos": [] if params.forced_bos_token_id is None else [params.forced_bos_token_id],
             "forced_eos": params.forced_eos_token_id or [],
             "computes_logprobs": params.computes_logprobs,
+            "alignment_heads": self.alignment_heads,
         }
+        if self.timestamps:
+            members |= {name: value for name, value in self.timestamps._asdict().items() if value is not None}
         if params.exponential_decay_length_penalty:
             members["decay_start"], members["decay_factor"] = params.exponential_decay_length_penalty
         if params.do_sample:

@@ -4,6 +4,7 @@ from samewise._native import SampleResult
 from samewise.backends.runner import SampleRequests
 from samewise.decoding.request import Request
 from samewise.decoding.search import Search
+from samewise.decoding.sequence import Sequence
 from samewise.outputs import CompletionOutput, mean_logprob
 
 
@@ -52,11 +53,13 @@ class ParallelSampling(Search):
     def _rows_for_callbacks(self) -> list[list[int]]:
         return [sample.token_ids for sample in self._samples]
 
+    def ranked(self) -> list[Sequence]:
+        if len(self._samples) == len(self._cursors):
+            return self._samples
+        return sorted(self._samples, key=lambda sample: -mean_logprob(sample.cumulative_logprob, sample.token_ids))
+
     def take_deltas(self) -> list[CompletionOutput]:
-        samples = self._samples
-        if len(samples) > len(self._cursors):  # best_of can rank only finished samples.
-            if self.sequences:
-                return []
-            samples = sorted(samples, key=lambda sample: -mean_logprob(sample.cumulative_logprob, sample.token_ids))
-        deltas = (cursor.advance(sample) for cursor, sample in zip(self._cursors, samples, strict=False))
+        if self.sequences and len(self._samples) > len(self._cursors):  # best_of can rank only finished samples.
+            return []
+        deltas = (cursor.advance(sample) for cursor, sample in zip(self._cursors, self.ranked(), strict=False))
         return [delta for delta in deltas if delta]

@@ -77,7 +77,7 @@ class SearchState(ABC):
     @cached_property
     def draft_params(self) -> SamplerParams:
         """For a model that drafts. Its second candidate tells how sure it is."""
-        return self.request.sampler_params(num_candidates=2, computes_logprobs=False)
+        return self.request.sampler_params(num_candidates=2, computes_logprobs=False, alignment_heads=())
 
     def request_after_draft(self, samples: SampleRequests, draft: Draft, row: int) -> None:
         """For the token after each draft token, as if those so far had been accepted."""
@@ -108,6 +108,10 @@ class Search(SearchState):
         for index in range(len(self.sequences)):
             self.request_next_token(samples, index, index)
         return self.advance(self._logits_sampler.sample(samples, logits, self._rows_for_callbacks()))
+
+    @abstractmethod
+    def ranked(self) -> list[Sequence]:
+        """Once it is over: its sequences, in the order of the outputs."""
 
     @abstractmethod
     def take_deltas(self) -> list[CompletionOutput]:

@@ -2,6 +2,9 @@
 
 from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from samewise._native import Candidate, SampleResult
 from samewise.decoding.request import Request
 from samewise.outputs import CompletionOutput, FinishReason, Logprob
@@ -26,6 +29,8 @@ class Sequence:
         self.token_ids: list[int] = []
         self.logprobs: list[Logprobs] | None = None if request.params.logprobs is None else []
         self.cumulative_logprob = 0.0
+        self.attention: tuple[NDArray[np.float32], ...] = ()
+        """Of the request's alignment heads, as each token was chosen."""
         self.finish_reason: FinishReason | None = None if self._max_tokens else "length"
         self.stop_reason: int | str | None = None
 
@@ -48,6 +53,8 @@ class Sequence:
         self.cumulative_logprob += chosen.logprob
         if self.logprobs is not None:
             self.logprobs.append(logprobs_of(request, chosen, result))
+        if request.alignment_heads:
+            self.attention += (result.attention,)
         is_last = len(self.token_ids) == self._max_tokens
         self.lifted_bans |= result.lifts_bans
         if is_last and params.forced_eos_token_id:

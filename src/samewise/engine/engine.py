@@ -45,10 +45,13 @@ class Engine:
 
     def submit(self, groups: list[SequenceGroup]) -> None:
         with self._lock:
-            if refusal := self.core.state.refusal:
-                raise AsleepError(refusal)
+            self.check_awake()
             self._submitted.update(groups)
             self.post(lambda core: core.add(groups))
+
+    def check_awake(self) -> None:
+        if refusal := self.core.state.refusal:
+            raise AsleepError(refusal)
 
     def abort(self, groups: list[SequenceGroup]) -> None:
         self.post(lambda core: core.abort(groups))

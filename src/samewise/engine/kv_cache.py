@@ -55,20 +55,25 @@ class KVCacheManager:
 
     def admit(self, group: SequenceGroup) -> None:
         """Gives the group its page tables and its source's pages, with whatever the prefix cache has of them."""
-        source, lora = group.request.source_ids, group.request.lora
-        is_long = self.is_long(group.search.length)
-        kind = b"epoch %d, adapter %d, long %d;" % (self._epoch, lora.serial if lora else -1, is_long)
-        root = chain_hash(kind, source or ())
-        if source is not None:
+        source, lora = group.request.source, group.request.lora
+        origin = b"epoch %d, adapter %d;" % (self._epoch, lora.serial if lora else -1)
+        group.origin_hash = root = chain_hash(origin + (source.digest() if source else b""), ())
+        if source:
             # An encoder looks both ways, so only a whole source can be reused.
-            hashes = [chain_hash(b"source" + root, [index]) for index in range(self.needs.of_source(len(source)))]
+            hashes = [chain_hash(b"source" + root, [index]) for index in range(self.needs.of_source(source.length))]
             pages = [page for page_hash in hashes if (page := self.pool.find(page_hash)) is not None]
             if is_cached := len(pages) == len(hashes):
                 self.pool.share(pages)
             else:
                 pages = [self.pool.allocate() for _ in hashes]
-            group.source = EncodedSource(next(self._ids), len(source), pages)
-            group.source_hashes, group.num_encoded = hashes, len(source) if is_cached else 0
+            group.source = EncodedSource(next(self._ids), source.length, pages)
+            group.source_hashes, group.num_encoded = hashes, source.length if is_cached else 0
+        self.start_sequences(group)
+
+    def start_sequences(self, group: SequenceGroup) -> None:
+        """Those of its search, which has no page tables yet."""
+        is_long = self.is_long(group.search.length)
+        root = chain_hash(b"sequence" + group.origin_hash, [is_long])
         group.page_tables = [PageTable(next(self._ids), root, is_long) for _ in group.search.sequences]
         self.reuse_prefix(group, 0)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from samewise._native import PAGE_TOKENS
 from samewise.backends.runner import Runner, pages_for
+from samewise.decoding.search import Search
 from samewise.decoding.speculation import Draft
 from samewise.engine.budget import UNBOUNDED, Pacer, StepBudget
 from samewise.engine.call_queue import CallQueue
@@ -82,6 +83,13 @@ class Scheduler:
             self._add_drafts(scheduled)
         return scheduled
 
+    def start_search(self, group: SequenceGroup, search: Search) -> None:
+        """The group's next, when the last has ended. It keeps its place and its source."""
+        self.speculator.forget(group)
+        group.search = search
+        self.kv_cache.start_sequences(group)
+        self.queues.set_prefilling(group, True)
+
     def fail(self, groups: Collection[SequenceGroup], error: GenerationError) -> None:
         self.outputs += [(group, EngineOutput([], True, error)) for group in groups]
         self.queues.remove(groups)
@@ -150,18 +158,18 @@ class Scheduler:
         return self._schedule_prefill(group, length) if group.is_prefilling else self._schedule_decode(group, length)
 
     def _admit(self, call: CallQueue, group: SequenceGroup) -> ScheduledGroup | None:
-        source = group.request.source_ids or []
+        source, length = group.request.source, group.source_length
         if not (self._can_start(call) and self.queues.admit(call)):
             return None
-        if group.source and group.num_encoded < len(source):
-            is_long = self.budget.is_long_source(len(source))
+        if source and group.source and group.num_encoded < length:
+            is_long = self.budget.is_long_source(length)
             if is_long and (encoding := self._runner.begin_source(source, group.source.pages, group.lora)):
                 group.source_encoding = encoding
                 return self._schedule_source_chunk(group)
-            self.budget.spend_on_source(len(source), len(source))
+            self.budget.spend_on_source(length, length)
             self.kv_cache.cache_source(group)
         scheduled = self._schedule_prefill(group, group.search.length)
-        scheduled.encodes_source = group.num_encoded < len(source)
+        scheduled.encodes_source = group.num_encoded < length
         return scheduled
 
     def _schedule_source_chunk(self, group: SequenceGroup) -> ScheduledGroup:

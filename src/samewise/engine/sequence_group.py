@@ -2,12 +2,13 @@
 
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from samewise._native import SampleResult
 from samewise.backends.runner import EncodedSource, PackedLora, PartialEncoding, Spans
 from samewise.decoding.request import Request
+from samewise.decoding.search import Search
 from samewise.decoding.searches import ExternalSearch, new_search
 from samewise.engine.page_table import PageTable
 from samewise.errors import GenerationError
@@ -33,9 +34,19 @@ class NextTokens(NamedTuple):
 class SequenceGroup:
     """The unit of scheduling: one request, whose samples or beams run and are preempted together."""
 
-    def __init__(self, request: Request, listener: Callable[[EngineOutput], None], *, streams: bool = False) -> None:
+    def __init__(
+        self,
+        request: Request,
+        listener: Callable[[EngineOutput], None],
+        *,
+        streams: bool = False,
+        searches: Iterator[Search] | None = None,
+    ) -> None:
+        """`searches` take the place of the request's own, one after another. None may have more sequences than that."""
         self.request = request
-        self.search = ExternalSearch(request) if request.callbacks else new_search(request)
+        self.later_searches = searches or iter(())
+        """They read the same source, which stays in its pages meanwhile."""
+        self.search = next(self.later_searches, None) or (ExternalSearch if request.callbacks else new_search)(request)
         self.listener = listener
         """Called on the engine's thread: at the end, or if it `streams` at every token."""
         self.streams = streams
@@ -47,7 +58,9 @@ class SequenceGroup:
         self.page_tables: list[PageTable] = []
         """One for each of the search's sequences, while the group runs."""
         self.source: EncodedSource | None = None
-        self.source_length = len(request.source_ids or ())
+        self.source_length = request.source.length if request.source else 0
+        self.origin_hash = b""
+        """Of all that its pages depend on, but for its sequences' tokens."""
         self.source_hashes: list[bytes] = []
         """Of the source's pages."""
         self.source_encoding: PartialEncoding | None = None

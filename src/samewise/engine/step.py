@@ -17,8 +17,8 @@ def fill_plan(scheduled: list[ScheduledGroup], plan: StepPlan) -> StepPlan:
         group, first_row, first_sample = each.group, len(decoder.tokens.values), len(samples.rows)
         if group.source_encoding:
             plan.source_chunks.append((group.source_encoding, group.num_encoded))
-        elif each.encodes_source and group.source:
-            plan.encoder.add(group.source.id, 0, group.request.source_ids or [], group.source.pages, lora=group.lora)
+        elif each.encodes_source and group.source and group.request.source:
+            plan.encoder.add_source(group.request.source, group.source, group.lora)
         for index, start, tokens in each.spans:
             group.add_span(decoder, index, start, tokens + each.draft.tokens if each.draft else tokens)
         try:
@@ -87,7 +87,9 @@ def _append_token(scheduler: Scheduler, group: SequenceGroup, results: list[Samp
         return
     if (parents := search.advance(results)) is not None:
         scheduler.kv_cache.fork(group, parents)
-    if not search.sequences:
+    if not search.sequences and (later := next(group.later_searches, None)):
+        scheduler.start_search(group, later)
+    elif not search.sequences:
         scheduler.outputs.append((group, EngineOutput(search.take_deltas(), finished=True)))
         scheduler.queues.remove([group])
         scheduler.speculator.is_first_answer = False

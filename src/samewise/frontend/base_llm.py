@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+from samewise.audio.sounds import as_recordings
 from samewise.backends.registry import load_runner
 from samewise.checkpoint.held import HeldFiles
 from samewise.checkpoint.named_weights import NamedWeights
@@ -21,6 +22,7 @@ from samewise.frontend.defaults import log_defaults
 from samewise.frontend.draft_model import find_draft_model, load_draft_model
 from samewise.frontend.input_processor import GivenParams, InputProcessor, score_settings
 from samewise.frontend.model_spec import ModelSpec
+from samewise.frontend.speech.processor import SpeechProcessor
 from samewise.inputs import Conversation, Prompt
 from samewise.lora.request import LoRARequest
 from samewise.settings import BeamSearchParams, SamplingParams
@@ -58,6 +60,7 @@ class BaseLLM:
             load_draft_model(draft, runner)
         self._engine = Engine(EngineCore(runner, config))
         self._processor = InputProcessor(spec, self._engine)
+        self._speech_processor = SpeechProcessor(spec, self._processor) if spec.dims.features else None
         self._notice_log = NoticeLog()
         self._finalize = weakref.finalize(self, self._engine.close)
 
@@ -136,6 +139,19 @@ class BaseLLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def _speech(self) -> SpeechProcessor:
+        if not self._speech_processor:
+            raise InputError(
+                f"{self._spec.name} reads text, and no sound. Use a Whisper, such as openai/whisper-small."
+            )
+        return self._speech_processor
+
+    def _one_recording(self, given: Any) -> list[Any]:
+        if len(recordings := as_recordings(given)) != 1:
+            raise InputError(f"transcribe_stream takes one recording, not {len(recordings)}. Use transcribe for many.")
+        return recordings
 
     def _update_op(self, weights: NamedWeights, version: int | None, abort: bool) -> ControlOp:
         self._refuse_if_quantized("takes no updates of its weights. Load the original model to update it.")

@@ -12,7 +12,7 @@ from samewise.checkpoint.files import read_json
 from samewise.errors import InputError, LoadError, Notice, brief, suggestion
 from samewise.models.ops import ModelDims
 from samewise.settings import Defaults, Layer
-from samewise.settings.fields import FIELDS, in_words
+from samewise.settings.fields import FIELDS, in_words, read_values
 from samewise.settings.generation_file import check_token_ids, generation_keys, read_layer
 from samewise.settings.layers import RolloutDefaults
 from samewise.settings.notices import changes
@@ -40,17 +40,21 @@ def load_defaults(
     checkpoint: Checkpoint,
     options: ModelOptions,
     dims: ModelDims,
-    override: dict[str, Any],
     task: dict[str, Any],
     tokenizer_eos: Callable[[], int | None],
 ) -> Defaults:
+    for_speech = dims.features is not None
+    if for_speech and options.rollout:
+        raise InputError(f"{checkpoint.files.name} transcribes speech, and has no rollout mode. Leave out `rollout`.")
+    override = read_values(options.override_generation_config or {}, for_speech=for_speech)
     check_token_ids(override, dims.vocab_size)
     if "generation_config" in override:
         raise InputError("override_generation_config cannot hold generation_config. Give that as an option of its own.")
     notices: list[Notice] = []
 
     def layer(origin: str, content: Mapping[str, Any], *, in_use: bool = True) -> Layer:
-        result, warnings = read_layer(origin, content, dims.vocab_size, in_use=in_use and not options.rollout)
+        in_use = in_use and not options.rollout
+        result, warnings = read_layer(origin, content, dims.vocab_size, in_use=in_use, for_speech=for_speech)
         notices.extend(warnings)
         return result
 
@@ -81,7 +85,9 @@ def load_defaults(
         if options.defaults != "samewise":
             notices.append(Notice("not_applied", f"Not applied in rollout mode: the defaults of {options.defaults}."))
     system, mode = options.defaults, options.logprobs_mode
-    defaults = Defaults(dims.vocab_size, dims.has_encoder, inherited, switched_off, system, mode, notices, rollout)
+    defaults = Defaults(
+        dims.vocab_size, dims.has_encoder, inherited, switched_off, system, mode, notices, rollout, for_speech
+    )
     # The override is the user's own, so its mistakes show at load. The model's fail only the requests that meet them.
     sound = defaults.without_faults()
     if _takes_bare_requests(replace(sound, inherited=sound.inherited[1:])):

@@ -68,6 +68,11 @@ def _checked(draft: ModelSpec, target: ModelSpec) -> ModelSpec:
     if draft.dims.has_encoder != target.dims.has_encoder:
         kind = "an" if draft.dims.has_encoder else "no"
         raise InputError(f"The draft model {draft.name} has {kind} encoder, unlike {target.name}. {advice}")
+    if draft.dims.features != target.dims.features:
+        raise InputError(
+            f"The draft model {draft.name} does not read what {target.name} reads: both must take text, or both sound "
+            f"with the same number of mel bins. {advice}"
+        )
     ours, theirs = target.tokenizer, draft.tokenizer
     # Models of one series differ in the special tokens that they add, and in how far they pad their tables.
     special = {*ours.special_ids, *theirs.special_ids}

@@ -1,12 +1,14 @@
 """From a call's prompts and settings to requests. Whatever can be refused is refused here, before anything runs."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from samewise.backends.runner import Source
 from samewise.decoding.callbacks import Callbacks
 from samewise.decoding.request import LoadedLora, Request, TokenLists
 from samewise.engine.engine import Engine
@@ -61,9 +63,10 @@ class InputProcessor:
         targets: Sequence[Any] = (),
     ) -> list[Request]:
         """A request for each prompt, or none at all. They are conversations if there is a `chat` style."""
+        self._refuse_text()
         use: Use = "chat" if chat else "text"
         keywords = dict(keywords)
-        priorities = _read_priorities(keywords.pop("priority", None), len(prompts))
+        priorities = read_priorities(keywords.pop("priority", None), len(prompts))
         callbacks = Callbacks.take(keywords)
         loras = self.loras_for(keywords.pop("lora_request", None), len(prompts))
         if not isinstance(given, list | tuple):
@@ -78,21 +81,19 @@ class InputProcessor:
             )
         requests = []
         for index, (prompt, params) in enumerate(zip(prompts, each_params, strict=True)):
-            try:
+            with blaming("Prompt", index, len(prompts)):
                 if targets and targets[index] is None:
                     raise InputError("The target is None, but must be a text or a list of token ids.")
                 request = self.request(prompt, params, chat, targets[index] if targets else None)
-            except InputError as error:
-                error.prompt_index, error.reason = index, str(error)
-                if len(prompts) > 1:
-                    error.args = (f"Prompt {index + 1} of {len(prompts)}: {error}",)
-                raise
             request = with_lora(request, loras[index])
             if callbacks and request.max_tokens:
                 request = replace(request, callbacks=replace(callbacks, batch_id=index))
             requests.append(replace(request, priority=priorities[index]) if priorities[index] else request)
         # Last, so that a refused call uses up no seeds.
-        return [with_seed(request, lambda: self._seeds.getrandbits(_SEED_BITS)) for request in requests]
+        return list(map(self.seeded, requests))
+
+    def seeded(self, request: Request) -> Request:
+        return with_seed(request, lambda: self._seeds.getrandbits(_SEED_BITS))
 
     def loras_for(self, given: Any, num_prompts: int) -> Sequence[LoadedLora | None]:
         return self._loras.for_prompts(given, num_prompts) if self._loras else [None] * num_prompts
@@ -106,13 +107,13 @@ class InputProcessor:
                 f"sampling_params must be a samewise.SamplingParams, not {brief(given)}. Keywords work too."
             )
         spec = self._spec
-        keywords = spelt_out(keywords)
+        keywords = spelt_out(keywords, for_speech=spec.defaults.for_speech)
         if keywords.pop("truncation", None) not in (None, False, "do_not_truncate"):
             keywords.setdefault(
                 "truncate_prompt_tokens", truncation_length(spec.tokenizer.model_max_length, spec.max_model_len)
             )
         params = resolve(spec.defaults, given, keywords, use)
-        if spec.dims.has_encoder or params.src_lang or params.tgt_lang:
+        if (spec.dims.has_encoder and not spec.dims.features) or params.src_lang or params.tgt_lang:
             params = resolve_languages(params, spec.tokenizer)
         notices = list(describe(params, spec.defaults, from_object=given is not None))
         for stop in (params.stop or ())[:_CHECKED_STOPS]:
@@ -127,6 +128,7 @@ class InputProcessor:
         self, prompt: Any, params: ResolvedParams, chat: ChatStyle | None = None, target: Any = None
     ) -> Request:
         """A sampled one still needs `with_seed`. One with a `target` needs the `score_settings`."""
+        self._refuse_text()
         spec, must_fit = self._spec, self._must_fit(params)
         if chat:
             tokenized = tokenize_chat(spec, prompt, chat, must_fit=must_fit)
@@ -136,6 +138,28 @@ class InputProcessor:
             return self._score_request(tokenized, target, params)
         plan = self._replies.plan(prompt, chat, tokenized, params) if chat else None
         return self._build_request(tokenized, params, plan=plan)
+
+    def speech_request(self, params: ResolvedParams, prompt_ids: list[int]) -> Request:
+        """What a recording's windows have in common. A window may fill the decoder, so the cache must hold that."""
+        spec = self._spec
+        assert spec.dims.features
+        if not (budget := self._length_budget(spec.dims.features.rows, params.num_sequences)).is_context:
+            raise InputError(
+                f"A window may need {spec.max_model_len} tokens, but {budget.name} is {budget.tokens}. {budget.fix}"
+            )
+        return Request(
+            id=str(next(self._ids)),
+            text=None,
+            source=None,
+            prompt_ids=prompt_ids,
+            params=params,
+            tokenizer=spec.tokenizer,
+            vocab_size=spec.dims.vocab_size,
+            continues_text=False,
+            constraint=self._constraints.get(params),
+            token_lists=TokenLists.of(params, spec.tokenizer),
+            prompt_logprobs_start=1,
+        )
 
     def explain(self, prompt: Any, given: SamplingParams | None, keywords: Mapping[str, Any], use: Use) -> Explanation:
         spec = self._spec
@@ -147,6 +171,13 @@ class InputProcessor:
             fitted = self.request(prompt, params).params
         bad_word_ids = spec.tokenizer.word_ids(params.bad_words) if params.bad_words else []
         return explain(params, fitted, list(spec.tasks), spec.prefix, bad_word_ids, has_encoder=spec.dims.has_encoder)
+
+    def _refuse_text(self) -> None:
+        if self._spec.dims.features:
+            raise InputError(
+                f"{self._spec.name} reads sound, and no text. "
+                "Use LLM.transcribe, `samewise transcribe` or /v1/audio/transcriptions."
+            )
 
     def _score_request(self, tokenized: TokenizedPrompt, target: Any, params: ResolvedParams) -> Request:
         """The target goes on the end of the prompt, and only its tokens get prompt logprobs."""
@@ -183,7 +214,7 @@ class InputProcessor:
             text = f"The source has {len(source_ids)} tokens, and the limit is {spec.max_model_len}. {fix}."
             raise ContextLengthError(text, spec.max_model_len, len(source_ids))
         prompt_ids = context + (target or [])
-        budget = self._length_budget(source_ids, params.num_sequences)
+        budget = self._length_budget(len(source_ids or ()), params.num_sequences)
         fitted = fit_lengths(params.updated(*prompt.notices), len(prompt_ids), budget)
         if constraint := self._constraints.get(params, plan):
             fitted = fitted.updated(*(notice for notice in constraint.notices if notice not in fitted.notices))
@@ -192,7 +223,7 @@ class InputProcessor:
         return Request(
             id=str(next(self._ids)),
             text=prompt.text,
-            source_ids=source_ids,
+            source=Source(source_ids) if source_ids else None,
             prompt_ids=prompt_ids,
             params=fitted,
             tokenizer=spec.tokenizer,
@@ -229,22 +260,34 @@ class InputProcessor:
             raise InputError(f"{self._spec.name} names no token to start its decoder. Give decoder_start_token_id.")
         return prompt.decoder_ids if prompt.decoder_ids[:1] == [start] else [start, *prompt.decoder_ids]
 
-    def _length_budget(self, source_ids: list[int] | None, num_sequences: int) -> LengthBudget:
+    def _length_budget(self, source_length: int, num_sequences: int) -> LengthBudget:
         """A request must fit the cache with nothing shared, so that every request can finish."""
         context = self._spec.max_model_len
         if self._room:
             needs, num_pages = self._room
-            pages_each = max(num_pages - needs.of_source(len(source_ids or ())), 0) // num_sequences
+            pages_each = max(num_pages - needs.of_source(source_length), 0) // num_sequences
             if (tokens := needs.longest_sequence(pages_each, context)) < context:
                 sharing = f"{num_sequences} sequences" if num_sequences > 1 else "this request"
-                sharing += f" beside the source's {len(source_ids)} tokens" if source_ids else ""
+                sharing += f" beside the source's {source_length} tokens" if source_length else ""
                 fix = "Raise kv_cache_memory_bytes, or ask for less."
                 return LengthBudget(tokens, f"the cache's room, for {sharing},", fix, is_context=False)
-        if source_ids:
+        if source_length:
             return LengthBudget(
                 context, "the decoder's context", "Ask for fewer tokens, or shorten the decoder's prompt."
             )
         return LengthBudget(context, "the context", f"{TRUNCATE}, or ask for fewer tokens.")
+
+
+@contextmanager
+def blaming(kind: str, index: int, count: int) -> Iterator[None]:
+    """Says which of a call's prompts or recordings a mistake is in."""
+    try:
+        yield
+    except InputError as error:
+        error.prompt_index, error.reason = index, str(error)
+        if count > 1:
+            error.args = (f"{kind} {index + 1} of {count}: {error}",)
+        raise
 
 
 def score_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -256,7 +299,7 @@ def score_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return given | {"prompt_logprobs": count, "max_tokens": 0, "generation_config": "none"}
 
 
-def _read_priorities(given: Any, num_prompts: int) -> list[int]:
+def read_priorities(given: Any, num_prompts: int) -> list[int]:
     if not isinstance(given := to_python(given), list | tuple | range):
         return [0 if given is None else PRIORITY.parse("priority", given)] * num_prompts
     if len(given) != num_prompts:
@@ -271,6 +314,6 @@ def with_lora(request: Request, lora: LoadedLora | None) -> Request:
 
 
 def with_seed(request: Request, draw: Callable[[], int]) -> Request:
-    if not request.params.do_sample or request.params.seed not in (None, -1):
+    if not (request.params.do_sample or request.params.falls_back) or request.params.seed not in (None, -1):
         return request
     return replace(request, params=request.params.updated(seed=Setting(draw(), "default")))

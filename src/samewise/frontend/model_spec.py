@@ -19,7 +19,7 @@ from samewise.tokenization import Tokenizer
 
 class ModelSpec:
     def __init__(self, model: str | os.PathLike[str] | HeldFiles, options: EngineConfig) -> None:
-        override = read_values(options.override_generation_config or {})  # A mistake shows before any download.
+        read_values(options.override_generation_config or {}, for_speech=True)  # A mistake shows before any download.
         self.options, self.checkpoint = options, Checkpoint(model, options)
         files, config = self.checkpoint.files, self.checkpoint.config
         self.name, self.backend = files.name, choose_backend(options, self.checkpoint)
@@ -43,9 +43,7 @@ class ModelSpec:
         task = self.tasks[options.task] if options.task else {}
         self.prefix = str(task.get("prefix") or "")
         """What the task puts before each prompt."""
-        defaults = load_defaults(
-            self.checkpoint, options, self.dims, override, task, lambda: self.tokenizer.eos_token_id
-        )
+        defaults = load_defaults(self.checkpoint, options, self.dims, task, lambda: self.tokenizer.eos_token_id)
         self.defaults = replace(defaults, notices=[*self.checkpoint.unapplied(), *defaults.notices])
 
     @cached_property

@@ -34,20 +34,22 @@ def to_request_output(group: SequenceGroup, output: EngineOutput) -> RequestOutp
 
 
 def gather(requests: Sequence[Request], outcomes: Mapping[int, Outcome], convert: Converter | None) -> list[Any]:
-    """The results in the order of the requests. If any failed, the error carries them."""
-    results, failures = list[Any](), []
+    """The results in the order of the requests."""
+    results: list[Any] = [outcomes[index] for index in range(len(requests))]
     for index, request in enumerate(requests):
-        if isinstance(outcome := outcomes[index], GenerationError):
-            failures.append((index, outcome))
-            results.append(None)
-        else:
-            results.append(convert(request, outcome) if convert else outcome)
-    if not failures:
-        return results
+        if convert and not isinstance(results[index], GenerationError):
+            results[index] = convert(request, results[index])
+    return results_or_raise(results, "Prompt")
+
+
+def results_or_raise(outcomes: list[Any], kind: str) -> list[Any]:
+    """If any is a failure, the error carries the others."""
+    if not (failures := [(index, each) for index, each in enumerate(outcomes) if isinstance(each, GenerationError)]):
+        return outcomes
     index, first = failures[0]
-    where = f"{len(failures)} of {len(results)} prompts failed. Prompt {index + 1}: " if len(results) > 1 else ""
+    where = f"{len(failures)} of {len(outcomes)} {kind.lower()}s failed. {kind} {index + 1}: " * (len(outcomes) > 1)
     error = GenerationError(f"{where}{first}")
-    error.results = results
+    error.results = [None if isinstance(each, GenerationError) else each for each in outcomes]
     raise error from first.__cause__
 
 

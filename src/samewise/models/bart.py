@@ -19,6 +19,7 @@ class Bart(Family):
     norms_first: ClassVar[bool] = False
     """Whether a block's norm comes before it, with one more after the stack, or after its residual."""
     norms_embedding: ClassVar[bool] = True
+    biased_projections: ClassVar[str] = "qkv"
     aliases: ClassVar[dict[str, str]] = {
         "hidden_size": "d_model",
         "num_attention_heads": "encoder_attention_heads",
@@ -129,11 +130,9 @@ class Bart(Family):
         return ops.layer_norm(x, name, _EPSILON) if is_here else x
 
     def _project(self, ops: Ops[T], x: T, name: str, parts: str) -> list[T]:
-        return [
-            *ops.project(
-                x, *(LinearSpec(f"{name}.{part}_proj", self.d_model, self.d_model, bias=True) for part in parts)
-            )
-        ]
+        width, biased = self.d_model, self.biased_projections
+        layers = (LinearSpec(f"{name}.{part}_proj", width, width, bias=part in biased) for part in parts)
+        return [*ops.project(x, *layers)]
 
 
 class Mbart(Bart):

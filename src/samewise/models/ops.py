@@ -35,6 +35,14 @@ class LinearSpec:
     """Makes the weights, as a NumPy array, where the checkpoint lacks them. It must be hashable by its value."""
     is_exact: bool = False
     """Never quantized, as befits a router."""
+    taps: int = 0
+    """A convolution is stored as [outputs, channels, taps], and its inputs are those of `stack_taps`."""
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        if self.taps:
+            return self.outputs, self.inputs // self.taps, self.taps
+        return (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
 
 
 @dataclass(frozen=True)
@@ -142,6 +150,13 @@ class DeltaDims(NamedTuple):
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
+class FeatureDims(NamedTuple):
+    """Of every source, for an encoder that reads numbers in place of tokens."""
+
+    rows: int
+    width: int
+
+
 @dataclass(frozen=True)
 class ModelDims:
     """What the engine and a backend must know of a model."""
@@ -150,9 +165,10 @@ class ModelDims:
     kv_layers: tuple[KVLayer, ...]
     """The decoder's layers that write keys and values to the cache. The operations number them from 0."""
     max_positions: int
-    """The most tokens in a sequence. An encoder-decoder has that many on each side."""
+    """The most tokens in a sequence. An encoder that reads tokens takes as many."""
     has_fixed_positions: bool = True
     has_encoder: bool = False
+    features: FeatureDims | None = None
     delta: DeltaDims = DeltaDims()  # noqa: RUF009 (it is a tuple)
     rope_switch: int = 0
     """A sequence that outgrows this is read again, with the long frequencies. 0 is never."""
@@ -161,6 +177,17 @@ class ModelDims:
 class Ops(Protocol[T]):
     def embed(self, table: LinearSpec, *, scale: float = 1.0, blanks: Blanks | None = None) -> T:
         """Looks up each row's token."""
+        ...
+
+    def features(self, width: int) -> T:
+        """The rows of a source that has them."""
+        ...
+
+    def stack_taps(self, *taps: tuple[T, int]) -> T:
+        """What a convolution reads, channel by channel: of each value, the row that is so far on in the same source.
+
+        Beyond the source's ends there are zeros.
+        """
         ...
 
     def add_positions(self, x: T, table: LinearSpec, *, offset: int = 0, padding: Padding | None = None) -> T: ...

@@ -28,6 +28,7 @@ from samewise.models.qwen3_moe import Qwen3Moe
 from samewise.models.smollm3 import SmolLm3
 from samewise.models.t5 import T5, Mt5, Umt5
 from samewise.models.t5gemma import T5Gemma
+from samewise.models.whisper import Whisper
 from samewise.models.wrappers import text_config_of
 
 _MOST_KEY_VALUES = 1 << 24  # For one token.
@@ -66,6 +67,7 @@ _TYPES: dict[str, tuple[str, type[Family] | None]] = {
     "t5": ("T5ForConditionalGeneration", T5),
     "t5gemma": ("T5GemmaForConditionalGeneration", T5Gemma),
     "umt5": ("UMT5ForConditionalGeneration", Umt5),
+    "whisper": ("WhisperForConditionalGeneration", Whisper),
 }
 _FAMILIES = {model_type: family for model_type, (_, family) in _TYPES.items() if family}
 _MODEL_TYPES = {name: model_type for model_type, (name, _) in _TYPES.items()} | {"T5WithLMHeadModel": "t5"}

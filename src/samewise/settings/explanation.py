@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from samewise.errors import Notice, brief
+from samewise.errors import InputError, Notice, brief
 from samewise.settings.export import Export, export
-from samewise.settings.fields import FIELDS, TOKEN_FIELDS
+from samewise.settings.fields import ALL_FIELDS, TOKEN_FIELDS
 from samewise.settings.layers import Setting
 from samewise.settings.resolve import LENGTH_PAIRS, ResolvedParams
 
@@ -32,7 +32,7 @@ class Explanation:
         rows = [("setting", "value", "source", "")]
         for name, setting in self.settings.items():
             remarks = [f"overrides {brief(lower.value)} ({lower.source})" for lower in self.overridden.get(name, [])]
-            if name in self.unused and FIELDS[name].is_on(setting.value):
+            if name in self.unused and ALL_FIELDS[name].is_on(setting.value):
                 remarks.append(f"no effect: {self.unused[name]}")
             value = "the rest of the context" if (name, setting.value) == ("max_tokens", None) else brief(setting.value)
             rows.append((name, value, setting.source, "; ".join(remarks)))
@@ -61,7 +61,7 @@ def explain(
         ]
         for name, setting in settings.items()
     }
-    unused = {name: reason for name in FIELDS if (reason := params.why_unused(name))}
+    unused = {name: reason for name in settings if (reason := params.why_unused(name))}
     for tokens, length in LENGTH_PAIRS:
         if length in unused:
             continue
@@ -71,6 +71,8 @@ def explain(
             unused[length] = f"for this prompt it comes to {tokens}={settings[tokens].value}"
 
     def request_for(system: str) -> Export:
+        if params.is_for_speech:
+            raise InputError("A transcription cannot be spelt out for another system. Its settings are transformers'.")
         values = {name: setting.value for name, setting in settings.items()}
         own_ids = {name for name in TOKEN_FIELDS if params.layer_of(name).is_own}
         if system == "transformers":

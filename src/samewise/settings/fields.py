@@ -8,6 +8,7 @@ from samewise.errors import InputError, brief
 from samewise.settings import kinds
 from samewise.settings.foreign import SHORTHANDS, check_foreign
 from samewise.settings.kinds import FLAG, TOKEN_ID, declare, fields_of, integer, list_of, number, one_of, text
+from samewise.settings.speech import PROMPT_IDS, SPEECH_FIELDS, split_temperatures
 
 _IDS = list_of(TOKEN_ID, "a token id or a list of them")
 _SOME_IDS = list_of(TOKEN_ID, "a list of at least one token id", least=1)
@@ -156,22 +157,26 @@ GROUPS = {
 }
 FIELDS = {field.name: field for group in GROUPS.values() for field in group}
 BY_ANY_NAME = {name: field for field in FIELDS.values() for name in (field.name, *field.aliases)}
+ALL_FIELDS = FIELDS | SPEECH_FIELDS
+"""Only a model for speech has them all."""
+ALL_BY_ANY_NAME = {name: field for field in ALL_FIELDS.values() for name in (field.name, *field.aliases)}
 TOKEN_FIELDS = frozenset(field.name for field in GROUPS["Token ids"])
 FILTERS = tuple(field.name for field in GROUPS["Sampling"] if field.name not in ("temperature", "seed"))
 
 
-def read_values(given: Mapping[Any, Any]) -> dict[str, Any]:
+def read_values(given: Mapping[Any, Any], *, for_speech: bool = False) -> dict[str, Any]:
     """Checks the values, and files them under their standard names. None is unset."""
+    known, given = (ALL_BY_ANY_NAME, split_temperatures(given)) if for_speech else (BY_ANY_NAME, given)
     values: dict[str, Any] = {}
     implied: dict[str, Any] = {}
     spelt: dict[str, str] = {}
     for name, raw in given.items():
         if name in SHORTHANDS:
             implied |= SHORTHANDS[name] if raw is not None and FLAG.parse(name, raw) else {}
-        elif name not in BY_ANY_NAME:
-            check_foreign(name, raw, BY_ANY_NAME)
+        elif name not in known:
+            check_foreign(name, raw, known)
         elif raw is not None:
-            field = BY_ANY_NAME[name]
+            field = known[name]
             value = field.kind.parse(name, raw)
             if values.setdefault(field.name, value) != value:
                 raise InputError(
@@ -186,9 +191,10 @@ def read_values(given: Mapping[Any, Any]) -> dict[str, Any]:
 
 def token_ids_in(name: str, value: Any) -> Iterator[int]:
     """The token ids that a field's value names."""
-    if FIELDS[name].kind is kinds.SEQUENCE_BIASES:
+    kind = ALL_FIELDS[name].kind
+    if kind is kinds.SEQUENCE_BIASES:
         yield from (token for ids, _ in value or () for token in ids)
-    elif FIELDS[name].kind in (TOKEN_ID, _IDS, _SOME_IDS, kinds.ID_LISTS, kinds.BIASES) and value is not None:
+    elif kind in (TOKEN_ID, _IDS, _SOME_IDS, PROMPT_IDS, kinds.ID_LISTS, kinds.BIASES) and value is not None:
         for item in [value] if isinstance(value, int) else value:
             yield from [item] if isinstance(item, int) else item
 

@@ -167,7 +167,7 @@ def number(**bounds: float) -> Kind[float]:
     return Kind("number", words, float, bounds, _as_float)
 
 
-def one_of(*choices: T, spellings: Mapping[str, str] | None = None) -> Kind[T]:
+def one_of(*choices: T, spellings: Mapping[str, T] | None = None) -> Kind[T]:
     """`spellings` maps other names to the choices."""
 
     def prepare(value: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from samewise.errors import Notice
 from samewise.settings.fields import FIELDS, TOKEN_FIELDS, GenerationSettings
+from samewise.settings.speech import SPEECH_FIELDS
 
 Source = Literal["request", "override", "model", "default"]
 Use = Literal["text", "chat", "file"]
@@ -28,7 +29,7 @@ class Setting:
 
 def values_of(settings: Mapping[str, Setting]) -> GenerationSettings:
     """An output's `settings`, typed."""
-    return GenerationSettings(**{name: setting.value for name, setting in settings.items()})
+    return GenerationSettings(**{name: setting.value for name, setting in settings.items() if name in FIELDS})
 
 
 class Layer(NamedTuple):
@@ -73,6 +74,7 @@ class Defaults:
     notices: Sequence[Notice] = ()
     """For every output."""
     rollout: RolloutDefaults | None = None
+    for_speech: bool = False
 
     def without_faults(self) -> "Defaults":
         """As if the model's files lacked their bad values, for a look at the defaults that is no request."""
@@ -90,4 +92,7 @@ class Defaults:
             built_in |= {"do_sample": True, "max_tokens": self.rollout.max_tokens}
             return [*layers, Layer("default", "rollout mode", built_in)]
         built_in |= SYSTEMS[self.system].get(use, SYSTEMS[self.system]["text"])
+        if self.for_speech:
+            # A fixed seed, so that a window which falls back on sampling gets the same text on every run.
+            built_in |= {name: field.default for name, field in SPEECH_FIELDS.items()} | {"max_tokens": None, "seed": 0}
         return [*layers, Layer("default", f"{self.system}'s defaults", built_in)]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from samewise.errors import Notice
-from samewise.settings.fields import FIELDS, FILTERS, TOKEN_FIELDS, in_words
+from samewise.settings.fields import ALL_FIELDS, FIELDS, FILTERS, TOKEN_FIELDS, in_words
 from samewise.settings.layers import Defaults, Layer, Setting
 from samewise.settings.params import SamplingParams
 from samewise.settings.resolve import LENGTH_PAIRS, ResolvedParams, resolve
@@ -45,7 +45,7 @@ def changes(layer: Layer) -> dict[str, Any]:
     return {
         name: value
         for name, value in layer.values.items()
-        if FIELDS[name].is_on(value) and not (layer.is_own and name in TOKEN_FIELDS)
+        if ALL_FIELDS[name].is_on(value) and not (layer.is_own and name in TOKEN_FIELDS)
     }
 
 
@@ -67,14 +67,16 @@ def inherited_params(defaults: Defaults) -> SamplingParams:
     for tokens, length in LENGTH_PAIRS:
         shown[length if params.why_unused(length) else tokens] = None
     result = SamplingParams(generation_config="auto")
-    result._inherited = {name: value for name, value in shown.items() if value != FIELDS[name].default}
+    result._inherited = {
+        name: value for name, value in shown.items() if name in FIELDS and value != FIELDS[name].default
+    }
     return result
 
 
 def _unused(params: ResolvedParams, defaults: Defaults) -> Iterator[Notice]:
     eos, wants_logprobs = params.eos_tokens, params.computes_logprobs or params.prompt_logprobs is not None
     for name, setting in params.settings.items():
-        if setting.source not in ("request", "override") or not FIELDS[name].is_on(setting.value):
+        if setting.source not in ("request", "override") or not ALL_FIELDS[name].is_on(setting.value):
             continue
         reason = params.why_unused(name)
         if name == "top_k" and setting.value > defaults.vocab_size:

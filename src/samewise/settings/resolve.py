@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from samewise.errors import InputError, Notice, brief
-from samewise.settings.fields import FIELDS, FILTERS, GenerationSettings, read_values
+from samewise.settings.fields import ALL_FIELDS, FIELDS, FILTERS, GenerationSettings, read_values
 from samewise.settings.generation_file import check_token_ids
 from samewise.settings.layers import Defaults, Layer, Setting, Use
 from samewise.settings.params import SamplingParams
+from samewise.settings.speech import REFUSED_FOR_SPEECH, SpeechSettings
 
 LENGTH_PAIRS = (("max_tokens", "max_length"), ("min_tokens", "min_length"))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ResolvedParams(GenerationSettings):
+class ResolvedParams(GenerationSettings, SpeechSettings):
     """What a request means. A call's prompts share one, until `fit_lengths` makes a copy for each."""
 
     settings: Mapping[str, Setting]
@@ -35,9 +36,12 @@ class ResolvedParams(GenerationSettings):
     @property
     def num_sequences(self) -> int:
         """How many it keeps at once."""
+        samples = self.best_of or self.n
+        if self.falls_back and not self.do_sample:
+            return max(self.num_beams, samples)
         if self.num_beams > 1:
             return self.num_beams
-        return (self.best_of or self.n) if self.do_sample else 1
+        return samples if self.do_sample else 1
 
     @property
     def has_beam_groups(self) -> bool:
@@ -46,7 +50,21 @@ class ResolvedParams(GenerationSettings):
     @property
     def computes_logprobs(self) -> bool:
         """Whether its outputs get a cumulative logprob."""
-        return self.logprobs is not None or self.num_beams > 1 or self.best_of is not None
+        return (
+            self.logprobs is not None
+            or self.logprob_threshold is not None
+            or self.num_beams > 1
+            or self.best_of is not None
+        )
+
+    @property
+    def is_for_speech(self) -> bool:
+        return "language" in self.settings
+
+    @property
+    def measures_windows(self) -> bool:
+        """Whether a transcription's windows get their mean logprob."""
+        return self.logprobs is not None or self.logprob_threshold is not None
 
     @property
     def eos_tokens(self) -> list[int]:
@@ -66,9 +84,16 @@ class ResolvedParams(GenerationSettings):
 
     def why_unused(self, name: str) -> str | None:
         """Why the field's value has no effect, if so."""
-        needs, has_beams = FIELDS[name].needs, self.num_beams > 1
-        if needs == "sampling" and not self.do_sample and not (name == "temperature" and self.temperature == 0):
-            hint = ", and under beams that takes do_sample=True" if has_beams else ", which is off"
+        needs, has_beams = ALL_FIELDS[name].needs, self.num_beams > 1
+        if reason := self.why_unused_in_speech(name):
+            return reason
+        may_sample = self.do_sample or (self.falls_back and name != "temperature")
+        if needs == "sampling" and not may_sample and not (name == "temperature" and self.temperature == 0):
+            hint = (
+                ", and under beams that takes do_sample=True"
+                if has_beams and not self.is_for_speech
+                else ", which is off"
+            )
             return f"it needs sampling{hint}"
         if needs == "beams" and not has_beams:
             return "there is only one beam"
@@ -77,7 +102,7 @@ class ResolvedParams(GenerationSettings):
         for tokens, length in LENGTH_PAIRS:
             if name == length and tokens in (layer := self.layer_of(tokens, length)).values:
                 return f"{tokens} ({layer.source}) decides"
-        draws_samples = self.do_sample and not has_beams
+        draws_samples = (self.do_sample and not has_beams) or self.falls_back
         if name == "best_of" and not (self.use_beam_search or draws_samples) and self.best_of != self.n:
             return "it needs sampling with one beam"
         if name == "truncation_side" and self.truncate_prompt_tokens is None:
@@ -100,7 +125,7 @@ def resolve(
 ) -> ResolvedParams:
     """Keywords go on top of `given`."""
     request = {} if given is None else {"generation_config": "none", **vars(SamplingParams(**vars(given)))}
-    request |= read_values(keywords)
+    request |= read_values(keywords, for_speech=defaults.for_speech)
     check_token_ids(request, defaults.vocab_size)
     below = defaults.below(inherits=request.get("generation_config") != "none", use=use)
     layers = [_expand(layer) for layer in (Layer("request", "the request", request), *below)]
@@ -110,7 +135,8 @@ def resolve(
         for name, value in layer.values.items()
     }
     values = {name: setting.value for name, setting in settings.items()}
-    params = _decide_sampling(ResolvedParams(**values, settings=settings, layers=layers, use=use), defaults.vocab_size)
+    params = ResolvedParams(**values, settings=settings, layers=layers, use=use)
+    params = _decide_for_speech(params) if defaults.for_speech else _decide_sampling(params, defaults.vocab_size)
     if params.do_sample and params.temperature == 0:
         notice = Notice("not_applied", f"{params.cite('temperature')} does not apply, since sampling is on.")
         lower = next(layer for layer in layers if layer.values.get("temperature"))
@@ -174,6 +200,28 @@ def _decide_sampling(params: ResolvedParams, vocab_size: int) -> ResolvedParams:
     return params.updated(do_sample=_inherited_sampling(params))
 
 
+def _decide_for_speech(params: ResolvedParams) -> ResolvedParams:
+    """As in transformers, a model's file cannot turn sampling on, and sampling drops the beams."""
+    for name, advice in REFUSED_FOR_SPEECH.items():
+        if FIELDS[name].is_on(params.settings[name].value):
+            raise InputError(f"A transcription cannot have {params.cite(name)}. {advice}")
+    if params.max_tokens == 0:
+        raise InputError(f"A transcription cannot have {params.cite('max_tokens')}. Raise it, or leave it out.")
+    layer = params.layer_of("do_sample", "temperature")
+    is_asked = bool(layer.values.get("do_sample", True) and layer.values.get("temperature", 1))
+    if layer.source in ("request", "override"):
+        params = params.updated(do_sample=Setting(is_asked, layer.source))
+    else:
+        notices = [params.no_effect("do_sample", "only a temperature that you give makes Whisper sample")]
+        params = params.updated(
+            *notices * (params.do_sample and layer.source == "model"), do_sample=Setting(False, "default")
+        )
+    if params.do_sample and params.num_beams > 1:
+        notice = Notice("not_applied", f"{params.cite('num_beams')} does not apply, since sampling is on.")
+        params = params.updated(notice, num_beams=Setting(1, layer.source))
+    return params
+
+
 def _inherited_sampling(params: ResolvedParams) -> Setting:
     """Lines 4 to 6."""
     one_beam, inherited = params.num_beams == 1, params.settings["do_sample"]
@@ -194,7 +242,7 @@ def _check_inherited(params: ResolvedParams) -> None:
             is_replaced = any(rival in above.values for above in params.layers[:depth] for rival in rivals)
             is_replaced |= params.settings[name].source in ("request", "override")
             is_replaced |= name != rivals[0] and rivals[0] in layer.values
-            if not is_replaced and not (FIELDS[name].needs and params.why_unused(name)):
+            if not is_replaced and not (ALL_FIELDS[name].needs and params.why_unused(name)):
                 raise InputError(f'In {layer.origin}, {problem} Give {name} yourself, or generation_config="none".')
 
 

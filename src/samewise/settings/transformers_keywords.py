@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from samewise.errors import InputError, brief
-from samewise.settings.fields import BY_ANY_NAME, read_values
+from samewise.settings.fields import ALL_BY_ANY_NAME, BY_ANY_NAME, read_values
 from samewise.settings.foreign import SHORTHANDS
 from samewise.settings.generation_file import generation_keys
 from samewise.settings.resolve import beneath
+from samewise.settings.speech import SPEECH_FIELDS
 
 _TRUNCATING = (True, "longest_first", "only_first")
 
@@ -16,7 +17,7 @@ def is_generation_config(value: Any) -> bool:
     return hasattr(value, "to_diff_dict")
 
 
-def spelt_out(keywords: Mapping[str, Any]) -> dict[str, Any]:
+def spelt_out(keywords: Mapping[str, Any], *, for_speech: bool = False) -> dict[str, Any]:
     """With a GenerationConfig's values beneath the other keywords."""
     settings = dict(keywords)
     if asks_truncation(settings.get("truncation")) and settings.get("truncate_prompt_tokens") is None:
@@ -24,8 +25,9 @@ def spelt_out(keywords: Mapping[str, Any]) -> dict[str, Any]:
     if not is_generation_config(settings.get("generation_config")):
         return settings
     config = settings.pop("generation_config").to_diff_dict()
-    own = {name: config[name] for name in SHORTHANDS if name in config} | generation_keys(config)
-    lower, upper = read_values(own), read_values({name: settings.pop(name) for name in BY_ANY_NAME if name in settings})
+    own = {name: config[name] for name in (*SHORTHANDS, *(SPEECH_FIELDS if for_speech else ())) if name in config}
+    given = {name: settings.pop(name) for name in (ALL_BY_ANY_NAME if for_speech else BY_ANY_NAME) if name in settings}
+    lower, upper = (read_values(each, for_speech=for_speech) for each in (own | generation_keys(config), given))
     return beneath(lower, upper) | settings
 
 

@@ -18,6 +18,7 @@ from samewise.errors import LoadError, brief
 from samewise.tokenization import from_gguf, from_sentencepiece
 from samewise.tokenization.config import ROLES, NeedsTransformersError, TokenizerConfig, added_tokens, token_text
 from samewise.tokenization.languages import MBART, MBART50
+from samewise.tokenization.spoken_languages import code_of
 
 
 class MismatchedTokenizerError(NeedsTransformersError):
@@ -156,6 +157,7 @@ _QWEN_ENDS = dict.fromkeys(("pad_token", "eos_token", "unk_token"), "<|endoftext
 _WORDS_WITH_MARKS = from_gguf.QWEN_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _PADS_LEFT = {"padding_side": "left"}
 _CODE_FIRST, _CODE_LAST = ("src_lang", "$A", "eos_token"), ("$A", "eos_token", "src_lang")
+_TRANSCRIPT = ("transcript_mark", "language_mark", "task_mark", "no_timestamps_mark", "$A", "eos_token")
 _CLASSES = {
     "BartTokenizer": _ROBERTA,
     "RobertaTokenizer": _ROBERTA,
@@ -169,6 +171,7 @@ _CLASSES = {
     "GemmaTokenizer": _TokenizerClass(
         _gemma, {f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")} | _PADS_LEFT
     ),
+    "WhisperTokenizer": _TokenizerClass(_gpt2, _GPT2_ENDS, _TRANSCRIPT),
     "T5Tokenizer": _T5,
     "MT5Tokenizer": _T5,
     "PegasusTokenizer": _TokenizerClass(
@@ -237,12 +240,18 @@ def _filled(kind: _TokenizerClass, given: TokenizerConfig) -> dict[str, Any]:
             config[role] = {**kind.defaults[role], "content": config[role]}
     if kind.arrange is from_sentencepiece.for_pegasus:
         config["class_tokens"] = from_sentencepiece.pegasus_tokens(config)
+    if kind.frame == _TRANSCRIPT:
+        language, untimed = code_of(str(config.get("language") or "")), not config.get("predict_timestamps")
+        words = "startoftranscript", language, config.get("task"), "notimestamps" * untimed
+        config |= {role: word and f"<|{word}|>" for role, word in zip(_TRANSCRIPT, words, strict=False)}
     return config
 
 
 def _put_frame(tokenizer: Tokenizer, config: TokenizerConfig, frame: tuple[str, ...], *, has_own: bool) -> None:
     if frame == _CODE_FIRST and config.get("legacy_behaviour"):
         frame = _CODE_LAST
+    if frame == _TRANSCRIPT:
+        frame = tuple(role for role in frame if role == "$A" or config[role])
     if not (frame or has_own):
         frame = (
             *["bos_token"] * bool(config.get("add_bos_token")),

@@ -46,6 +46,12 @@ class Recorder:
         slot = self._weights.lora_slots.slot_of(Product([table]))
         return self._graph.embed(self._weights.matrix([table], Role.VOCABULARY), scale, slot, *blanks or ())
 
+    def features(self, width: int) -> int:
+        return self._graph.input(width)
+
+    def stack_taps(self, *taps: tuple[int, int]) -> int:
+        return self._graph.stack_taps(taps)
+
     def add_positions(self, x: int, table: LinearSpec, *, offset: int = 0, padding: Padding | None = None) -> int:
         matrix = self._weights.matrix([table], Role.EXACT)
         return self._graph.add_positions(x, matrix, offset, *(astuple(padding) if padding else (-1, False)))

@@ -11,7 +11,7 @@ from samewise.backends.cpu.self_draft import CpuSelfDraft
 from samewise.backends.cpu.weights import PackedWeights
 from samewise.backends.layer_groups import group_layers
 from samewise.backends.machine import MEMORY_BOUND_TOKENS, usable_cores
-from samewise.backends.runner import CacheLayout, DraftModel, LoraTargets, LoraWeights, StepCosts, StepPlan
+from samewise.backends.runner import CacheLayout, DraftModel, LoraTargets, LoraWeights, Source, StepCosts, StepPlan
 from samewise.backends.weight_loader import WeightLoader
 from samewise.backends.weight_schema import Arrays, list_lora_targets
 from samewise.checkpoint.tensors import TensorReader
@@ -109,9 +109,9 @@ class CpuRunner:
             encoding.advance(end)
         return results
 
-    def begin_source(self, tokens: list[int], pages: list[int], lora: _native.Lora | None) -> _native.SourceEncoding:
+    def begin_source(self, source: Source, pages: list[int], lora: _native.Lora | None) -> _native.SourceEncoding:
         assert self._recording
-        return _native.SourceEncoding(self._recording.executor, tokens, pages, lora)
+        return _native.SourceEncoding(self._recording.executor, source.row_tokens, pages, lora, source.features)
 
     def check_weights(self, weights: Arrays) -> None:
         self._weights.without(self._weights.loader.schema.validate(weights, whole=False))

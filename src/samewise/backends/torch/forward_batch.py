@@ -120,6 +120,10 @@ class ForwardBatch:
         self.positions = self.own.tensor([at for each in own for at in range(each.first_position, each.keys)])
 
     @cached_property
+    def features(self) -> torch.Tensor:
+        return torch.cat([torch.tensor(each, device=self.own.device) for each in self._spans.features])
+
+    @cached_property
     def are_long(self) -> torch.Tensor:
         flags = zip(self._spans.are_long, self.own.segments, strict=True)
         return self.own.tensor([is_long for is_long, segment in flags for _ in range(segment.rows)]).bool()

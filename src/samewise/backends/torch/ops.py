@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from samewise._native import PAGE_TOKENS
 from samewise.backends.torch import global_attention
+from samewise.backends.torch.attention_reads import AttentionReads
 from samewise.backends.torch.delta_net import DeltaInputs, run_delta_net
 from samewise.backends.torch.forward_batch import ForwardBatch, Segments
 from samewise.backends.torch.page_pool import TorchPages
@@ -53,9 +54,11 @@ class TorchOps:
         pool: TorchPages,
         batch: ForwardBatch,
         rows: Sequence[int] | None = None,
+        reads: AttentionReads | None = None,
     ) -> None:
         """`rows` are those of the batch that the values hold, if they do not hold all."""
         self._weights, self._kernels, self._pool, self._batch = weights, kernels, pool, batch
+        self._reads = reads
         by_lora = defaultdict[TorchLora, list[int]](list)
         for index, lora in enumerate(batch.loras if rows is None else [batch.loras[row] for row in rows]):
             if lora:
@@ -69,6 +72,17 @@ class TorchOps:
         x = self._weights.matrix((table,))[tokens].float()
         self._add_adapters(x, table, low_rank_lookup, tokens)
         return x * scale
+
+    def features(self, width: int) -> Tensor:
+        return self._batch.features
+
+    def stack_taps(self, *taps: tuple[Tensor, int]) -> Tensor:
+        def shifted(source: Tensor, distance: int) -> Tensor:
+            reach = abs(distance)
+            return functional.pad(source, (0, 0, reach, reach))[reach + distance :][: len(source)]
+
+        columns = [torch.cat([shifted(source, distance) for source in self._by_source(x)]) for x, distance in taps]
+        return torch.stack(columns, 2).flatten(1)
 
     def add_positions(self, x: Tensor, table: LinearSpec, *, offset: int = 0, padding: Padding | None = None) -> Tensor:
         ids = self._batch.positions + offset
@@ -96,7 +110,8 @@ class TorchOps:
         self, x: Tensor, name: str | None, epsilon: float, *, scale: float = 1.0, heads: int = 1, plus: float = 0.0
     ) -> Tensor:
         width = x.shape[1] // heads
-        weight = self._weights.vector(f"{name}.weight", width) + plus if name else None
+        weight = self._weights.vector(f"{name}.weight", width) if name else None
+        weight = weight + plus if plus and weight is not None else weight
         y = functional.rms_norm(x.unflatten(1, (heads, -1)), [width], weight, epsilon).flatten(1)
         return y if scale == 1 else y * scale
 
@@ -200,6 +215,8 @@ class TorchOps:
 
     def cross_attention(self, queries: Tensor, layer: int, *, scale: float, cap: float | None = None) -> Tensor:
         segments = self._batch.source_by_group[self._group_of(layer)]
+        if self._reads:
+            self._reads.read(layer, queries, self._pool.layers[layer], segments, scale)
         return self._attend(queries, self._pool.layers[layer], segments, scale, None, cap, causal=False)
 
     def delta_net(self, mixed: Tensor, strengths: Tensor, steps: Tensor, layer: int, spec: DeltaSpec) -> Tensor:

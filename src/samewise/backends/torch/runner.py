@@ -6,12 +6,14 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 from samewise._native import SampleResult, SamplerParams
 from samewise.backends import machine, torch_support
-from samewise.backends.runner import LoraTargets, LoraWeights, PackedLora, StepCosts, StepPlan, plan_for_one
+from samewise.backends.runner import LoraTargets, LoraWeights, PackedLora, Source, StepCosts, StepPlan, plan_for_one
 from samewise.backends.torch import plain_kernels
+from samewise.backends.torch.attention_reads import AttentionReads
 from samewise.backends.torch.forward_batch import ForwardBatch
 from samewise.backends.torch.ops import TorchOps
 from samewise.backends.torch.page_pool import TorchPageLayout, TorchPages
@@ -71,7 +73,7 @@ class TorchRunner:
     def execute(self, plan: StepPlan) -> list[SampleResult]:
         return self._run(plan, self._weights, self._pool)
 
-    def begin_source(self, tokens: list[int], pages: list[int], lora: PackedLora | None) -> None:
+    def begin_source(self, source: Source, pages: list[int], lora: PackedLora | None) -> None:
         """It encodes a source whole."""
 
     def check_weights(self, weights: Arrays) -> None:
@@ -104,7 +106,9 @@ class TorchRunner:
 
     def _try_out(self, weights: TorchWeights) -> None:
         """One step, which reads and checks every weight."""
-        plan, pages = plan_for_one(self.layout, [0], [0] if self._model.dims.has_encoder else None)
+        dims = self._model.dims
+        source = Source([], np.zeros((1, dims.features.width), np.float32)) if dims.features else Source([0])
+        plan, pages = plan_for_one(self.layout, [0], source if dims.has_encoder else None)
         plan.samples.add(0, SamplerParams(), [])
         self._run(plan, weights, self._new_pool(pages))
 
@@ -118,8 +122,12 @@ class TorchRunner:
                 self._model.encode(TorchOps(weights, self._kernels, pool, sources))
             if not plan.decoder:
                 return []
-            ops = partial(TorchOps, weights, self._kernels, pool, ForwardBatch(plan.decoder, self.layout, self._device))
-            hidden, samples = self._model.decode(ops()), plan.samples
-            return self._sampler.sample(
+            batch, samples = ForwardBatch(plan.decoder, self.layout, self._device), plan.samples
+            reads = AttentionReads(samples)
+            ops = partial(TorchOps, weights, self._kernels, pool, batch, reads=reads)
+            hidden = self._model.decode(ops())
+            results = self._sampler.sample(
                 samples, 0, len(samples), lambda rows: self._model.logits(ops(rows), hidden[rows])
             )
+            reads.add_to(results)
+            return results

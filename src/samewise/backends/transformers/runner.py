@@ -4,7 +4,7 @@ import torch
 
 from samewise._native import PAGE_TOKENS, SampleResult
 from samewise.backends import torch_support
-from samewise.backends.runner import CacheLayout, LoraWeights, PackedLora, StepCosts, StepPlan
+from samewise.backends.runner import CacheLayout, LoraWeights, PackedLora, Source, StepCosts, StepPlan
 from samewise.backends.transformers.adapter import merge_adapter
 from samewise.backends.transformers.forward import ModelCaller
 from samewise.backends.transformers.loading import load_checkpoint
@@ -56,7 +56,7 @@ class TransformersRunner:
             by_span = {index: self._sample(plan, index, logits) for index, logits in self._sequences.run(plan)}
         return [result for index in sorted(by_span) for result in by_span[index]]
 
-    def begin_source(self, tokens: list[int], pages: list[int], lora: PackedLora | None) -> None:
+    def begin_source(self, source: Source, pages: list[int], lora: PackedLora | None) -> None:
         """It encodes a source whole."""
 
     def check_weights(self, weights: Arrays) -> None:

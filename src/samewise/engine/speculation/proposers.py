@@ -105,7 +105,7 @@ class DraftModelProposer:
     def _can_draft_for(self, group: SequenceGroup) -> bool:
         search, twin = group.search, group.twin
         return (
-            max(search.length + PAGE_TOKENS, group.source_length) <= self._model.max_positions
+            max(search.length + PAGE_TOKENS, len(search.request.source_ids or ())) <= self._model.max_positions
             and (twin is not None or group.num_tokens <= _MOST_READ_PER_WRITTEN * search.max_draft_tokens())
             and self._knows_tokens_of(group)
         )
@@ -129,10 +129,8 @@ class DraftModelProposer:
 
     def _catch_up(self, twin: SequenceGroup) -> None:
         plan, search, table = StepPlan(), twin.search, twin.page_tables[0]
-        if twin.source and twin.num_encoded < twin.source_length:
-            encoding = twin.source_encoding or self._model.runner.begin_source(
-                search.request.source_ids or [], twin.source.pages, None
-            )
+        if (source := search.request.source) and twin.source and twin.num_encoded < twin.source_length:
+            encoding = twin.source_encoding or self._model.runner.begin_source(source, twin.source.pages, None)
             assert encoding
             twin.source_encoding, twin.num_encoded = (
                 encoding,

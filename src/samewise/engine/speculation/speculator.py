@@ -84,6 +84,11 @@ class Speculator:
         if attempts:
             self.policy.observe_step(self._rows, self._passes, accepted, seconds)
 
+    def forget(self, group: SequenceGroup) -> None:
+        """What it knows of a search that has ended."""
+        self._indexes.pop(group, None)
+        self._kv_cache.free_twin(group)
+
     def drop_step(self) -> None:
         self._attempts, self.seconds = [], 0.0
 
@@ -127,7 +132,7 @@ class Speculator:
 
     def _look_up(self, attempt: _GrowingDraft) -> Proposal | None:
         group, draft = attempt.group, attempt.draft
-        index = self._indexes.get(group) or self._indexes.setdefault(group, NgramIndex(group.request))
+        index = self._indexes.get(group) or self._indexes.setdefault(group, NgramIndex(group.search.request))
         found = index.propose(draft.sequence.token_ids, draft.tokens)
         return found if found and draft.allows(found.token) else None
 

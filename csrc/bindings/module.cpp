@@ -1,213 +1,20 @@
 // samewise._native. Python objects are copied into native ones before the GIL is released; _native.pyi has the types.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
-#include <unordered_map>
-
+#include "bindings/plans.h"
 #include "graph/source_encoding.h"
 #include "sampler/sampler.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
-
-using FloatArray = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
-
-// A graph takes its small arrays, such as biases, as copies. None gives an empty one.
-template <>
-struct nanobind::detail::type_caster<std::vector<float>> {
-  NB_TYPE_CASTER(std::vector<float>, const_name("numpy.ndarray"))
-
-  bool from_python(handle source, uint32_t, cleanup_list*) noexcept {
-    FloatArray array;
-    if (!source.is_none() && !nb::try_cast(source, array)) return false;
-    value.assign(array.data(), array.data() + array.size());
-    return true;
-  }
-};
+#include "speech/alignment.h"
+#include "speech/log_mel.h"
 
 namespace samewise {
 namespace {
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-void require_type(bool condition, const char* name) {
-  if (!condition) throw nb::type_error((std::string(name) + " has the wrong type").c_str());
-}
-
-// SamplerParams has no setters, since a step reads it without the GIL.
-SamplerParams read_params(const nb::kwargs& given) {
-  SamplerParams params;
-  size_t known = 0;
-  const auto read = [&](const char* name, auto& member) {
-    if (!given.contains(name)) return;
-    require_type(nb::try_cast(given[name], member), name);
-    ++known;
-  };
-  read("prompt", params.prompt);
-  read("source", params.source);
-  read("logit_bias", params.logit_bias);
-  read("sequence_bias", params.sequence_bias);
-  read("encoder_repetition_penalty", params.encoder_repetition_penalty);
-  read("repetition_penalty", params.repetition_penalty);
-  read("presence_penalty", params.presence_penalty);
-  read("frequency_penalty", params.frequency_penalty);
-  read("no_repeat_ngram_size", params.no_repeat_ngram_size);
-  read("encoder_no_repeat_ngram_size", params.encoder_no_repeat_ngram_size);
-  read("bad_words_ids", params.bad_words_ids);
-  read("min_tokens", params.min_tokens);
-  read("max_tokens", params.max_tokens);
-  read("all_stop_token_ids", params.all_stop_token_ids);
-  read("forced_bos", params.forced_bos);
-  read("forced_eos", params.forced_eos);
-  read("suppress_tokens", params.suppress_tokens);
-  read("begin_suppress_tokens", params.begin_suppress_tokens);
-  read("allowed_token_ids", params.allowed_token_ids);
-  read("decay_start", params.decay_start);
-  read("decay_factor", params.decay_factor);
-  read("do_sample", params.do_sample);
-  read("renormalize_logits", params.renormalize_logits);
-  read("seed", params.seed);
-  read("temperature", params.temperature);
-  read("top_h", params.top_h);
-  read("top_k", params.top_k);
-  read("top_p", params.top_p);
-  read("min_p", params.min_p);
-  read("typical_p", params.typical_p);
-  read("epsilon_cutoff", params.epsilon_cutoff);
-  read("eta_cutoff", params.eta_cutoff);
-  read("min_tokens_to_keep", params.min_tokens_to_keep);
-  read("is_beam_search", params.is_beam_search);
-  read("num_candidates", params.num_candidates);
-  read("computes_logprobs", params.computes_logprobs);
-  read("logprobs", params.logprobs);
-  read("logprobs_mode", params.logprobs_mode);
-  read("returns_logits", params.returns_logits);
-  if (known != given.size()) throw nb::type_error("SamplerParams has no such member");
-  require(params.min_tokens_to_keep > 0 && params.num_candidates > 0 && params.temperature > 0,
-          "min_tokens_to_keep, num_candidates and temperature must be positive");
-  require(params.decay_start >= 0, "decay_start may not be negative");
-  return params;
-}
-
-// An attribute, or None. `name` is a literal, so its address finds the interned string; the GIL guards the table.
-nb::object field(nb::handle object, const char* name) {
-  static std::unordered_map<const char*, PyObject*> interned;
-  PyObject*& key = interned[name];
-  if (!key && !(key = PyUnicode_InternFromString(name))) throw nb::python_error();
-  return nb::getattr(object, key, nb::none());
-}
-
-// Which entries to copy from parallel fields, each of which must have `length`.
-struct Slice {
-  size_t length, first, count;
-
-  void check(size_t actual) const { require(actual == length, "the fields of a step plan differ in length"); }
-};
-
-// A field that is an array.array of int32_t or float. The buffer protocol takes a fraction of DLPack's time.
-template <class T>
-class ArrayField {
- public:
-  ArrayField(nb::handle object, const char* name) {
-    if (PyObject_GetBuffer(field(object, name).ptr(), &view_, PyBUF_FORMAT | PyBUF_C_CONTIGUOUS))
-      PyErr_Clear();
-    else
-      owner_.reset(&view_);
-    const std::string_view format = std::is_same_v<T, float> ? "f" : "i";
-    require_type(owner_ && view_.ndim == 1 && view_.format && view_.format == format, name);
-  }
-
-  size_t size() const { return view_.len / sizeof(T); }
-  Slice whole() const { return {size(), 0, size()}; }
-
-  // By bytes, since a buffer need not be aligned.
-  std::vector<T> copy(Slice slice) const {
-    slice.check(size());
-    std::vector<T> values(slice.count);
-    std::copy_n(static_cast<const char*>(view_.buf) + slice.first * sizeof(T), slice.count * sizeof(T),
-                reinterpret_cast<char*>(values.data()));
-    return values;
-  }
-
- private:
-  Py_buffer view_;
-  std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> owner_{nullptr, PyBuffer_Release};
-};
-
-using IntField = ArrayField<int32_t>;
-
-Ragged read_ragged(nb::handle object, const char* name, Slice slice) {
-  const nb::object ragged = field(object, name);
-  const IntField values(ragged, "values");
-  Ids offsets = IntField(ragged, "offsets").copy({slice.length + 1, slice.first, slice.count + 1});
-  const size_t first = offsets.front(), end = offsets.back();
-  require(offsets.front() >= 0 && std::is_sorted(offsets.begin(), offsets.end()) && end <= values.size(),
-          "offsets must rise, and stay within their values");
-  for (int32_t& offset : offsets) offset -= static_cast<int32_t>(first);
-  return {values.copy({values.size(), first, end - first}), std::move(offsets)};
-}
-
-// A field that is a list of T. If it `allows_none`, that reads as an empty T.
-template <class T>
-std::vector<T> read_list(nb::handle object, const char* name, Slice slice, bool allows_none = false) {
-  const nb::object list = field(object, name);
-  require_type(nb::isinstance<nb::list>(list), name);
-  slice.check(nb::len(list));
-  std::vector<T> items(slice.count);
-  for (size_t i = 0; i < slice.count; ++i) {
-    const nb::object item = list[slice.first + i];
-    require_type(item.is_none() ? allows_none : nb::try_cast(item, items[i]), name);
-  }
-  return items;
-}
-
-Spans read_spans(nb::handle object, bool with_sources, bool with_states) {
-  const IntField starts(object, "starts");
-  const Slice all = starts.whole();
-  Spans spans{starts.copy(all), read_ragged(object, "tokens", all), read_ragged(object, "pages", all)};
-  spans.loras = read_list<std::shared_ptr<const Lora>>(object, "loras", all, true);
-  spans.are_long = IntField(object, "are_long").copy(all);
-  if (with_states) spans.states = read_ragged(object, "states", all);
-  if (with_sources) {
-    spans.source_lengths = IntField(object, "source_lengths").copy(all);
-    spans.source_pages = read_ragged(object, "source_pages", all);
-  }
-  return spans;
-}
-
-SampleRequests read_requests(nb::handle object, Slice slice, Ids rows) {
-  SampleRequests requests;
-  requests.rows = std::move(rows);
-  requests.outputs = read_ragged(object, "outputs", slice);
-  requests.noise_streams = IntField(object, "noise_streams").copy(slice);
-  requests.beam_scores = ArrayField<float>(object, "beam_scores").copy(slice);
-  requests.targets = IntField(object, "targets").copy(slice);
-  requests.params = read_list<std::shared_ptr<const SamplerParams>>(object, "params", slice);
-  for (const nb::bytes& mask : read_list<nb::bytes>(object, "masks", slice))
-    requests.masks.emplace_back(mask.c_str(), mask.size());
-  return requests;
-}
-
 std::vector<SampleResult> execute(Executor& executor, nb::handle object) {
-  const nb::object samples = field(object, "samples");
-  const IntField copy_from(object, "copy_from"), rows(samples, "rows");
-  const StepPlan plan{copy_from.copy(copy_from.whole()), IntField(object, "copy_to").copy(copy_from.whole()),
-                      read_spans(field(object, "encoder"), false, false),
-                      read_spans(field(object, "decoder"), executor.has_encoder(), executor.layout().state_pages),
-                      read_requests(samples, rows.whole(), rows.copy(rows.whole()))};
+  const StepPlan plan = read_plan(object, executor);
   nb::gil_scoped_release release;
   return executor.execute(plan);
 }
-
-template <class... Constraints>
-using Table = nb::ndarray<Constraints..., nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 // Calls f(index, request, its logits, scores, scratch) for the requests from `first` on, one for each of `rows`.
 template <class F>
@@ -248,8 +55,8 @@ void score_logits(Device& device, Table<const float> logits, nb::handle object, 
                      });
 }
 
-nb::ndarray<nb::numpy, const float, nb::ndim<1>> logits_of(const SampleResult& result) {
-  return {result.logits.data(), {result.logits.size()}};
+nb::ndarray<nb::numpy, const float, nb::ndim<1>> view_of(const std::vector<float>& values) {
+  return {values.data(), {values.size()}};
 }
 
 std::vector<std::pair<int, Candidate>> top_candidates(const std::vector<const SampleResult*>& results, size_t count) {
@@ -428,6 +235,7 @@ void bind_graphs(nb::module_& m) {
       .def("encoder_attention", &Graph::encoder_attention, "queries"_a, "keys"_a, "values"_a, "heads"_a, "scoring"_a,
            "window"_a, "globals"_a.none())
       .def("block_sums", &Graph::block_sums)
+      .def("stack_taps", &Graph::stack_taps)
       .def("delta_net", &Graph::delta_net)
       .def("observe", observe, "x"_a, "observer"_a)
       .def("work", [](const Graph& graph) { return std::pair(graph.work().per_row, graph.work().per_key); })
@@ -439,8 +247,8 @@ void bind_graphs(nb::module_& m) {
       .def_prop_ro("num_screened", &Executor::num_screened)
       .def("execute", execute, "plan"_a);
   nb::class_<SourceEncoding>(m, "SourceEncoding")
-      .def(nb::init<std::shared_ptr<Executor>, Ids, Ids, std::shared_ptr<const Lora>>(), "executor"_a, "tokens"_a,
-           "pages"_a, "lora"_a = nb::none())
+      .def(nb::init<std::shared_ptr<Executor>, Ids, Ids, std::shared_ptr<const Lora>, Graph::Floats>(), "executor"_a,
+           "tokens"_a, "pages"_a, "lora"_a = nb::none(), "features"_a = nb::none())
       .def("advance", &SourceEncoding::advance, "end"_a, WithoutGil());
 }
 
@@ -448,10 +256,12 @@ void bind_sampler(nb::module_& m) {
   nb::enum_<LogprobsMode>(m, "LogprobsMode")
       .value("raw_logprobs", LogprobsMode::raw_logprobs)
       .value("temperature_logprobs", LogprobsMode::temperature_logprobs)
-      .value("processed_logprobs", LogprobsMode::processed_logprobs);
-  nb::class_<SamplerParams>(m, "SamplerParams").def("__init__", [](SamplerParams* params, const nb::kwargs& given) {
-    new (params) SamplerParams(read_params(given));
-  });
+      .value("processed_logprobs", LogprobsMode::processed_logprobs)
+      .value("untempered_logprobs", LogprobsMode::untempered_logprobs);
+  nb::class_<SamplerParams>(m, "SamplerParams")
+      .def("__init__",
+           [](SamplerParams* params, const nb::kwargs& given) { new (params) SamplerParams(read_params(given)); })
+      .def_ro("alignment_heads", &SamplerParams::alignment_heads);
   nb::class_<Candidate>(m, "Candidate")
       .def_ro("token", &Candidate::token)
       .def_ro("logprob", &Candidate::logprob)
@@ -467,11 +277,41 @@ void bind_sampler(nb::module_& m) {
       .def_ro("lifts_bans", &SampleResult::lifts_bans)
       .def_ro("candidates", &SampleResult::candidates, nb::rv_policy::copy)
       .def_ro("top_logprobs", &SampleResult::top_logprobs, nb::rv_policy::copy)
-      .def_prop_ro("logits", logits_of, nb::rv_policy::reference_internal);
+      .def_prop_ro("logits", [](const SampleResult& result) { return view_of(result.logits); })
+      .def_prop_rw(
+          "attention", [](const SampleResult& result) { return view_of(result.attention); },
+          [](SampleResult& result, std::vector<float> weights) {
+            require(result.attention.empty(), "it has its attention already");  // A view may point into that.
+            result.attention = std::move(weights);
+          });
   m.def("top_candidates", top_candidates, "results"_a, "count"_a);
   m.def("sample", sample_logits, "device"_a, "logits"_a.noconvert(), "requests"_a, "first"_a, "rows"_a,
         "processed"_a.noconvert() = nb::none());
   m.def("score_tokens", score_logits, "device"_a, "logits"_a.noconvert(), "requests"_a, "rows"_a, "out"_a.noconvert());
+}
+
+void run_log_mel(const LogMel& log_mel, const FloatArray& samples, Table<float> out) {
+  require(out.shape(0) == log_mel.frames_in(samples.size()) && out.shape(1) == static_cast<size_t>(log_mel.num_bins()),
+          "the spectrogram needs a row for each frame");
+  nb::gil_scoped_release release;
+  log_mel.run(samples.data(), out.shape(0), out.data());
+}
+
+std::vector<int> align(nb::ndarray<const float, nb::ndim<3>, nb::c_contig, nb::device::cpu> attention, int width) {
+  const auto size = [&](int axis) {
+    require(is_extent(attention.shape(axis)), "the attention needs tokens, heads and positions");
+    return static_cast<int>(attention.shape(axis));
+  };
+  nb::gil_scoped_release release;
+  return align_tokens(attention.data(), size(0), size(1), size(2), width);
+}
+
+void bind_speech(nb::module_& m) {
+  nb::class_<LogMel>(m, "LogMel")
+      .def(nb::init<int, int, const std::vector<float>&>(), "frame_length"_a, "hop"_a, "filters"_a)
+      .def("frames_in", &LogMel::frames_in, "samples"_a)
+      .def("run", run_log_mel, "samples"_a.noconvert(), "out"_a.noconvert());
+  m.def("align_tokens", align, "attention"_a, "filter_width"_a);
 }
 
 void bind_profiler(nb::module_& m) {
@@ -505,5 +345,6 @@ NB_MODULE(_native, m) {
   samewise::bind_weights(m);
   samewise::bind_graphs(m);
   samewise::bind_sampler(m);
+  samewise::bind_speech(m);
   samewise::bind_profiler(m);
 }

@@ -1,0 +1,1 @@
+"""From a recording to the windows of features that Whisper reads."""
