@@ -18,7 +18,7 @@ from samewise.backends.cpu import runner
 from samewise.cli import main
 from tests.support.models import Model, save_tiny
 
-pytest_plugins = ["tests.support.servers"]
+pytest_plugins = ["tests.support.servers", "tests.support.speech"]
 
 # A shell ignores Ctrl-C in what it runs in the background, and the tests of it would hang.
 signal.signal(signal.SIGINT, signal.default_int_handler)

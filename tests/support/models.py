@@ -115,7 +115,7 @@ _WORDS = ["the", "red", "fish", "one", "two", "yes", "no", "and", "is"]
 _LETTERS = string.ascii_letters + string.digits + ".,?!'\":-é"
 
 
-def _merged(space, base):
+def byte_pair_vocabulary(space, base):
     merges = [(space + word[:i], word[i]) for word in _WORDS for i in range(len(word))]
     merges = list(dict.fromkeys(merges))
     pieces = dict.fromkeys([*base, *map("".join, merges)])
@@ -129,12 +129,12 @@ def tiny_tokenizer(family):
         return hf.T5Tokenizer(vocab=vocab, extra_ids=2, clean_up_tokenization_spaces=True)
     if family == "llama":
         base = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *_LETTERS]
-        return hf.LlamaTokenizer(**_merged("▁", base), add_bos_token=True)
+        return hf.LlamaTokenizer(**byte_pair_vocabulary("▁", base), add_bos_token=True)
     if family == "bart":
         return hf.RobertaTokenizer(
-            **_merged("Ġ", ["<s>", "<pad>", "</s>", "<unk>", *sorted(ByteLevel.alphabet()), "<mask>"])
+            **byte_pair_vocabulary("Ġ", ["<s>", "<pad>", "</s>", "<unk>", *sorted(ByteLevel.alphabet()), "<mask>"])
         )
-    return hf.GPT2Tokenizer(**_merged("Ġ", ["<|endoftext|>", *sorted(ByteLevel.alphabet())]))
+    return hf.GPT2Tokenizer(**byte_pair_vocabulary("Ġ", ["<|endoftext|>", *sorted(ByteLevel.alphabet())]))
 
 
 def own_tokenizer(family, folder):
@@ -145,10 +145,10 @@ def own_tokenizer(family, folder):
         return tiny_tokenizer("gpt2")
     if "qwen" in family or family == "gpt_neox":
         kind = {"gpt_neox": hf.GPTNeoXTokenizer, "qwen3_5_text": hf.Qwen3_5Tokenizer}.get(family, hf.Qwen2Tokenizer)
-        return kind(**_merged("Ġ", ["<|endoftext|>", *sorted(ByteLevel.alphabet())]))
+        return kind(**byte_pair_vocabulary("Ġ", ["<|endoftext|>", *sorted(ByteLevel.alphabet())]))
     if "gemma" in family:
         specials = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{byte:02X}>" for byte in range(256))]
-        return hf.GemmaTokenizer(**_merged("▁", [*specials, "▁", *_LETTERS]), add_bos_token=True)
+        return hf.GemmaTokenizer(**byte_pair_vocabulary("▁", [*specials, "▁", *_LETTERS]), add_bos_token=True)
     kind = {
         "marian": "MarianTokenizer",
         "m2m_100": "M2M100Tokenizer",
@@ -257,7 +257,7 @@ class Model:
         """With these keys in its generation file."""
         folder = Path(shutil.copytree(self.name, folder / "model"))
         edit_json(folder / "generation_config.json", **generation)
-        return Model(folder)
+        return type(self)(folder)
 
     def reference(self, prompt, decoder_ids=None, **settings):
         """Run once, since every backend is held against the same answers."""
