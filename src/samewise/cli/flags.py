@@ -2,15 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, pairwise
 from typing import Any
 
 import typer
 
 from samewise.errors import InputError
-from samewise.settings.fields import GROUPS
-from samewise.settings.kinds import FLAG, Field
+from samewise.settings.fields import FIELDS, GROUPS
+from samewise.settings.kinds import FLAG, Field, Kind
 from samewise.settings.options import OPTIONS
+from samewise.settings.speech import REFUSED_FOR_SPEECH, SPEECH_FIELDS
 
 Panels = Mapping[str, Sequence[Field]]
 
@@ -20,6 +22,34 @@ _AS_OPTION = "generation_config"
 SETTING_PANELS: Panels = {
     title: [field for field in group if field.name != _AS_OPTION] for title, group in GROUPS.items()
 }
+
+
+class _OneOrSeveral(Kind[Any]):
+    """Only for reading a flag. The setting's own kind judges the value."""
+
+    def from_text(self, text: str) -> Any:
+        values = list(map(super().from_text, map(str.strip, text.strip("[]").split(","))))
+        return values if len(values) > 1 else values[0]
+
+
+TEMPERATURES = replace(
+    FIELDS["temperature"],
+    kind=_OneOrSeveral("number", "a number, or several with commas", float),
+    help="Divides the logits. 0 turns sampling off. For speech, a list such as 0,0.2,0.4 adds the fallbacks.",
+)
+_FOR_SPEECH = {
+    "temperature": TEMPERATURES,
+    "max_tokens": replace(FIELDS["max_tokens"], default=None, help="The most tokens for each window of 30 seconds."),
+    "seed": replace(FIELDS["seed"], help="Fixes the draws. Unset: 0. With -1, one is drawn."),
+}
+SPEECH_PANELS: Panels = {
+    "Speech": list(SPEECH_FIELDS.values()),
+    **{
+        title: [_FOR_SPEECH.get(field.name, field) for field in group if field.name not in REFUSED_FOR_SPEECH]
+        for title, group in SETTING_PANELS.items()
+    },
+}
+"""With these, --task is the setting for speech, and not the model's option."""
 
 
 def with_declared_flags(

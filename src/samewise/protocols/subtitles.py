@@ -1,4 +1,4 @@
-"""A transcription as SubRip or WebVTT. Every cue has text and a length, follows the last, and is within the recording."""
+"""A transcription as SubRip or WebVTT. Cues have text and a length, never overlap, and end within the recording."""
 
 import html
 import re
