@@ -106,8 +106,10 @@ class SpeechModel(Model):
         [result] = (llm or self.llm).transcribe((samples, RATE), **settings)
         expected = self.segments(samples, **settings)
         assert [each.token_ids for each in result.segments] == [each["tokens"].tolist() for each in expected]
-        times = [(round(float(each["start"]), 2), round(float(each["end"]), 2)) for each in expected]
-        assert [(each.start, each.end) for each in result.segments] == times
+        for ours, theirs in zip(result.segments, expected, strict=True):
+            # Without timestamps, a model may still write a pair, and transformers then reads a word's id as a time.
+            start = max(round(float(theirs["start"]), 2), ours.seek / 100)
+            assert (ours.start, ours.end) == (start, round(float(theirs["end"]), 2))
         texts = [self.tokenizer.decode(each["tokens"], skip_special_tokens=True) for each in expected]
         assert [each.text for each in result.segments] == texts
         return result
