@@ -158,7 +158,7 @@ class AsyncLLM(BaseLLM):
             with blaming("Recording", index, len(recordings)):
                 steps = scan(await asyncio.to_thread(to_sound, given), speech.spectrogram, most_seconds)
                 while (recording := await run_in_lane(MEDIUM, partial(advance_scan, steps))) is None:
-                    pass
+                    self._engine.check_awake()  # A server that shuts down should not wait for a long scan.
                 transcribers.append(speech.transcriber(request, recording))
         return transcribers
 
