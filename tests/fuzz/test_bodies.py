@@ -5,9 +5,11 @@ import logging
 
 import pytest
 
-from samewise.settings.fields import BY_ANY_NAME
+from samewise.settings.fields import ALL_BY_ANY_NAME, BY_ANY_NAME
 from tests.support.engines import inspect, is_empty
-from tests.support.mutations import damaged, mutated, rounds
+from tests.support.forms import FORM, TRANSCRIPTIONS, TRANSLATIONS, form
+from tests.support.mutations import damaged, junk, mutated, rounds
+from tests.support.speech import encoded, tones
 
 NAMES = [*BY_ANY_NAME, "echo", "stream_options", "tools", "tool_choice", "truncate", "details", "explain", "grammar"]
 NAMES += ["response_format", "top_logprobs", "top_n_tokens", "decoder_input_details", "chat_template_kwargs", "model"]
@@ -86,6 +88,30 @@ def test_bodies_with_tools(serve, caplog, parser):
     template = "{{ messages[0].content }}<think></think>!"
     served = serve("gpt2", max_model_len=32, threads=1, chat_template=template, tool_call_parser=parser)
     assert {200, 400} <= statuses_of(served, caplog, rounds(parser, 300), TOOL_BODIES, TOOL_NAMES)
+
+
+FORM_FIELDS = [
+    {"response_format": "verbose_json", "timestamp_granularities[]": "word", "language": "en", "max_tokens": 4},
+    {"stream": True, "prompt": "one", "include[]": "logprobs", "temperature": [0, 0.5], "logprob_threshold": -1},
+]
+FORM_NAMES = [*ALL_BY_ANY_NAME, "model", "explain", "priority", "languages[]", "logit_bias[5]", "bad_words[]", "file"]
+
+
+def test_forms(serve, whisper, caplog):
+    served, recording, statuses = serve(whisper(), threads=1), encoded(tones(0.1)), set()
+    for rng in rounds("forms", 200):
+        fields = rng.choice(FORM_FIELDS) | {rng.choice(FORM_NAMES): junk(rng, rng.choice([None, 1, 0.5, True]))}
+        data = form(
+            recording, [(name, each if isinstance(each, str) else json.dumps(each)) for name, each in fields.items()]
+        )
+        data = damaged(rng, data, within=700) if rng.random() < 0.3 else data
+        reply = served.call(rng.choice([TRANSCRIPTIONS, TRANSLATIONS]), data, **FORM)
+        assert reply.status < 500, (fields, reply.text)
+        assert reply.chunks
+        statuses.add(reply.status)
+    assert {200, 400} <= statuses
+    assert inspect(served.llm, is_empty)
+    assert [record for record in caplog.records if record.levelno >= logging.ERROR] == []
 
 
 def statuses_of(served, caplog, generators, bodies, names):

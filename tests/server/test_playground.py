@@ -4,12 +4,15 @@ import json
 import os
 import re
 import shutil
+from base64 import b64encode
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from samewise.frontend.speech.call import TranscriptionCall
 from tests.support.http import ENDLESS
 from tests.support.models import T5
+from tests.support.speech import encoded, tones
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")
@@ -272,3 +275,61 @@ def test_an_error_names_its_field(serve, visit):
     send(page, "a", others="", max_tokens=9999)
     expect(page.locator("#error")).to_contain_text("256")
     expect(page.locator("#generate")).to_be_enabled()
+
+
+def transcribe(page, recording=None, name="a.wav"):
+    if recording is not None:
+        page.set_input_files("#file", {"name": name, "mimeType": "audio/wav", "buffer": recording})
+    page.get_by_role("button", name="Transcribe").click()
+    page.wait_for_selector("#stop:disabled")
+
+
+def test_a_whisper_takes_a_file(serve, whisper, visit):
+    served, recording = serve(whisper(), max_upload_bytes=200_000), encoded(tones(2.5))
+    page = visit(served)
+    expect(page.locator("#chat")).to_be_hidden()
+    for content, words in ((None, "no recording"), (bytes(200_001), "--max-upload-bytes"), (b"a" * 99, "is not a rec")):
+        transcribe(page, content)
+        expect(page.locator("#error")).to_contain_text(words)
+
+    page.select_option("#language", label="German")
+    page.select_option("#task", label="Translate to English")
+    page.select_option("#timestamps", label="Words")
+    page.fill("#prompt", "one fish")
+    page.fill("[name=num_beams]", "2")
+    page.fill("#others", '{"suppress_tokens": [5, 6], "prompt_condition_type": "first-segment"}')
+    transcribe(page, recording, "<img src=x>.wav")
+    settings = {"language": "de", "task": "translate", "prompt": "one fish", "num_beams": 2, "suppress_tokens": [5, 6]}
+    [result] = served.model.llm.transcribe(recording, return_timestamps="word", **settings)
+    assert page.locator(".text").text_content() == result.text.lstrip()
+    expect(page.locator("#result h2")).to_have_text("<img src=x>.wav · German · 0:02.50")
+    assert page.locator(".segments td:first-child").all_text_contents() == [
+        f"0:{each.start:05.2f}" for each in result.segments
+    ]
+    expect(page.locator(".words tbody tr")).to_have_count(len(result.words))
+    expect(page.locator(".notices")).to_contain_text("their times are rough")
+    assert source_of(page, "logprobs").all_text_contents() == ["logprobs", "0", "this page"]
+    expect(page.locator("#error, #result img")).to_be_hidden()
+
+
+def test_a_dropped_file_streams_its_text_until_it_is_stopped(serve, whisper, visit, monkeypatch):
+    served, recording = serve(whisper(), max_upload_bytes=200_000), encoded(tones(2.5))
+    # The second window never comes.
+    monkeypatch.setattr(TranscriptionCall, "is_over", False)
+    submit = TranscriptionCall._submit_window
+    monkeypatch.setattr(TranscriptionCall, "_submit_window", lambda call, at: [] if call._keys else submit(call, at))
+    page = visit(served)
+    make = (
+        "bytes => { const d = new DataTransfer(); d.items.add(new File([new Uint8Array(bytes)], 'b.wav')); return d }"
+    )
+    dropped = page.evaluate_handle(
+        f"text => ({make})([...atob(text)].map(c => c.charCodeAt()))", b64encode(recording).decode()
+    )
+    page.dispatch_event("#drop-zone", "drop", {"dataTransfer": dropped})
+    page.select_option("#timestamps", label="None")
+    page.click("#generate")
+    expect(page.locator("#result h2")).to_have_text(re.compile(r"b\.wav · 0:0\d\.\d\d of 0:02\.50"))
+    page.keyboard.press("Escape")
+    expect(page.locator("#result h2")).to_have_text("b.wav · stopped")
+    expect(page.locator(".segments")).to_be_hidden()
+    assert page.locator(".text").text_content() == next(served.model.llm.transcribe_stream(recording)).text.lstrip()

@@ -50,7 +50,7 @@ class Served:
 
     def begin(self, path, body, receive_buffer=None, headers=()):
         """Sends a request, and leaves the socket open and unread."""
-        data, connection = json.dumps(body).encode(), socket.socket()
+        data, connection = body if isinstance(body, bytes) else json.dumps(body).encode(), socket.socket()
         if receive_buffer:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
         connection.connect(("127.0.0.1", self.port))

@@ -27,7 +27,7 @@ def serve(
         bool, typer.Option("--sagemaker", help="Listen on 0.0.0.0:8080, and look for the model in /opt/ml/model.")
     ] = False,
 ) -> None:
-    """Serve OpenAI, LMI and TGI clients.
+    """Serve OpenAI, LMI and TGI clients. A Whisper serves OpenAI's transcriptions.
 
     It also takes a line written for vllm serve, with --model and --config FILE.
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from samewise.errors import ContextLengthError, InputError, SamewiseError, brief, some, suggestion
 from samewise.outputs import RequestOutput, to_jsonable
-from samewise.settings.fields import BY_ANY_NAME, GenerationSettings, read_values
+from samewise.settings.fields import ALL_BY_ANY_NAME, BY_ANY_NAME, GenerationSettings, read_values
 from samewise.settings.foreign import FOREIGN
 from samewise.settings.layers import values_of
 from samewise.tokenization import Tokenizer
@@ -59,6 +59,8 @@ class ServedModel:
     max_n: int = 1 << 24
     adapters: Sequence[str] = ()
     """The names in `lora_modules`. A client can name no other, and no path."""
+    first_timestamp: int = 0
+    """Of a model for speech: the tokens from this one on are times."""
 
     def check_name(self, name: str | None) -> str:
         """Returns the name for the reply."""
@@ -110,21 +112,21 @@ class RequestBody:
             raise InputError(f"The request has no {name}.{suggestion(name, self._left) and ' Check its spelling.'}")
         return self._left.pop(name)
 
-    def settings(self, notices: list[str]) -> Json:
+    def settings(self, notices: list[str], *, for_speech: bool = False) -> Json:
         """Real clients send extras, so an unknown field is only a notice."""
         for name, advice in _LACKING.items():
             if self._left.pop(name, None):
                 raise InputError(f"{name} is not supported. {advice}")
-        unknown = [name for name in self._left if name not in BY_ANY_NAME and name not in FOREIGN]
+        known = ALL_BY_ANY_NAME if for_speech else BY_ANY_NAME
+        unknown = [name for name in self._left if name not in known and name not in FOREIGN]
         for name in unknown[:_MOST_NAMED]:
-            if (hint := suggestion(name, BY_ANY_NAME)) and self._refuses_misspellings:
+            if (hint := suggestion(name, known)) and self._refuses_misspellings:
                 raise InputError(f"There is no field {brief(name)}.{hint}")
             notices.append(f"The field {brief(name)} is ignored.{hint}")
         if len(unknown) > _MOST_NAMED:
             notices.append(f"{len(unknown) - _MOST_NAMED} more fields are ignored.")
-        return read_values(
-            {name: value for name, value in self._left.items() if name in BY_ANY_NAME or name in FOREIGN}
-        )
+        given = {name: value for name, value in self._left.items() if name in known or name in FOREIGN}
+        return read_values(given, for_speech=for_speech)
 
 
 class ParsedRequest(NamedTuple):

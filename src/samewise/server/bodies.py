@@ -17,6 +17,7 @@ from samewise.settings.kinds import load_json
 T = TypeVar("T")
 
 MAX_NESTING = 80
+STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 _BODY_SECONDS = 60
 _SLOWEST_BYTES_PER_SECOND = 1 << 20  # What has arrived buys more time.
 
@@ -29,14 +30,16 @@ class _DecoderInTurns(json.JSONDecoder):
         self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
 
 
-async def read_parts(request: Request, limit: int, *, fix: str = "Split it.") -> AsyncIterator[bytes]:
+async def read_parts(
+    request: Request, limit: int, *, fix: str = "Split it.", slowest: int = _SLOWEST_BYTES_PER_SECOND
+) -> AsyncIterator[bytes]:
     too_large = HttpError(413, f"The request is larger than the limit of {limit} bytes. {fix}")
     if int(request.headers.get("content-length") or 0) > limit:
         raise too_large
     parts, size, start = request.stream(), 0, asyncio.get_running_loop().time()
     while True:
         try:
-            async with asyncio.timeout_at(start + _BODY_SECONDS + size / _SLOWEST_BYTES_PER_SECOND):
+            async with asyncio.timeout_at(start + _BODY_SECONDS + size / slowest):
                 part = await anext(parts, None)
         except (TimeoutError, ClientDisconnect) as error:
             raise HttpError(408, f"The request did not arrive whole within {_BODY_SECONDS} seconds.") from error

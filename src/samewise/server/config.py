@@ -34,7 +34,12 @@ class ServerConfig:
     tgi_compat: bool = declare(FLAG, False, "Give LMI's routes TGI's framing: an array with details, and events.")
     output_formatter: str = declare(one_of("json", "jsonlines", "sse"), "json",
         "jsonlines and sse make LMI's routes stream unasked, as JSON lines or as events.")
-    max_body_bytes: int = declare(integer(1, 1 << 32), 8 << 20, "The largest request.")
+    max_body_bytes: int = declare(integer(1, 1 << 32), 8 << 20, "The largest request without a recording.")
+    max_upload_bytes: int = declare(integer(1, 1 << 40), 128 << 20, "The largest request with a recording.")
+    max_total_upload_bytes: int = declare(integer(1, 1 << 50), 1 << 30,
+        "The most bytes of recordings in memory, over all the requests that are arriving, waiting or running.")
+    max_audio_seconds: int = declare(integer(1), 7200, "The longest recording, once it is decoded.")
+    max_recordings: int = declare(integer(1), 128, "The most recordings running or waiting.")
     max_prompts: int = declare(integer(1), 256, "The most prompts in a request.")
     max_n: int = declare(integer(1), 128, "The largest n or best_of.")
     max_beams: int = declare(integer(1), 32, "The most beams.")
@@ -54,6 +59,11 @@ class ServerConfig:
         if self.enable_weight_routes and not self.api_key:
             raise InputError(
                 "--enable-weight-routes would let anyone replace the model. Give --api-key, or set SAMEWISE_API_KEY."
+            )
+        if self.max_upload_bytes > self.max_total_upload_bytes:
+            raise InputError(
+                f"--max-upload-bytes is {self.max_upload_bytes}, which is above --max-total-upload-bytes "
+                f"({self.max_total_upload_bytes}). Raise that one too, or lower this."
             )
 # fmt: on
 

@@ -87,6 +87,9 @@ def serve(llm: AsyncLLM, config: ServerConfig, listener: socket.socket) -> None:
         listener.listen(server.config.backlog)
     host, port = listener.getsockname()[:2]
     _log.info("Serving at http://%s:%d, with a page to try at /playground", f"[{host}]" if ":" in host else host, port)
+    if llm._spec.dims.features:
+        limits = config.max_upload_bytes / (1 << 20), config.max_audio_seconds
+        _log.info("Send recordings of up to %g MB and %d s to /v1/audio/transcriptions", *limits)
     # After each step or system call, the engine or the loop waits this long for a busy lane's GIL. Python's is 5 ms.
     sys.setswitchinterval(_SWITCH_SECONDS)
     server.run([listener])

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 
 from samewise.engine.engine import Stats
 from samewise.engine.speculation.speculator import DraftStats
-from samewise.outputs import RequestOutput
+from samewise.outputs import RequestOutput, Transcription
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 _TOKENS = [step * 10**power for power in range(5) for step in (1, 2, 5)]
@@ -47,6 +47,9 @@ class Metrics:
         self._endings = Counter(
             "vllm:request_success", "Prompts, by how they ended.", [*labels, "finished_reason"], registry=self._registry
         )
+        self._audio = Counter(
+            "samewise:audio_seconds", "Sound that was transcribed.", list(labels), registry=self._registry
+        ).labels(**labels)
         self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
         self._between_tokens = histogram("inter_token_latency_seconds", "From one token to the next.")
         self._whole = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
@@ -79,6 +82,15 @@ class Metrics:
             *((self._between_tokens, *pair) for pair in pairwise(timing.token_times)),
         ):
             histogram.observe(end - begin)
+
+    def finish_recording(self, result: Transcription, seconds: float) -> None:
+        """A recording counts as one prompt, however many windows it has."""
+        written = len(result.token_ids)
+        self._audio.inc(result.duration)
+        self._written.inc(written)
+        self._written_each.observe(written)
+        self._whole.observe(seconds)
+        self._endings.labels(**self._labels, finished_reason="stop").inc()
 
     def drop(self, prompts: int, reason: str) -> None:
         if prompts:

@@ -7,7 +7,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Scope
 
-_MODULES = ("api", "dom", "json", "page", "reply", "request", "tokens")
+_MODULES = ("api", "dom", "json", "page", "reply", "request", "speech", "tokens")
 PAGE_FILES = {"/playground": "index.html", "/playground.js": "entry.js", "/playground.css": "page.css"}
 MODULE_FILES = {f"/playground/{name}.js": f"{name}.js" for name in _MODULES}
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}

@@ -1,6 +1,7 @@
 """What the routes of one server share."""
 
 import logging
+from importlib.util import find_spec
 
 from samewise.async_llm import AsyncLLM
 from samewise.errors import AsleepError, ContextLengthError, GenerationError, InputError, brief
@@ -20,6 +21,9 @@ class ServerState:
         adapters = list(self.spec.options.lora_modules or ())
         if twice := set(names).intersection(adapters):
             raise InputError(f"{brief(min(twice))} names both the model and an adapter. Rename one in --lora-modules.")
+        self.takes_sound = bool(self.spec.dims.features)
+        if self.takes_sound and not find_spec("av"):
+            raise InputError('Serving a Whisper takes PyAV. Install the audio extra: pip install "samewise[audio]"')
         self.model = ServedModel(
             names,
             llm.get_tokenizer(),
@@ -28,6 +32,7 @@ class ServerState:
             config.output_formatter,
             config.max_n,
             adapters,
+            llm._speech.model.tokens.first_timestamp if self.takes_sound else 0,
         )
         self.admission, self.metrics = Admission(config), Metrics(names[0])
 

@@ -26,7 +26,8 @@ export function setKey(text) {
 }
 
 async function call(path, options = {}) {
-  const headers = { "Content-Type": "application/json" };
+  // The browser writes a form's type itself, with the boundary.
+  const headers = options.body instanceof FormData ? {} : { "Content-Type": "application/json" };
   // A header holds bytes, and the server reads them as UTF-8.
   if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
   const response = await fetch(new URL(path, ROOT), { ...options, headers, cache: "no-store" }).catch(() => {
@@ -52,7 +53,12 @@ function read(text) {
 
 export async function fetchModel() {
   const info = read(await textOf(await call("info")));
-  return { name: info.model_id, chats: info.has_chat_template };
+  const speech = info.languages && {
+    languages: info.languages,
+    mostBytes: info.max_upload_bytes,
+    mostSeconds: info.max_audio_seconds,
+  };
+  return { name: info.model_id, chats: info.has_chat_template && !speech, speech };
 }
 
 async function* eventsOf(response) {
@@ -71,8 +77,8 @@ async function* eventsOf(response) {
 }
 
 /** Each chunk of the reply, with its JSON text. A reply that is not streamed is one chunk. */
-export async function* generate({ path, body }, signal) {
-  const response = await call(path, { method: "POST", body, signal });
+export async function* generate({ path, body, form }, signal) {
+  const response = await call(path, { method: "POST", body: form ?? body, signal });
   const streams = response.headers.get("content-type")?.startsWith("text/event-stream");
   for await (const text of streams ? eventsOf(response) : [await textOf(response)]) {
     const chunk = read(text);

@@ -4,6 +4,7 @@ import { KeyError, fetchModel, generate, setKey } from "./api.js";
 import { add, byId } from "./dom.js";
 import { ReplyView } from "./reply.js";
 import { FieldError, fieldNamedIn, readRequest } from "./request.js";
+import { TranscriptView, acceptDrops, clock, readSpeechRequest, showSpeechModel } from "./speech.js";
 
 const BUSY_MILLISECONDS = 20;
 const NEW_CHAT = Symbol("Why a request was stopped");
@@ -15,6 +16,13 @@ let isAboutToScroll = false;
 
 function showMode() {
   prompt.placeholder = chat.checked ? "Enter sends, and Shift+Enter starts a line" : "Ctrl+Enter generates";
+  byId("request").classList.toggle("speech", Boolean(model?.speech));
+  byId("others").placeholder = model?.speech ? '{"condition_on_prev_tokens": true}' : '{"stop": ["."]}';
+  if (!model?.speech) return;
+  showSpeechModel(model.speech);
+  chat.checked = false;
+  byId("request").elements.n.value = ""; // A recording gets one transcript, so the field is hidden.
+  Object.assign(prompt, { placeholder: "A text that the speech seems to follow, for its names and its style", rows: 1 });
 }
 
 function showControls() {
@@ -113,6 +121,20 @@ async function complete(signal) {
   return reply;
 }
 
+async function transcribe(signal) {
+  const request = readSpeechRequest(model.speech);
+  byId("result").replaceChildren();
+  const reply = new TranscriptView(byId("result"), request);
+  await stream(request, reply, signal);
+  return reply;
+}
+
+function amountOf(reply) {
+  if (reply instanceof TranscriptView) return `${clock(reply.outputs[0].duration)} of sound`;
+  const count = reply.outputs.reduce((sum, output) => sum + output.tokens.count, 0);
+  return count ? `${count} token${count > 1 ? "s" : ""}` : "Done";
+}
+
 async function converse(signal) {
   const history = turns.flatMap(({ message, answer }) => [
     { role: "user", content: message },
@@ -149,12 +171,11 @@ async function send() {
   refreshModel().catch(() => {}); // The request itself will fail in the same way, and say so.
   clearError();
   showControls();
-  status.textContent = "Generating…";
+  status.textContent = model?.speech ? "Transcribing…" : "Generating…";
   try {
-    const reply = await (chat.checked ? converse : complete)(signal);
-    const count = reply.outputs.reduce((sum, output) => sum + output.tokens.count, 0);
+    const reply = await (model?.speech ? transcribe : chat.checked ? converse : complete)(signal);
     const seconds = ((performance.now() - start) / 1000).toFixed(2);
-    status.textContent = `${count ? `${count} token${count > 1 ? "s" : ""}` : "Done"} in ${seconds} s`;
+    status.textContent = `${amountOf(reply)} in ${seconds} s`;
   } catch (error) {
     status.textContent = signal.aborted && signal.reason !== NEW_CHAT ? "Stopped" : "";
     if (!signal.aborted) showError(error);
@@ -208,6 +229,7 @@ addEventListener("keydown", (event) => event.key === "Escape" && !event.isCompos
 chat.addEventListener("change", showMode);
 // Whoever starts the server again does so in another window.
 addEventListener("focus", () => refreshModel().catch(() => {}));
+acceptDrops(() => model?.speech);
 
 showMode();
 refreshModel().catch(showError);

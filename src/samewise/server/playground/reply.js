@@ -65,12 +65,22 @@ export class ReplyView {
 
   append(chunk, json) {
     this.#received.push(json);
+    this.showChunk(chunk);
+  }
+
+  showChunk(chunk) {
     for (const choice of chunk.choices) {
       while (this.outputs.length <= choice.index) this.outputs.push(new OutputView(this.#part("outputs"), this.#isOpen));
       this.outputs[choice.index].append(choice, chunk.model);
-      if (choice.seed !== undefined) this.#showSeed(choice.seed);
+      if (choice.seed !== undefined) this.showSeed(choice.seed);
     }
     if (!chunk.choices.length) return; // The chunk with the usage repeats the rest.
+    this.showProvenance(chunk);
+    const { num_beams: beams, n } = chunk.settings ?? {};
+    if (beams?.value > 1 && n.source === "default") this.note(`This is the best of ${beams.value} beams. Set n to see more.`);
+  }
+
+  showProvenance(chunk) {
     for (const notice of chunk.notices ?? []) this.note(notice);
     if (chunk.settings) this.#showSettings(chunk.settings);
   }
@@ -87,7 +97,7 @@ export class ReplyView {
     if (this.#part("exchange").open) this.#part("received").textContent = this.#received.join("\n");
   }
 
-  #showSeed(seed) {
+  showSeed(seed) {
     if (this.#hasSeed) return;
     this.#hasSeed = true;
     const about = this.#part("about");
@@ -105,7 +115,7 @@ export class ReplyView {
   #showSettings(settings) {
     for (const [name, { value, source }] of Object.entries(settings)) {
       const matters = source !== "default" || ALWAYS_SHOWN.includes(name) || (name === "seed" && value !== null);
-      const row = add(this.element.querySelector("tbody"), "tr");
+      const row = add(this.#part("explanation").querySelector("tbody"), "tr");
       row.classList.toggle("default", source === "default");
       row.classList.toggle("minor", !matters);
       // With echo, the server takes prompt_logprobs from logprobs.
@@ -114,7 +124,5 @@ export class ReplyView {
       for (const cell of [name, show(value), isOurs ? "this page" : source]) add(row, "td", cell);
     }
     this.#part("explanation").hidden = false;
-    const { num_beams: beams, n } = settings;
-    if (beams.value > 1 && n.source === "default") this.note(`This is the best of ${beams.value} beams. Set n to see more.`);
   }
 }

@@ -39,7 +39,7 @@ function otherMembers() {
   return membersOf(text);
 }
 
-function typedMembers() {
+export function typedMembers() {
   const filled = fields().filter((field) => field.value.trim());
   const members = new Map(filled.map((field) => [field.name, jsonOf(field)]));
   const refusal = (message) => new FieldError(byId("others"), message);

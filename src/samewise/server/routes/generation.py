@@ -1,6 +1,5 @@
 """Serves one request for text, in any dialect, from its first byte to its last."""
 
-import asyncio
 import logging
 from copy import copy
 from functools import partial
@@ -8,12 +7,13 @@ from functools import partial
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
-from samewise.errors import brief
+from samewise.errors import InputError, brief
 from samewise.frontend.lanes import run_by_weight
 from samewise.outputs import CompletionOutput, RequestOutput
 from samewise.protocols.dialect import Dialect, Json, RequestBody
 from samewise.server.admission import Ticket
-from samewise.server.bodies import error_response, parse_body, read_in_lane, weighed_response
+from samewise.server.bodies import STREAM_HEADERS, error_response, parse_body, read_in_lane, weighed_response
+from samewise.server.hang_up import until_hang_up
 from samewise.server.state import ServerState
 
 _log = logging.getLogger("samewise.server")
@@ -51,21 +51,21 @@ class GenerationRoute:
             return dialect, state.admission.check(dialect)
 
         try:
+            if state.takes_sound:
+                raise InputError(
+                    f"{brief(state.model.names[0])} takes sound, and no text. "
+                    "Send a recording to /v1/audio/transcriptions or /v1/audio/translations."
+                )
             dialect, ticket = await read_in_lane(request, config.max_body_bytes, read)
-            state.admission.check_room(dialect, ticket)
+            state.admission.check_room(ticket, dialect.overloaded_status)
         except Exception as error:
-            return await error_response(kind, state.as_http_error(error))(scope, receive, send)
+            await error_response(kind, state.as_http_error(error))(scope, receive, send)
+            return
 
         if config.log_prompts:
             _log.info("%s %s", scope["request_id"], brief(dialect.request.prompts))
         with state.admission.holding(ticket):
-            answering = self._answer(dialect, ticket, scope, receive, send)
-            tasks = [asyncio.create_task(answering), asyncio.create_task(_hang_up(receive))]
-            try:
-                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                for task in tasks:
-                    task.cancel()
+            await until_hang_up(self._answer(dialect, ticket, scope, receive, send), receive)
 
     async def _answer(self, dialect: Dialect, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
         request, has_begun = dialect.request, False
@@ -85,7 +85,7 @@ class GenerationRoute:
                 ticket.call, unfinished = call, len(request.prompts)
                 if request.stream:
                     media = b"text/event-stream" if dialect.uses_events else b"application/jsonlines"
-                    headers = [(b"content-type", media), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+                    headers = [(b"content-type", media), *STREAM_HEADERS]
                     await send({"type": "http.response.start", "status": 200, "headers": headers})
                     has_begun = True
                     if data := dialect.opening():
@@ -119,11 +119,6 @@ class GenerationRoute:
                 await error_response(type(dialect), error)(scope, receive, send)
         finally:
             self._state.metrics.drop(unfinished, ending)
-
-
-async def _hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 def _reply_weight(result: RequestOutput, repeated_bytes: int) -> int:

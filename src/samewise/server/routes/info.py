@@ -18,6 +18,7 @@ from samewise.server.middleware import HEALTH_PATHS
 from samewise.server.playground_files import page_file, wants_playground
 from samewise.server.state import ServerState
 from samewise.settings.kinds import integer, is_text, list_of
+from samewise.tokenization.spoken_languages import NAMES
 
 
 def operations(state: ServerState) -> APIRouter:
@@ -64,10 +65,24 @@ def operations(state: ServerState) -> APIRouter:
             "max_concurrent_requests": config.max_queue, "max_best_of": config.max_n, "max_stop_sequences": 1024,
             "max_input_tokens": info.max_model_len - (not info.is_encoder_decoder), "validation_workers": 1,
             "max_total_tokens": info.max_model_len, "max_client_batch_size": config.max_prompts, "version": version,
-            "has_chat_template": info.has_chat_template,
+            "has_chat_template": info.has_chat_template, **(_speech_info(state) if state.takes_sound else {}),
         })  # fmt: skip
 
     return router
+
+
+def _speech_info(state: ServerState) -> dict[str, Any]:
+    tokens = state.llm._speech.model.tokens
+    # A model for English alone has every language's token too, but says that even an empty opening is English.
+    codes = ["en"] if tokens.language_in([]) else tokens.languages
+    return {
+        "model_pipeline_tag": "automatic-speech-recognition",
+        "max_concurrent_requests": min(state.config.max_recordings, state.config.max_queue),
+        "max_client_batch_size": 1,
+        "max_upload_bytes": state.config.max_upload_bytes,
+        "max_audio_seconds": state.config.max_audio_seconds,
+        "languages": {code: NAMES.get(code, code) for code in codes},
+    }
 
 
 def tokenizing(state: ServerState) -> APIRouter:
