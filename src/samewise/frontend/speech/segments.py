@@ -1,6 +1,6 @@
 """Cuts a window's tokens into segments at its timestamps, and times its tokens."""
 
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -17,7 +17,7 @@ _POSITION_SECONDS = FRAMES_PER_POSITION * FRAME_SECONDS
 class WindowText:
     """A timestamp counts the encoder's positions from the window's start. Two in a row part two segments."""
 
-    def __init__(self, window: Window, first_timestamp: int, frames: int) -> None:
+    def __init__(self, window: Window, first_timestamp: int, frames: int, *, reads_timestamps: bool) -> None:
         """`frames` is the window's length, which at a recording's end is less than usual."""
         assert window.attempt
         self._window, self._attempt, self._first_timestamp = window, window.attempt, first_timestamp
@@ -29,7 +29,8 @@ class WindowText:
         """How far on the next window starts."""
         if window.is_silent:
             return
-        marks, positions = [token >= first_timestamp for token in tokens], [token - first_timestamp for token in tokens]
+        positions = [token - first_timestamp if reads_timestamps else -1 for token in tokens]
+        marks = [position >= 0 for position in positions]
         cuts = [index for index in range(1, len(tokens)) if marks[index - 1] and marks[index]]
         if not cuts:
             last = next((position for position in reversed(positions) if position >= 0), 0)
@@ -50,11 +51,10 @@ class WindowText:
         segments = []
         for part, start, end in self._spans:
             tokens = self._tokens[part]
-            text = [token for token in tokens if token < self._first_timestamp]
             segment = TranscriptionSegment(
                 start=self._seconds(start),
                 end=self._seconds(end),
-                text=request.tokenizer.decode(text, request.params.skip_special_tokens),
+                text=self._text_of(tokens),
                 token_ids=tokens,
                 seek=window.seek,
                 temperature=attempt.temperature,
@@ -71,6 +71,11 @@ class WindowText:
                 segment.words = to_words(spoken, request.tokenizer, language)
             segments.append(segment)
         return segments
+
+    def _text_of(self, tokens: list[int]) -> str:
+        request, runs = self._window.request, groupby(tokens, lambda token: token < self._first_timestamp)
+        skips = request.params.skip_special_tokens
+        return "".join(request.tokenizer.decode(list(run), skips) for is_text, run in runs if is_text)
 
     def _is_spoken(self, token: int) -> bool:
         return token < self._first_timestamp and token not in self._window.request.tokenizer.special_ids

@@ -30,6 +30,8 @@ class Opening(NamedTuple):
     token_ids: list[int]
     languages: list[int]
     """Those to detect the second token among. Empty if it is known."""
+    reads_timestamps: bool
+    """Whether any that the model writes, asked or not, cut its text into segments."""
 
 
 class SpecialTokens:
@@ -77,11 +79,12 @@ class SpecialTokens:
         may_detect = self._listed.is_multilingual and (self._listed.lang_to_id or is_needed)
         languages = sorted(self.languages.values()) if steering[0] is None and may_detect else []
         ids = [start, *languages[:1], *(token for token in steering if token is not None)]
+        knows_timestamps = bool(self._listed.no_timestamps_token_id or is_needed)
         if ids[-1] == self.no_timestamps and has_timestamps:
             ids.pop()
-        elif self.no_timestamps and ids[-1] != self.no_timestamps and not has_timestamps:
-            ids += [self.no_timestamps] * bool(self._listed.no_timestamps_token_id or is_needed)
-        return Opening(ids, languages)
+        elif self.no_timestamps and ids[-1] != self.no_timestamps and knows_timestamps and not has_timestamps:
+            ids.append(self.no_timestamps)
+        return Opening(ids, languages, knows_timestamps)
 
     def _forced(self) -> list[int | None]:
         """The file's own opening, for a request that names neither a language nor a task. None is to be detected."""

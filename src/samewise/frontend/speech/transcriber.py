@@ -101,10 +101,10 @@ class Transcriber:
         """What that window adds. The last one has the notices."""
         assert window.attempt
         model, params, recording = self._model, self._request.params, self.recording
-        self._opening = Opening(window.request.prompt_ids[window.start :], [])
+        self._opening = self._opening._replace(token_ids=window.request.prompt_ids[window.start :], languages=[])
         language = model.tokens.language_in(self._opening.token_ids)
         frames = min(self._window_frames, recording.num_frames - self._seek)
-        text = WindowText(window, model.tokens.first_timestamp, frames)
+        text = WindowText(window, model.tokens.first_timestamp, frames, reads_timestamps=self._opening.reads_timestamps)
         segments = text.segments(language, recording.num_sounding_frames - self._seek, model.median_filter_width)
         self._note(window, weights_version)
         for segment in segments:
