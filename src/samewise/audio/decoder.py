@@ -5,12 +5,14 @@ from itertools import chain, groupby
 from typing import BinaryIO
 
 import av
-import numpy as np
 
+from samewise.audio.cuts import declared_seconds, lacks_bytes
+from samewise.audio.samples import BLOCK_SECONDS, MOST_CHANNELS, RATES, to_mono
 from samewise.audio.spectrogram import SAMPLE_RATE, Floats
 from samewise.errors import InputError
 
-_BLOCK_SAMPLES = 5 * SAMPLE_RATE
+_BLOCK_SAMPLES = BLOCK_SECONDS * SAMPLE_RATE
+_SLACK_SECONDS = 0.01
 # Containers that hold their own sound. Playlists and the like, which name other files or addresses, are left out.
 _CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ac3,eac3,amr,ogg,mov,matroska,avi,asf,flv,mpeg,mpegts,nistsphere,wv"
 _ONLY_THESE_BYTES = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
@@ -23,10 +25,11 @@ def decode(name: str, open_file: Callable[[], BinaryIO]) -> Iterator[Floats]:
                 raise InputError(f"{name} is empty. Record or copy it again.")
             file.seek(0)
             with _open_container(name, file) as container:
-                yield from _to_blocks(_frames_of(name, container))
-    except (av.FFmpegError, OSError) as error:
-        fault = f"{name} is cut off or damaged" if isinstance(error, av.FFmpegError) else f"Cannot read {name}"
-        raise InputError(f"{fault} ({error.strerror}). Copy or convert it again.") from error
+                yield from _to_blocks(_frames_of(name, file, container))
+    except av.FFmpegError as error:
+        raise _damaged(name, error.strerror) from error
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}. Check the file and its permissions.") from error
 
 
 def resample(blocks: Iterable[Floats], rate: int) -> Iterator[Floats]:
@@ -48,19 +51,58 @@ def _open_container(name: str, file: BinaryIO) -> av.container.InputContainer:
         ) from error
 
 
-def _frames_of(name: str, container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
-    if not isinstance(stream := container.streams.best("audio"), av.AudioStream):
+def _damaged(name: str, sign: str | None) -> InputError:
+    return InputError(f"{name} is cut off or damaged ({sign}). Copy it again, or save what is left with ffmpeg.")
+
+
+def _frames_of(name: str, file: BinaryIO, container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
+    if lacks_bytes(file, container):
+        raise _damaged(name, "it ends sooner than it says")
+    stream = _choose_stream(name, container)
+    declared, seconds = declared_seconds(file, stream), 0.0
+    for packet in container.demux(stream):
+        for frame in _decode_packet(packet):
+            if frame.sample_rate not in RATES or frame.layout.nb_channels > MOST_CHANNELS:
+                raise InputError(
+                    f"{name} has {frame.layout.nb_channels} channels at {frame.sample_rate} Hz, and samewise reads up "
+                    f"to {MOST_CHANNELS}, at {RATES[0]} to {RATES[-1]} Hz. Convert it."
+                )
+            seconds += frame.samples / frame.sample_rate
+            yield frame
+    if seconds < declared - _SLACK_SECONDS:
+        raise _damaged(name, f"it declares {declared:.1f} seconds, and holds {seconds:.1f}")
+
+
+def _choose_stream(name: str, container: av.container.InputContainer) -> av.AudioStream:
+    """The track that a player would take."""
+    if not (tracks := container.streams.audio):
         raise InputError(f"{name} has no sound. Give a recording, or a video with one.")
-    return container.decode(stream)
+    stream = container.streams.best("audio") or tracks[0]
+    if not isinstance(stream, av.AudioStream) or not stream.codec_context:
+        raise InputError(f"{name} is damaged, or its sound has a codec that PyAV lacks. Convert it to wav or flac.")
+    for other in container.streams:
+        if other.index != stream.index:
+            other.discard = av.stream.Discard.all  # Most containers then skip a video's pictures unread.
+    return stream
+
+
+def _decode_packet(packet: "av.Packet[av.AudioStream]") -> list[av.AudioFrame]:
+    try:
+        return packet.decode()
+    except av.InvalidDataError:
+        # Whole MP3s have tags and pictures after their frames, and also between them if they were joined.
+        if packet.stream.container.format.name == "mp3":
+            return []
+        raise
 
 
 def _to_blocks(frames: Iterable[av.AudioFrame]) -> Iterator[Floats]:
     """The rate or the channels may change on the way, as in files that were joined."""
     for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
-        # By default two channels would add up to more than either.
-        resampler = av.AudioResampler("flt", "mono", SAMPLE_RATE, _BLOCK_SAMPLES, {"rematrix_maxval": "1"}, threads=1)
+        # FFmpeg's own mix to mono would drop some channels, and knows only some layouts.
+        resampler = av.AudioResampler("flt", None, SAMPLE_RATE, _BLOCK_SAMPLES, threads=1)
         for frame in chain(alike, [None]):
             if frame:
                 frame.pts = None  # Gaps and jumps in the clock are passed over.
             for block in resampler.resample(frame):
-                yield np.array(block.to_ndarray()[0], np.float32)
+                yield to_mono(block.to_ndarray().reshape(block.samples, -1))

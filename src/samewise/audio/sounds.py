@@ -9,18 +9,17 @@ from importlib.util import find_spec
 from numbers import Real
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from samewise.audio.samples import BLOCK_SECONDS, MOST_CHANNELS, RATES, to_mono
 from samewise.audio.spectrogram import SAMPLE_RATE, Floats
-from samewise.errors import InputError, brief
+from samewise.errors import InputError, brief, first_line
 from samewise.settings.kinds import integer
 
-BLOCK_SECONDS = 5
-_RATE = integer(1000, 768_000)
-_MOST_CHANNELS = 64
+_RATE = integer(RATES[0], RATES[-1])
 _FORMS = "a path, a file's bytes, an open file or a pair of samples and their rate"
 
 
@@ -44,21 +43,23 @@ def to_sound(given: Any, name: str = "The recording") -> Sound:
     """`name` is for one that has no path."""
     if isinstance(given, str | os.PathLike):
         return _of_path(os.fsdecode(given))
-    if isinstance(given, io.BufferedIOBase | io.RawIOBase):
-        given = given.read()
+    if hasattr(given, "read"):
+        given = _read_all(given, name)
     if isinstance(given, bytes | bytearray | memoryview):
         return _of_bytes(bytes(given), name)
     # As the datasets library and transformers' pipeline have them.
     if isinstance(given, Mapping) and "sampling_rate" in given and given.keys() & {"array", "raw"}:
         given = given.get("array", given.get("raw")), given["sampling_rate"]
+    elif isinstance(given, Mapping) and (undecoded := given.get("bytes") or given.get("path")):
+        return to_sound(undecoded, name)
     if isinstance(given, tuple | list) and len(given) == 2 and not isinstance(given[0], Real):
-        return _of_samples(given[0], _RATE.parse("The sampling rate", given[1]), name)
+        return _of_samples(given[0], _read_rate(given[1]), name)
     if hasattr(given, "shape"):
         raise InputError(f"{name} is an array without its sampling rate. Give a pair, such as (samples, 16000).")
     raise InputError(f"{name} must be {_FORMS}, in that order, not {brief(given)}.")
 
 
-def _decoder(need: str) -> ModuleType:
+def load_decoder(need: str = "Reading a file of sound") -> ModuleType:
     if not find_spec("av"):
         raise InputError(f'{need} takes PyAV. Install the audio extra: pip install "samewise[audio]"')
     from samewise.audio import decoder
@@ -66,25 +67,58 @@ def _decoder(need: str) -> ModuleType:
     return decoder
 
 
+def _read_all(file: Any, name: str) -> Any:
+    if isinstance(file, io.TextIOBase):
+        raise InputError(f'{name} is a file that is open for text. Open it with the mode "rb".')
+    try:
+        return file.read()
+    except (OSError, ValueError) as error:
+        raise InputError(f"{name} is a file that cannot be read ({first_line(error)}). Give its path.") from error
+
+
+def _read_rate(given: Any) -> int:
+    is_whole = isinstance(given, float) and given.is_integer()  # As in 16e3.
+    return _RATE.parse("The sampling rate", int(given) if is_whole else given)
+
+
 def _of_path(given: str) -> Sound:
     name, path = brief(given), Path(given)
     try:
-        path = path.expanduser().absolute()
-        if not stat.S_ISREG(path.stat().st_mode):
-            return _of_bytes(path.read_bytes(), name)  # A pipe can be read only once.
+        path = (path if os.path.lexists(path) else path.expanduser()).absolute()
+        mode = path.stat().st_mode
+        piped = path.read_bytes() if stat.S_ISFIFO(mode) else None  # A pipe can be read only once.
     except (OSError, ValueError, RuntimeError) as error:
         advice = "samewise opens no address: download it first." if "://" in given else "Check the path."
-        raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}. {advice}") from error
-    return Sound(name, partial(_decoder("Reading a file of sound").decode, name, partial(path.open, "rb")))
+        reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise InputError(f"Cannot read {name}: {reason}. {advice}") from error
+    if piped is not None:
+        return _of_bytes(piped, name)
+    if not stat.S_ISREG(mode):
+        raise InputError(f"{name} is a {'folder' if stat.S_ISDIR(mode) else 'device'}. Give a recording's file.")
+    return Sound(name, partial(load_decoder().decode, name, partial(_open_nameless, path)))
+
+
+def _open_nameless(path: Path) -> BinaryIO:
+    """FFmpeg would let the name's ending sway its choice of format, and a file must read as its bytes do."""
+    file = io.FileIO(path)
+    file.name = ""
+    return io.BufferedReader(file)
 
 
 def _of_bytes(data: bytes, name: str) -> Sound:
-    return Sound(name, partial(_decoder("Reading a file of sound").decode, name, partial(io.BytesIO, data)))
+    return Sound(name, partial(load_decoder().decode, name, partial(io.BytesIO, data)))
+
+
+def _to_array(given: Any) -> NDArray[Any]:
+    if hasattr(given, "detach"):  # A tensor, perhaps in bfloat16, which NumPy lacks.
+        given = given.detach().cpu()
+        given = (given.float() if given.is_floating_point() else given).numpy()
+    return np.asarray(given)
 
 
 def _of_samples(given: Any, rate: int, name: str) -> Sound:
     try:
-        samples = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+        samples = _to_array(given)
     except (TypeError, ValueError):
         samples = np.empty(())
     is_pcm = samples.dtype.name in ("uint8", "int16", "int32")
@@ -93,26 +127,17 @@ def _of_samples(given: Any, rate: int, name: str) -> Sound:
             f"{name} has {brief(given)} for its samples, but they must be floats from -1 to 1, or int16, int32 or "
             "uint8, with an axis for time and perhaps one for the channels."
         )
-    if samples.ndim == 2 and min(samples.shape) > _MOST_CHANNELS:
-        raise InputError(f"{name} has the shape {list(samples.shape)}, so over {_MOST_CHANNELS} channels. Mix them.")
-    if samples.ndim == 2 and samples.shape[0] < samples.shape[1]:
+    samples = np.atleast_2d(samples)
+    if min(samples.shape) > MOST_CHANNELS:
+        raise InputError(f"{name} has the shape {list(samples.shape)}, so over {MOST_CHANNELS} channels. Mix them.")
+    if samples.shape[0] < samples.shape[1]:
         samples = samples.T
 
     def blocks() -> Iterator[Floats]:
         size = BLOCK_SECONDS * rate
-        return (_mono(samples[start : start + size]) for start in range(0, len(samples) if samples.size else 0, size))
+        return (to_mono(samples[start : start + size]) for start in range(0, len(samples) if samples.size else 0, size))
 
     if rate == SAMPLE_RATE:
         return Sound(name, blocks)
-    resample = _decoder(f"Bringing {rate} Hz to {SAMPLE_RATE}").resample
+    resample = load_decoder(f"Bringing {rate} Hz to {SAMPLE_RATE}").resample
     return Sound(name, lambda: resample(blocks(), rate))
-
-
-def _mono(block: NDArray[Any]) -> Floats:
-    with np.errstate(all="ignore"):  # The scan names what is not finite.
-        floats = block.astype(np.float32)
-        if block.dtype.kind != "f":
-            half = np.float32(1 << (8 * block.itemsize - 1))
-            floats = floats / half - np.float32(block.dtype.kind == "u")
-        mono: Floats = floats if floats.ndim == 1 else floats.mean(axis=1, dtype=np.float32)
-    return mono
