@@ -76,8 +76,10 @@ class BatchJob:
 
         spec = ModelSpec(model, engine)
         num_texts = MOST_SEQUENCES if self.table.is_openai else self.settings.get("n", 1)
+        processor = InputProcessor(spec)
+        processor.refuse_text()
         resolve_row(
-            InputProcessor(spec),
+            processor,
             self.settings,
             RowKind(config.chat, num_texts, scores_target=bool(config.target_column)),
         )

@@ -12,15 +12,22 @@ from samewise.batch.config import BATCH_OPTIONS
 from samewise.cli.batch import batch, with_ray_address
 from samewise.cli.compare import compare
 from samewise.cli.explain import explain
-from samewise.cli.flags import SETTING_PANELS, refuse_valued_switches, with_declared_flags
+from samewise.cli.flags import (
+    ANY_MODEL_PANELS,
+    SETTING_PANELS,
+    SPEECH_PANELS,
+    refuse_valued_switches,
+    with_declared_flags,
+)
 from samewise.cli.generate import generate
 from samewise.cli.profile import profile
 from samewise.cli.serve import serve
 from samewise.cli.terminal import say
+from samewise.cli.transcribe import transcribe
 from samewise.cli.vllm_line import with_own_flags
 from samewise.errors import InputError, SamewiseError
 from samewise.server.config import SERVER_OPTIONS
-from samewise.settings.fields import FIELDS
+from samewise.settings.fields import ALL_FIELDS
 from samewise.settings.options import OPTIONS
 
 __all__ = ["main"]
@@ -31,8 +38,14 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (generate, explain, compare, profile):
-    _app.command(no_args_is_help=True)(with_declared_flags(_command, SETTING_PANELS, {}))
+for _command, _panels in (
+    (generate, SETTING_PANELS),
+    (transcribe, SPEECH_PANELS),
+    (explain, ANY_MODEL_PANELS),
+    (compare, ANY_MODEL_PANELS),
+    (profile, SETTING_PANELS),
+):
+    _app.command(no_args_is_help=True)(with_declared_flags(_command, _panels, {}))
 _app.command(no_args_is_help=True)(with_declared_flags(batch, SETTING_PANELS, {"Rows": BATCH_OPTIONS}))
 _app.command()(with_declared_flags(serve, {}, {"Server": SERVER_OPTIONS}))
 
@@ -64,7 +77,7 @@ def main(arguments: list[str] | None = None) -> int:
     say.cache_clear()
     try:
         arguments = with_ray_address(sys.argv[1:] if arguments is None else arguments)
-        refuse_valued_switches(arguments, [*FIELDS.values(), *OPTIONS.values(), *SERVER_OPTIONS])
+        refuse_valued_switches(arguments, [*ALL_FIELDS.values(), *OPTIONS.values(), *SERVER_OPTIONS])
         status = _app(with_own_flags(arguments), prog_name="samewise", standalone_mode=False)
         sys.stdout.flush()
         return int(status or 0)

@@ -4,6 +4,7 @@ import typer
 
 from samewise.cli.generate import Model
 from samewise.cli.terminal import say, write, write_json
+from samewise.errors import InputError
 from samewise.settings.export import TARGETS
 from samewise.settings.fields import read_values
 from samewise.settings.kinds import one_of
@@ -14,7 +15,12 @@ def explain(
     options: dict[str, Any],
     settings: dict[str, Any],
     model: Model,
-    prompt: Annotated[str | None, typer.Option(help="Fit the lengths to this prompt.", show_default=False)] = None,
+    prompt: Annotated[
+        str | None,
+        typer.Option(
+            help="Fit the lengths to this prompt. For a Whisper, the text before the speech.", show_default=False
+        ),
+    ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Explain a chat request.")] = False,
     target: Annotated[
         str | None,
@@ -34,10 +40,18 @@ def explain(
     from samewise.frontend.input_processor import InputProcessor
     from samewise.frontend.model_spec import ModelSpec
 
-    read_values(settings)
+    read_values(settings, for_speech=True)
     if target is not None:
         one_of(*TARGETS).parse("--for", target)
-    spec = ModelSpec(model, read_options(options))
+    # --task is a setting for a Whisper, and for any other model an option.
+    speech_task = options.get("task") if options.get("task") in ("transcribe", "translate") else None
+    spec = ModelSpec(model, read_options(options | {"task": None} if speech_task else options))
+    if spec.dims.features:
+        if chat or target:
+            raise InputError(f"{spec.name} reads sound, and --chat and --for are only for text. Leave them out.")
+        prompt, settings = None, settings | {"task": speech_task, "prompt": prompt}
+    elif speech_task:
+        spec = ModelSpec(model, read_options(options))
     explanation = InputProcessor(spec).explain(prompt, None, settings, "chat" if chat else "text")
     if target is None and as_json:
         write_json(explanation)

@@ -50,6 +50,12 @@ SPEECH_PANELS: Panels = {
     },
 }
 """With these, --task is the setting for speech, and not the model's option."""
+ANY_MODEL_PANELS: Panels = {
+    **SETTING_PANELS,
+    "Sampling": [TEMPERATURES if field.name == "temperature" else field for field in SETTING_PANELS["Sampling"]],
+    "Speech": [field for field in SPEECH_FIELDS.values() if field.name not in ("task", "prompt")],
+}
+"""For a command that learns the kind of model later. --task stays an option, and --prompt is the command's own."""
 
 
 def with_declared_flags(

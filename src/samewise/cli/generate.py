@@ -50,6 +50,7 @@ def generate(
     with samewise.LLM(model, **options) as llm:
         session = _Session(llm, settings, chat=chat, system=system, as_json=as_json)
         if is_interactive:
+            llm._processor.refuse_text()  # Now, and not after each line that is typed.
             session.converse()
             return
         try:

@@ -63,7 +63,7 @@ class InputProcessor:
         targets: Sequence[Any] = (),
     ) -> list[Request]:
         """A request for each prompt, or none at all. They are conversations if there is a `chat` style."""
-        self._refuse_text()
+        self.refuse_text()
         use: Use = "chat" if chat else "text"
         keywords = dict(keywords)
         priorities = read_priorities(keywords.pop("priority", None), len(prompts))
@@ -128,7 +128,7 @@ class InputProcessor:
         self, prompt: Any, params: ResolvedParams, chat: ChatStyle | None = None, target: Any = None
     ) -> Request:
         """A sampled one still needs `with_seed`. One with a `target` needs the `score_settings`."""
-        self._refuse_text()
+        self.refuse_text()
         spec, must_fit = self._spec, self._must_fit(params)
         if chat:
             tokenized = tokenize_chat(spec, prompt, chat, must_fit=must_fit)
@@ -172,7 +172,7 @@ class InputProcessor:
         bad_word_ids = spec.tokenizer.word_ids(params.bad_words) if params.bad_words else []
         return explain(params, fitted, list(spec.tasks), spec.prefix, bad_word_ids, has_encoder=spec.dims.has_encoder)
 
-    def _refuse_text(self) -> None:
+    def refuse_text(self) -> None:
         if self._spec.dims.features:
             raise InputError(
                 f"{self._spec.name} reads sound, and no text. "
