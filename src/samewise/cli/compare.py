@@ -1,5 +1,7 @@
 import os
 import sys
+from collections.abc import Iterator
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -7,10 +9,11 @@ import typer
 from samewise.cli.terminal import read_file, read_stdin, write_json
 from samewise.errors import InputError
 from samewise.settings.fields import read_values
-from samewise.settings.options import OPTIONS
+from samewise.settings.options import OPTIONS, read_options
 
 if TYPE_CHECKING:
     from samewise.compare.results import Cell
+    from samewise.compare.speech.cells import SpeechComparison
 
 BUILT_IN_PROMPTS = (
     "Who are you?",
@@ -25,10 +28,19 @@ def compare(
     options: dict[str, Any],
     settings: dict[str, Any],
     models: Annotated[
-        list[str], typer.Argument(metavar="MODEL", help="Hub ids, folders or GGUF files.", show_default=False)
+        list[str],
+        typer.Argument(
+            metavar="MODEL",
+            help="Hub ids, folders or GGUF files; or one Whisper, and then its recordings.",
+            show_default=False,
+        ),
     ],
     prompt: Annotated[
-        list[str] | None, typer.Option(help="In place of the built-in prompts. Repeatable.", show_default=False)
+        list[str] | None,
+        typer.Option(
+            help="In place of the built-in prompts. Repeatable. For a Whisper, the text that the speech follows.",
+            show_default=False,
+        ),
     ] = None,
     prompts_file: Annotated[
         str | None, typer.Option(metavar="FILE", help="A prompt on each line; - is stdin.", show_default=False)
@@ -54,10 +66,12 @@ def compare(
     Here --dtype and --backend take lists, such as float16,bfloat16,float32.
 
     Example: samewise compare google-t5/t5-small --dtype float16,float32 --prompt "Who are you?"
+
+    Example: samewise compare openai/whisper-tiny talk.mp3 --return-timestamps true
     """
     from samewise.backends.registry import require_torch
 
-    read_values(settings)
+    read_values(settings, for_speech=True)
     if "" in (against, prompts_file, served_model_name):
         raise InputError("--against, --prompts-file and --served-model-name need a value, but one is empty.")
     if original is not None and (against or not original):
@@ -85,19 +99,26 @@ def compare(
     from samewise.compare.remote import RemoteServer, compare_server
 
     server = RemoteServer(against, api_key) if against else None
-    # All are checked before any runs, and each is dropped, with its weights, once it has.
-    baselines = [Baseline(model, prompts, options, settings, original) for model in models]
-    cells: list[Cell] = []
-    while baselines:
-        baseline = baselines.pop(0)
-        for cell in (
-            [compare_server(baseline, server, served_model_name)]
-            if server
-            else compare_backends(baseline, backends, dtypes, traces=trace)
-        ):
-            cells.append(cell)
-            if not as_json:
-                report.print_cell(cell)
+    found: Iterator[Cell]
+    if _is_whisper(models[0], options):
+        given = {"--prompts-file": prompts_file, "--original": original, "--trace": trace, "--against": against}
+        if flag := next((name for name, value in given.items() if value), None):
+            raise InputError(f"{flag} is for models that read text, and {models[0]} is a Whisper. Leave it out.")
+        found = _speech_comparison(models[0], models[1:], prompt or [], options, settings).cells(backends, dtypes)
+    else:
+        # All are checked before any runs, and each is dropped, with its weights, once it has.
+        baselines = [Baseline(model, prompts, options, settings, original) for model in models]
+        if server:
+            found = (compare_server(baselines.pop(0), server, served_model_name) for _ in models)
+        else:
+            found = chain.from_iterable(
+                compare_backends(baselines.pop(0), backends, dtypes, traces=trace) for _ in models
+            )
+    cells = []
+    for cell in found:
+        cells.append(cell)
+        if not as_json:
+            report.print_cell(cell)
     passes = all(cell.passes for cell in cells)
     if as_json:
         write_json(
@@ -109,6 +130,26 @@ def compare(
     else:
         report.print_matrix(cells)
     raise typer.Exit(0 if passes else 1)
+
+
+def _is_whisper(model: str, options: dict[str, Any]) -> bool:
+    from samewise.checkpoint import Checkpoint
+    from samewise.models.registry import model_type_of
+
+    return model_type_of(Checkpoint(model, read_options(options)).config) == "whisper"
+
+
+def _speech_comparison(
+    model: str, files: list[str], prompts: list[str], options: dict[str, Any], settings: dict[str, Any]
+) -> "SpeechComparison":
+    from samewise.compare.speech.cells import SpeechComparison
+
+    if not files:
+        raise InputError(f"{model} transcribes speech. Name some recordings after it.")
+    if len(prompts) > 1:
+        raise InputError("For a Whisper, --prompt is the one text that the speech follows. Give it once.")
+    own = {"task": options.pop("task", None), "prompt": prompts[0] if prompts else None}
+    return SpeechComparison(model, files, options, settings | own)
 
 
 def _listed(option: str, text: Any) -> list[str]:

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from samewise.cli.terminal import escaped
 from samewise.compare.judge import NEAR_TIE
-from samewise.compare.results import Case, Cell, Distance, Likely
+from samewise.compare.results import Case, Cell, Distance, Likely, SpeechCase
 from samewise.errors import brief
 
 _WIDTH_OFF_TERMINAL = 140
@@ -43,8 +43,9 @@ def _texts(texts: Sequence[str] | None) -> str:
 def print_cell(cell: Cell) -> None:
     _say(", ".join(filter(None, (cell.model, cell.engine, cell.dtype))))
     has_native = cell.dtype not in (None, "auto", "float32")
+    recordings = [case for case in cell.cases if isinstance(case, SpeechCase)]
     header = [
-        "prompt",
+        "recording" if recordings else "prompt",
         "PyTorch float32",
         *([f"PyTorch {cell.dtype}"] if has_native else []),
         "samewise" if cell.dtype else "the server",
@@ -61,6 +62,12 @@ def print_cell(cell: Cell) -> None:
     for case in cell.cases:
         if not cell.error and case.verdict.kind != "equal":
             _print_mismatch(case)
+    if timed := [case for case in recordings if case.seconds is not None]:
+        _say(
+            f"{sum(case.duration for case in timed):.1f} s of sound took samewise "
+            f"{sum(case.seconds or 0 for case in timed):.2f} s, "
+            f"and PyTorch {sum(case.native_seconds for case in timed):.2f} s."
+        )
     if cell.distance:
         _print_distance(cell, cell.distance)
     if cell.bare_requests:
@@ -76,9 +83,10 @@ def print_cell(cell: Cell) -> None:
 
 def _print_mismatch(case: Case) -> None:
     verdict, divergence = case.verdict, case.divergence
+    place = case.place if isinstance(case, SpeechCase) else None
     if divergence is None or verdict.margin is None:
         reason = "the beam's score differs." if verdict.position is None else "the number of sequences differs."
-        _say(f"{brief(case.prompt)}: {case.error or reason}")
+        _say(f"{brief(case.prompt)}: {case.error or (f'{place} differs.' if place else reason)}")
         return
 
     def token(text: str | None) -> str:
@@ -88,16 +96,18 @@ def _print_mismatch(case: Case) -> None:
         return ", ".join(f"{each.text!r} {each.logprob:.4f}" for each in candidates) or "not given"
 
     sequence = f" of sequence {(verdict.sequence or 0) + 1}" if len(case.reference) > 1 else ""
+    place = place or f"token {(verdict.position or 0) + 1}{sequence}"
     _say(
-        f"{brief(case.prompt)}: token {(verdict.position or 0) + 1}{sequence} is {token(divergence.token)}, "
+        f"{brief(case.prompt)}: {place} is {token(divergence.token)}, "
         f"where the reference has {token(divergence.reference_token)}."
     )
     _say(
         f"  The reference's margin is {verdict.margin:.2g}: "
         f"{'a' if verdict.passes else 'not a'} near-tie (at most {NEAR_TIE:g})."
     )
-    _say(f"  Its likeliest tokens: {listed(divergence.reference_likeliest)}")
-    _say(f"  This side's:          {listed(divergence.likeliest)}")
+    if divergence.reference_likeliest:
+        _say(f"  Its likeliest tokens: {listed(divergence.reference_likeliest)}")
+        _say(f"  This side's:          {listed(divergence.likeliest)}")
 
 
 def _print_distance(cell: Cell, distance: Distance) -> None:

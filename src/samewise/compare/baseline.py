@@ -71,13 +71,7 @@ class Baseline:
                 "The reference runs this checkpoint's own weights, dequantized. To see what their rounding costs, "
                 "name the model that it was made from with --original."
             )
-        if adapter := self.spec.checkpoint.adapter_files:
-            require_peft()
-            self.notes.append(f"The reference is PEFT's model with the adapter {adapter.name}, unmerged.")
-        if self.options.quantization:
-            self.notes.append(
-                f"samewise runs in {self.options.quantization} and the reference does not, so answers may differ."
-            )
+        self.notes += notes_on(self.spec)
         processor = InputProcessor(self.spec)
         params = processor.resolve(None, settings, "text")
         sampling_source = params.settings["do_sample"].source
@@ -231,6 +225,17 @@ class Baseline:
         """Where transformers' tokenizer goes by chance, it is settled as ours, which has warned of that."""
         pipeline = getattr(self.tokenizer, "backend_tokenizer", None)
         return settle(pipeline, self.name, logging.DEBUG) if pipeline else {}
+
+
+def notes_on(spec: ModelSpec) -> list[str]:
+    """How the two sides' weights differ."""
+    notes = []
+    if adapter := spec.checkpoint.adapter_files:
+        require_peft()
+        notes.append(f"The reference is PEFT's model with the adapter {adapter.name}, unmerged.")
+    if quantization := spec.options.quantization:
+        notes.append(f"samewise runs in {quantization} and the reference does not, so answers may differ.")
+    return notes
 
 
 def speed(runs: Sequence[reference.Run]) -> float:

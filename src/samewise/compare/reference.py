@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -79,27 +80,30 @@ class _Histories(list[list[History]]):
 def generate(
     model: Any, tokenizer: Any, token_ids: list[int], settings: Mapping[str, Any], decoder_ids: list[int] | None = None
 ) -> Run:
-    histories = _Histories()
     inputs = {"input_ids": [token_ids], "attention_mask": [[1] * len(token_ids)]}
     if decoder_ids:
         inputs["decoder_input_ids"] = [decoder_ids]
     tensors = {name: torch.tensor(value, device=model.device) for name, value in inputs.items()}
     forget_lengths(dynamic_ropes(model))
-    start = time.perf_counter()
-    watching = {"logits_processor": [histories], "return_dict_in_generate": True, "output_scores": True}
+    penalty = settings.get("length_penalty", model.generation_config.length_penalty)
+    search = partial(model.generate, **tensors, **settings, tokenizer=tokenizer)
+    return watch(search, [], 1.0 if penalty is None else penalty, settings.get("max_new_tokens"))
+
+
+def watch(search: Callable[..., Any], rules: Sequence[Any], penalty: float, longest: int | None) -> Run:
+    """`search` is a `generate` with its arguments, among them that length penalty and that most of new tokens."""
+    histories, start = _Histories(), time.perf_counter()
     with torch.inference_mode():
-        result = model.generate(**tensors, **settings, tokenizer=tokenizer, **watching)
+        result = search(logits_processor=[*rules, histories], return_dict_in_generate=True, output_scores=True)
     rows = result.sequences[:, len(histories[0][0]) :].tolist()
     seconds = time.perf_counter() - start
     if getattr(result, "beam_indices", None) is None:
         return Run([Output(row, None) for row in rows], result.scores, seconds)
     lengths, scores = (result.beam_indices >= 0).sum(1).tolist(), result.sequences_scores.tolist()
-    penalty = settings.get("length_penalty", model.generation_config.length_penalty)
-    penalty = 1.0 if penalty is None else penalty
     # Where the rules leave too few sequences, transformers fills up with junk.
     found = zip(rows, lengths, scores, strict=True)
     outputs = [Output(row[:length], score) for row, length, score in found if score * max(length, 1) ** penalty > _JUNK]
-    steps = _replay(histories, result.scores, penalty, settings.get("max_new_tokens"))
+    steps = _replay(histories, result.scores, penalty, longest)
     return Run(outputs, result.scores, seconds, list(steps))
 
 

@@ -50,6 +50,18 @@ class Case:
     native_is_finite: bool = True
 
 
+@dataclass(kw_only=True)
+class SpeechCase(Case):
+    """Its `prompt` is the recording's file, and its verdict's `sequence` is a window's number."""
+
+    duration: float
+    native_seconds: float
+    seconds: float | None = None
+    """How long each side took."""
+    place: str | None = None
+    """What differs first."""
+
+
 @dataclass
 class Cell:
     model: str

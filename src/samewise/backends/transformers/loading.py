@@ -58,7 +58,7 @@ def _config_class(files: ModelFiles) -> Any:
 def auto_class(config: Any) -> Any:
     """Some wrappers of a text model are known only as readers of images."""
     if config.is_encoder_decoder:
-        return hf.AutoModelForSeq2SeqLM
+        return hf.AutoModelForSpeechSeq2Seq if config.model_type == "whisper" else hf.AutoModelForSeq2SeqLM
     is_causal = type(config) in hf.MODEL_FOR_CAUSAL_LM_MAPPING
     return hf.AutoModelForCausalLM if is_causal else hf.AutoModelForImageTextToText
 
