@@ -122,7 +122,7 @@ async function complete(signal) {
 }
 
 async function transcribe(signal) {
-  const request = readSpeechRequest(model.speech);
+  const request = await readSpeechRequest(model.speech);
   byId("result").replaceChildren();
   const reply = new TranscriptView(byId("result"), request);
   await stream(request, reply, signal);

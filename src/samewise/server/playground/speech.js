@@ -22,15 +22,22 @@ export function showSpeechModel({ languages, mostBytes, mostSeconds }) {
   byId("file-limits").textContent = `Sound or video, up to ${megabytes(mostBytes)} and ${length}.`;
 }
 
-export function readSpeechRequest({ mostBytes }) {
+export async function readSpeechRequest({ mostBytes }) {
   const [file] = byId("file").files, timestamps = byId("timestamps").value;
   if (!file) throw new FieldError(byId("file"), "There is no recording. Choose a file, or drop one on the page.");
   if (file.size > mostBytes) {
     const problem = `The file has ${megabytes(file.size)}, and the server's limit is ${megabytes(mostBytes)}`;
     throw new FieldError(byId("file"), `${problem} (--max-upload-bytes). Compress or split it.`);
   }
+  // Otherwise fetch would fail as it does when the server is gone.
+  await file.slice(0, 1).arrayBuffer().catch(() => {
+    throw new FieldError(byId("file"), `Cannot read ${file.name}: it is a folder, or has changed. Choose a file again.`);
+  });
   // A form's field holds a text without JSON's quotes.
   const fields = [...typedMembers()].map(([name, json]) => [name, json.startsWith('"') ? JSON.parse(json) : json]);
+  if (fields.some(([name]) => name === "response_format")) {
+    throw new FieldError(byId("others"), "The page chooses response_format itself, from Timestamps. Remove it.");
+  }
   const forDisplay = [["stream", "true"], ["explain", "true"]];
   if (timestamps) forDisplay.push(["response_format", "verbose_json"]);
   fields.push(...forDisplay.filter(([name]) => !fields.some(([given]) => given === name)));
