@@ -1,5 +1,6 @@
 """Decodes and resamples with PyAV, which brings its own FFmpeg."""
 
+import io
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, groupby
 from typing import BinaryIO
@@ -12,10 +13,10 @@ from samewise.audio.spectrogram import SAMPLE_RATE, Floats
 from samewise.errors import InputError
 
 _BLOCK_SAMPLES = BLOCK_SECONDS * SAMPLE_RATE
+_MOST_GATHERED_SAMPLES = 1 << 20
 _SLACK_SECONDS = 0.01
 # Containers that hold their own sound. Playlists and the like, which name other files or addresses, are left out.
 _CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ac3,eac3,amr,ogg,mov,matroska,avi,asf,flv,mpeg,mpegts,nistsphere,wv"
-_ONLY_THESE_BYTES = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
 
 
 def decode(name: str, open_file: Callable[[], BinaryIO]) -> Iterator[Floats]:
@@ -27,7 +28,7 @@ def decode(name: str, open_file: Callable[[], BinaryIO]) -> Iterator[Floats]:
             with _open_container(name, file) as container:
                 yield from _to_blocks(_frames_of(name, file, container))
     except av.FFmpegError as error:
-        raise _damaged(name, error.strerror) from error
+        raise _damaged(name, f"FFmpeg says: {error.strerror}") from error
     except OSError as error:
         raise InputError(f"Cannot read {name}: {error.strerror}. Check the file and its permissions.") from error
 
@@ -42,8 +43,15 @@ def resample(blocks: Iterable[Floats], rate: int) -> Iterator[Floats]:
 
 
 def _open_container(name: str, file: BinaryIO) -> av.container.InputContainer:
+    """FFmpeg gets no name, whose ending would sway its choice of format."""
+    source: BinaryIO | str = file
+    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+    if isinstance(
+        file, io.FileIO
+    ):  # Through Python, PyAV would print a traceback for each wild seek in a damaged file.
+        source, options = "fd:", options | {"protocol_whitelist": "fd", "fd": str(file.fileno())}
     try:
-        return av.open(file, "r", container_options=_ONLY_THESE_BYTES, metadata_errors="ignore")
+        return av.open(source, "r", container_options=options, metadata_errors="ignore")
     except av.FFmpegError as error:
         raise InputError(
             f"{name} is not a recording that samewise reads, or it is cut off. "
@@ -96,13 +104,24 @@ def _decode_packet(packet: "av.Packet[av.AudioStream]") -> list[av.AudioFrame]:
         raise
 
 
+def _gathered(frames: Iterable[av.AudioFrame]) -> Iterator[av.AudioFrame]:
+    """Into longer ones. Each call of PyAV's resampler is slow, and may swallow a Ctrl-C that comes during it."""
+    fifo = av.AudioFifo()
+    for frame in frames:
+        frame.pts = None  # Gaps and jumps in the clock are passed over.
+        fifo.write(frame)
+        enough = min(BLOCK_SECONDS * frame.sample_rate, _MOST_GATHERED_SAMPLES // frame.layout.nb_channels)
+        if fifo.samples >= enough and (gathered := fifo.read()):
+            yield gathered
+    if rest := fifo.read():
+        yield rest
+
+
 def _to_blocks(frames: Iterable[av.AudioFrame]) -> Iterator[Floats]:
     """The rate or the channels may change on the way, as in files that were joined."""
     for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
         # FFmpeg's own mix to mono would drop some channels, and knows only some layouts.
         resampler = av.AudioResampler("flt", None, SAMPLE_RATE, _BLOCK_SAMPLES, threads=1)
-        for frame in chain(alike, [None]):
-            if frame:
-                frame.pts = None  # Gaps and jumps in the clock are passed over.
+        for frame in chain(_gathered(alike), [None]):
             for block in resampler.resample(frame):
                 yield to_mono(block.to_ndarray().reshape(block.samples, -1))

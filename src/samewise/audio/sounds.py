@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from numbers import Real
 from pathlib import Path
 from types import ModuleType
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -95,14 +95,7 @@ def _of_path(given: str) -> Sound:
         return _of_bytes(piped, name)
     if not stat.S_ISREG(mode):
         raise InputError(f"{name} is a {'folder' if stat.S_ISDIR(mode) else 'device'}. Give a recording's file.")
-    return Sound(name, partial(load_decoder().decode, name, partial(_open_nameless, path)))
-
-
-def _open_nameless(path: Path) -> BinaryIO:
-    """FFmpeg would let the name's ending sway its choice of format, and a file must read as its bytes do."""
-    file = io.FileIO(path)
-    file.name = ""
-    return io.BufferedReader(file)
+    return Sound(name, partial(load_decoder().decode, name, partial(io.FileIO, path)))
 
 
 def _of_bytes(data: bytes, name: str) -> Sound:

@@ -13,7 +13,7 @@ from samewise.outputs import to_jsonable
 
 MAX_INPUT_BYTES = 64 << 20
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def escaped(text: str) -> str:
