@@ -1,11 +1,13 @@
 // Checks each kernel set that this processor runs against double precision, and against the other sets bit for bit.
 // Prints digests of the results, which must be the same on every processor, and in every release.
 #include <array>
+#include <complex>
 #include <cstdio>
 #include <cstdlib>
 
 #include "graph/delta_net.h"
 #include "simd/float_bits.h"
+#include "speech/log_mel.h"
 #include "weights/screen.h"
 
 namespace samewise {
@@ -76,6 +78,13 @@ class Suite {
     return digest_;
   }
 
+  uint64_t run_speech() {
+    // So many rows share chunks of widened weights.
+    for (int rows : {24, 97, 200}) float_matmul(Storage::float16, rows, Activation::gelu, rows == 97, 130);
+    for (int frame_length : {2, 14, 400}) log_mel(frame_length);
+    return digest_;
+  }
+
  private:
   // Multiples of 1/64 below 2, which every storage type holds.
   Floats random(size_t count, float scale = 1) {
@@ -109,11 +118,11 @@ class Suite {
     return std::make_shared<Linear>(matrix, bias, activation);
   }
 
-  void float_matmul(Storage storage, int rows, Activation activation, bool gated) {
-    const int outputs = 45 + rows, k = 20 + rows, columns = gated ? 2 * outputs : outputs;
-    const size_t stride = 160;
+  void float_matmul(Storage storage, int rows, Activation activation, bool gated, int more_k = 0) {
+    const int outputs = 45 + rows, k = 20 + rows + more_k, columns = gated ? 2 * outputs : outputs;
+    const size_t stride = more_k ? 512 : 160;
     const Floats weights = random(columns * k), bias = random(columns);
-    Floats x = random(rows * stride, 0.37f), residual = random(rows * stride), y(rows * stride);
+    Floats x = random(rows * stride, more_k ? 0.037f : 0.37f), residual = random(rows * stride), y(rows * stride);
     layer(weights, outputs, k, storage, gated, bias, activation)
         ->run({x.data(), stride}, rows, {residual.data(), stride}, {y.data(), stride});
     for (int row = 0; row < rows; ++row) {
@@ -126,6 +135,26 @@ class Suite {
         const double gate = gated ? linear(outputs + i) : 1;
         expect("matmul", y[row * stride + i], activate(activation, linear(i)) * gate + residual[row * stride + i]);
       }
+    }
+  }
+
+  // Against the Fourier sums as they are defined.
+  void log_mel(int length) {
+    const int frequencies = length / 2 + 1, bins = 3, frames = 6, hop = 5;
+    const double turn = 2 * std::acos(-1.0) / length;
+    Floats filters = random(bins * frequencies), samples = random(length + (frames - 1) * hop), out(frames * bins);
+    for (float& weight : filters) weight = std::max(weight, 0.0f);
+    LogMel(length, hop, filters).run(samples.data(), frames, out.data());
+    for (int frame = 0; frame < frames; ++frame) {
+      std::vector<double> sums(bins);
+      for (int k = 0; k < frequencies; ++k) {
+        std::complex<double> sum;
+        for (int i = 0; i < length; ++i)
+          sum += samples[frame * hop + i] * (1 - std::cos(turn * i)) / 2 * std::polar(1.0, -turn * i * k);
+        for (int bin = 0; bin < bins; ++bin) sums[bin] += filters[bin * frequencies + k] * std::norm(sum);
+      }
+      for (int bin = 0; bin < bins; ++bin)
+        expect("log-mel", out[frame * bins + bin], std::log10(std::max(sums[bin], 1e-10)));
     }
   }
 
@@ -410,10 +439,11 @@ class Suite {
 }  // namespace samewise
 
 int main() {
-  std::vector<std::array<unsigned long long, 4>> digests;
+  std::vector<std::array<unsigned long long, 5>> digests;
   for (const samewise::KernelSet* kernels : samewise::supported_kernel_sets()) {
     digests.push_back({samewise::Suite(*kernels).run(), samewise::Suite(*kernels).run_int4_and_long_attention(),
-                       samewise::Suite(*kernels).run_grouped(), samewise::Suite(*kernels).run_gates_and_delta_nets()});
+                       samewise::Suite(*kernels).run_grouped(), samewise::Suite(*kernels).run_gates_and_delta_nets(),
+                       samewise::Suite(*kernels).run_speech()});
     const bool same = digests.back() == digests.front();
     std::fprintf(stderr, "%s: %s\n", kernels->name, same ? "passed" : "its bits differ from the first set's");
     if (!same) return 1;

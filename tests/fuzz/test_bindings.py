@@ -29,6 +29,9 @@ PARAMS = {
     "decay_start": 1,
     "decay_factor": 1.5,
     "top_h": 0.5,
+    "first_timestamp": 7,
+    "end_of_text": 5,
+    "max_initial_timestamp": 1,
     "logprobs_mode": LogprobsMode.processed_logprobs,
 }
 
@@ -176,6 +179,7 @@ class Builder:
             lambda: graph.scale(x, rng.choice(FRACTIONS)),
             lambda: graph.soft_cap(x, rng.choice(FRACTIONS)),
             lambda: graph.block_sums(x, rng.choice([4, index()])),
+            lambda: graph.stack_taps([(x, rng.choice([-1, index()])), (y, 1)][: rng.randrange(3)]),
             lambda: self.experts(graph, x, activation),
             lambda: self.delta_net(graph, x, activation),
             lambda: graph.gather(x, [index() for _ in range(rng.choice([0, 1, size()]))]),
@@ -200,19 +204,24 @@ class Builder:
         return graph, graph.width(values[-1])
 
     def run(self):
-        (encoder, _), (decoder, width) = (
-            self.graph(lambda graph: graph.embed(self.matrix(9, self.width), 1.0)) for _ in range(2)
-        )
+        def embed(graph):
+            return graph.embed(self.matrix(9, self.width), 1.0)
+
+        encoder, _ = self.graph(self.rng.choice([embed, embed, lambda graph: graph.input(self.width)]))
+        decoder, width = self.graph(embed)
         head, _ = self.graph(lambda graph: graph.input(width))
         model = _native.Executor(self.rng.choice([encoder, None]), decoder, head, 4, True)
         span = Span(1, 3, [5] * self.rng.choice([1, 17]), [2, 3], ENCODED)
         span = span._replace(
             states=[self.index() for _ in range(self.rng.choice([1, 2, 2, 3]) * self.layout.state_pages)]
         )
-        model.execute(
-            plan_of([], [SOURCE] * (self.rng.random() < 0.3), [span], [SampleRequest(0, SamplerParams(), [])])
-        )
+        params = SamplerParams(alignment_heads=[(self.index(), self.index())] * (self.rng.random() < 0.3))
+        plan = plan_of([], [SOURCE] * (self.rng.random() < 0.3), [span], [SampleRequest(0, params, [])])
+        features = np.ones((self.rng.choice([17, 60]), self.rng.choice([self.width, 1])), "f")
+        plan.encoder.features += [features] * (self.rng.random() < 0.3)
+        model.execute(plan)
         with suppress(*REFUSALS):
-            encoding = _native.SourceEncoding(model, [5] * self.rng.choice([0, 1, 60]), [0, 1, 2, self.index()])
+            tokens, pages = [5] * self.rng.choice([0, 1, 60]), [0, 1, 2, self.index()]
+            encoding = _native.SourceEncoding(model, tokens, pages, None, self.rng.choice([None, features]))
             for _ in range(3):
                 encoding.advance(self.rng.choice([20, 40, 60, *NUMBERS]))

@@ -40,7 +40,7 @@ class SpecialTokens:
     def __init__(self, spec: ModelSpec) -> None:
         self._name, self._listed = spec.name, _read(spec)
         listed, id_of = self._listed, spec.tokenizer.id_of
-        spelt = {code: token for code in NAMES if (token := id_of(f"<|{code}|>"))}
+        spelt = {code: found for code in NAMES if (found := id_of(f"<|{code}|>")) is not None}
         self.languages = {code_of(name): token for name, token in (listed.lang_to_id or spelt).items()}
         self._tasks = listed.task_to_id or {task: id_of(f"<|{task}|>") for task in ("transcribe", "translate")}
         self.no_timestamps = listed.no_timestamps_token_id or id_of("<|notimestamps|>")
