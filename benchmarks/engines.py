@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import speech_engines
+
 Generate = Callable[[list[str]], list[list[int]]]
 Options = dict[str, Any]
 
@@ -261,13 +263,23 @@ def peak_megabytes(process: int) -> float:
 
 def serve(engine: str, workload: Path) -> None:
     work = read_workload(workload)
-    generate = load(engine, work["model"], work["options"])
-    calls = [work["prompts"]] if work["together"] else [[prompt] for prompt in work["prompts"]]
+    if speech_engines.is_speech(work):
+        name, *variant = engine.split(":")
+        generate = speech_engines.ENGINES[name](
+            work["model"], work["options"], converted(work["model"], "ct2"), *variant
+        )
+        prompts = speech_engines.recordings_of(work, workload)
+        # The engines' tokens are not alike, so they are held to the same sound instead.
+        sound = {"sound_seconds": sum(map(len, prompts)) / speech_engines.RATE}
+    else:
+        generate, prompts, sound = load(engine, work["model"], work["options"]), work["prompts"], {}
+    calls = [prompts] if work["together"] else [[prompt] for prompt in prompts]
     for _ in sys.stdin:
         start = time.perf_counter()
-        outputs = [ids for prompts in calls for ids in generate(prompts)]
+        outputs = [each for call in calls for each in generate(call)]
         seconds = time.perf_counter() - start
-        print(json.dumps({"seconds": seconds, "peak_mb": peak_megabytes(os.getpid()), "outputs": outputs}), flush=True)
+        run = {"seconds": seconds, "peak_mb": peak_megabytes(os.getpid()), "outputs": outputs, **sound}
+        print(json.dumps(run), flush=True)
 
 
 if __name__ == "__main__":

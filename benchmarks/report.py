@@ -5,12 +5,13 @@ from statistics import median
 from typing import Any
 
 import engines
+import speech_engines
 
 Run = dict[str, Any]
 
 
 def rate(run: Run) -> float:
-    return sum(map(len, run["outputs"])) / run["seconds"]
+    return (run.get("sound_seconds") or sum(map(len, run["outputs"]))) / run["seconds"]
 
 
 def is_full(engine: str) -> bool:
@@ -43,13 +44,19 @@ def leads(result: dict[str, Any], ours: str, peer: str) -> list[float]:
     return [rate(own) / rate(other) for own, other in zip(result["final"][ours], result["final"][peer], strict=True)]
 
 
-def agreement(workload: Path, runs: dict[str, list[Run]]) -> dict[str, str]:
+def agreement(workload: Path, runs: dict[str, list[Run]], heats: dict[str, Run]) -> dict[str, str]:
     from samewise.compare import reference
     from samewise.compare.judge import judge
 
     work = engines.read_workload(workload)
     if work["options"].get("do_sample"):
         return dict.fromkeys(runs, "sampled")
+    if speech_engines.is_speech(work):
+        if not (texts := heats.get("transformers:float32", {}).get("outputs")):
+            return dict.fromkeys(runs, "not run")
+        return {
+            name: f"{sum(map(str.__eq__, timed[-1]['outputs'], texts))}/{len(texts)}" for name, timed in runs.items()
+        }
     model, tokenizer = engines.load_transformers(work["model"])
     equal = dict.fromkeys(runs, 0)
     for index, prompt in enumerate(work["prompts"]):
@@ -65,14 +72,14 @@ def print_table(results: dict[Path, dict[str, Any]]) -> None:
     print("| Workload | Mode | Fastest peer | Seconds | Lead (range) | Equal to the reference | Peak MB, and CT2's |")
     print("|---|---|---|---|---|---|---|")
     for file, result in results.items():
-        runs, equal = result["final"], agreement(file, result["final"])
+        runs, equal = result["final"], agreement(file, result["final"], result["heats"])
         for ours, peer in matches(result):
             ratios = leads(result, ours, peer)
             seconds = " / ".join(f"{median(run['seconds'] for run in runs[name]):.2f}" for name in (ours, peer))
             theirs = [
                 run["peak_mb"]
                 for name, run in result["heats"].items()
-                if name.startswith("ct2") and is_full(name) == is_full(ours)
+                if name.startswith(("ct2", "fasterwhisper")) and is_full(name) == is_full(ours)
             ]
             print(
                 f"| `{file.stem}` | {ours.partition(':')[2] or 'exact'} | `{peer}` | {seconds} "
@@ -104,7 +111,7 @@ def draw(results: dict[str, dict[str, Any]], file: Path) -> None:
             axes.bar_label(legend[label], fmt="%.1f×", padding=3, fontsize="small")
     axes.axvline(1, color="black", linewidth=1)
     axes.set_yticks(range(len(results)), list(results))
-    axes.set_xlabel("samewise's tokens per second, as a multiple of the peer's")
+    axes.set_xlabel("samewise's speed, as a multiple of the peer's")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(legend.values(), legend, loc="outside upper center", frameon=False, fontsize="small")

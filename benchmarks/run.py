@@ -1,8 +1,9 @@
 """Times samewise beside its peers, and prints a Markdown table. Linux only.
 
 A workload is a JSON file with `model`, `prompts`, `options` (transformers' names) and `together` (one call for all
-prompts, or one for each). In the heats each peer runs in each of its set-ups. In the final, the fastest at full
-precision, with a draft model and without, and the fastest of all take turns with samewise.
+prompts, or one for each). For speech it has `audio` or `spoken` in place of `prompts`.
+In the heats each peer runs in each of its set-ups. In the final, the fastest at full precision,
+with a draft model and without, and the fastest of all take turns with samewise.
 What the results file holds is not measured again.
 """
 
@@ -20,6 +21,7 @@ from typing import Any
 
 import engines
 import report
+import speech_engines
 
 Run = dict[str, Any]
 
@@ -31,6 +33,12 @@ _HOPELESS = 1.5  # A first run includes warming up, but not this much.
 
 def set_ups(work: dict[str, Any]) -> Iterator[str]:
     cores = len(os.sched_getaffinity(0))
+    if speech_engines.is_speech(work):
+        has_many = work["together"] and len(work.get("audio") or work["spoken"]) > 1
+        for workers in ("", f":{cores}") if has_many else ("",):
+            yield from (f"fasterwhisper:{dtype}{workers}" for dtype in ("float32", "int8"))
+        yield "transformers:float32"
+        return
     batch = min(32, max(1, len(work["prompts"]) // cores))
     processor = Path("/proc/cpuinfo").read_text()
     packed = ":packed" if "GenuineIntel" in processor else ""  # Elsewhere CTranslate2 does not use MKL.
@@ -129,7 +137,9 @@ def main() -> None:
     ]
     if not files or not all(map(Path.is_file, files)):
         parser.error("give workload files that exist")
-    if unknown := [peer for peer in arguments.peers or () if peer.split(":")[0] not in engines.ENGINES]:
+    if unknown := [
+        peer for peer in arguments.peers or () if peer.split(":")[0] not in engines.ENGINES | speech_engines.ENGINES
+    ]:
         parser.error(f"there is no engine {unknown[0]}")
     os.environ.update(_QUIET)
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
