@@ -30,6 +30,7 @@ from tests.support.effort import IS_THOROUGH
 from tests.support.gguf_files import save_gguf
 from tests.support.models import SMOL, T5
 from tests.support.pieces import with_own_tokenizer
+from tests.support.speech import encoded, tones
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -60,7 +61,7 @@ def each(language):
 
 
 @pytest.fixture
-def localised(tiny, real, serve, tmp_path, monkeypatch):
+def localised(tiny, real, whisper, serve, tmp_path, monkeypatch):
     """Puts small models in the place of large ones, and this test's servers in the place of port 8000."""
     monkeypatch.chdir(tmp_path)
 
@@ -78,6 +79,11 @@ def localised(tiny, real, serve, tmp_path, monkeypatch):
     def localise(text):
         text = re.sub(r"(localhost|127\.0\.0\.1):8000", lambda _: f"127.0.0.1:{server(text).port}", text)
         text = re.sub(r"facebook/nllb[\w-]+", lambda _: str(nllb()), text)
+        if "openai/whisper" in text:
+            text = re.sub(r"openai/whisper[\w.-]+", str(whisper().name), text)
+            Path("talks").mkdir()
+            for path in ("talk.mp3", "talks/talk.mp3"):
+                Path(path).write_bytes(encoded(tones(0.6), "mp3", "libmp3lame"))
         if ".gguf" in text:
             text = re.sub(r"\S+\.gguf", str(save_gguf(tiny("t5"), tmp_path, "F32").name), text)
         if "samewise compare" in text:  # tests/compare runs it on t5-small.
