@@ -6,16 +6,23 @@ from functools import partial, update_wrapper
 from typing import Any, Self
 
 from transformers import GenerationMixin
+from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
 
 from samewise.errors import InputError, NoticeLog, brief
 from samewise.integrations.transformers.generation import generate
 from samewise.integrations.transformers.live_model import LiveModel
 from samewise.integrations.transformers.obstacles import ObstacleError
+from samewise.integrations.transformers.speech import generate_speech
 from samewise.settings.kinds import fields_of
 from samewise.settings.options import OPTIONS, RunOptions, read_options
 
 # The model says where it runs, and each call what it means.
 _OWN_OPTIONS = {"max_model_len", *(option.name for option in fields_of(RunOptions))} - {"backend", "device", "seed"}
+# Each `generate` that samewise knows, and what answers in its place.
+_ANSWERS: dict[object, Callable[[LiveModel, dict[str, Any]], Any]] = {
+    GenerationMixin.generate: generate,
+    WhisperGenerationMixin.generate: generate_speech,
+}
 
 
 def attach(model: Any, tokenizer: Any = None, **options: Any) -> "Attachment":
@@ -75,10 +82,10 @@ class _AttachedGenerate:
         if not (live := self.live):
             return original()
         try:
-            if getattr(self._original, "__func__", None) is not GenerationMixin.generate:
+            if not (answer := _ANSWERS.get(getattr(self._original, "__func__", None))):
                 raise ObstacleError("the model has a generate of its own")
             names = list(inspect.signature(self._original).parameters) if arguments else []
-            return generate(live, dict(**dict(zip(names, arguments, strict=False)), **keywords))
+            return answer(live, dict(**dict(zip(names, arguments, strict=False)), **keywords))
         except ObstacleError as obstacle:
             self._notices.log([f"samewise leaves generate to transformers, since {str(obstacle).rstrip('.')}."])
         return original()

@@ -36,6 +36,10 @@ def lacking_in_engine(config: Any, rules: Iterable[object]) -> str | None:
         return "output_scores or output_logits"
     if config.return_dict_in_generate and config.num_beams > 1 and (config.num_beam_groups or 1) == 1:
         return "beam_indices"
+    return foreign_rule(rules)
+
+
+def foreign_rule(rules: Iterable[object]) -> str | None:
     return next((name for rule in rules if (name := type(rule).__name__) not in _NATIVE), None)
 
 
@@ -58,10 +62,13 @@ def decode_in_engine(
     outputs = [output.token_ids for result in results for output in result.outputs]
     if len(outputs) < len(results) * config.num_return_sequences:
         raise GenerationError("The settings leave fewer sequences than num_return_sequences. Loosen the bans.")
-    longest, filler = max(map(len, outputs)), _filler(config)
     prompts = batch.input_ids[:: batch.width].repeat_interleave(config.num_return_sequences, 0)
-    sequences = torch.cat([prompts, torch.tensor([ids + [filler] * (longest - len(ids)) for ids in outputs])], 1)
-    return as_output(llm, config, sequences)
+    return as_output(llm, config, padded(prompts, outputs, config))
+
+
+def padded(prompts: torch.Tensor, outputs: list[list[int]], config: Any) -> torch.Tensor:
+    longest, padding = max(map(len, outputs)), filler(config)
+    return torch.cat([prompts, torch.tensor([ids + [padding] * (longest - len(ids)) for ids in outputs])], 1)
 
 
 def as_output(llm: LLM, config: Any, sequences: torch.Tensor, **more: Any) -> Any:
@@ -71,7 +78,7 @@ def as_output(llm: LLM, config: Any, sequences: torch.Tensor, **more: Any) -> An
     return getattr(generation, f"Generate{'Beam' * (config.num_beams > 1)}{kind}Output")(sequences=sequences, **more)
 
 
-def _filler(config: Any) -> int:
+def filler(config: Any) -> int:
     """transformers' plain beam search takes a pad token of 0 for none, and then fills with the EOS."""
     padding, endings = _as_list(config._pad_token_tensor), _as_list(config._eos_token_tensor)
     if padding == [0] and config.num_beams > 1 and (config.num_beam_groups or 1) == 1:
