@@ -10,6 +10,7 @@ from typing import Any
 from samewise.errors import InputError, brief, suggestion
 from samewise.frontend.model_spec import ModelSpec
 from samewise.llm import LLM
+from samewise.pipelines import speech
 from samewise.pipelines.tasks import Pipeline, TextGeneration, TextToText, read_keywords
 from samewise.settings.fields import read_values
 from samewise.settings.options import is_option, read_options
@@ -37,22 +38,27 @@ _LACKING = {
 
 
 def pipeline(task: str | None = None, model: Any = None, *, tokenizer: Any = None, **keywords: Any) -> Pipeline:
-    """`task` is summarization, translation, translation_XX_to_YY, text2text-generation or text-generation.
+    """`task` is summarization, translation, translation_XX_to_YY, text2text-generation, text-generation or
+    automatic-speech-recognition.
 
     `model` is a hub id, a folder or a loaded model. `keywords` are options of `LLM` and defaults for calls.
     """
     pair = _PAIR.fullmatch(task) if isinstance(task, str) else None
     kind = "translation" if pair else task
-    if kind not in (*_TASKS, *([None] if model else [])):
+    known = (*_TASKS, speech.TASK)
+    if kind not in (*known, *([None] if model else [])):
         raise InputError(
-            f"The task is {brief(task)}, but must be one of {', '.join(_TASKS)}.{suggestion(str(task), _TASKS)}"
+            f"The task is {brief(task)}, but must be one of {', '.join(known)}.{suggestion(str(task), known)}"
         )
+    if model is None and kind == speech.TASK:
+        raise InputError(f"transformers' own model for {kind} is no Whisper. Name one, such as openai/whisper-small.")
     if model is None and kind:
         model = _TASKS[kind][1]
         _log.warning("No model was given, so this is transformers' choice for the task: %s.", model)
     options, defaults = _split(keywords)
     options.setdefault("defaults", "transformers")
-    read_keywords(defaults)  # A mistake should show before the model loads.
+    if kind:
+        _check_defaults(kind, defaults)
     with ExitStack() as stack:
         model = _on_disk(stack, model)
         options["tokenizer"] = _on_disk(stack, tokenizer)
@@ -60,10 +66,13 @@ def pipeline(task: str | None = None, model: Any = None, *, tokenizer: Any = Non
             del options["tokenizer"]
         spec = ModelSpec(model, read_options(options))
         has_encoder = spec.dims.has_encoder
-        kind = kind or ("text2text-generation" if has_encoder else "text-generation")
-        if has_encoder == (kind == "text-generation"):
-            fitting = "text2text-generation" if has_encoder else "text-generation"
+        fitting = speech.TASK if spec.dims.features else "text2text-generation" if has_encoder else "text-generation"
+        if not kind:
+            _check_defaults(kind := fitting, defaults)
+        if fitting != ("text2text-generation" if kind in ("summarization", "translation") else kind):
             raise InputError(f"{spec.name} is no model for {kind}. Use the task {fitting}.")
+        if kind == speech.TASK:
+            return speech.SpeechRecognition(_load(model, options, speech.defaults_of(spec)), defaults)
         options["task"] = _own_task(spec, task or kind)
         if (
             spec.checkpoint.quantized_format == "GGUF"
@@ -78,14 +87,22 @@ def pipeline(task: str | None = None, model: Any = None, *, tokenizer: Any = Non
         own_task = spec.tasks.get(options["task"], {})
         if "prefix" not in own_task and isinstance(prefix := spec.checkpoint.config.get("prefix"), str):
             defaults = {"prefix": prefix, **defaults}  # bart-large-cnn's is a space, which changes its summaries.
-        usual = _defaults_of(spec, own_task)
-        options["override_generation_config"] = usual | read_values(options.get("override_generation_config") or {})
-        llm = LLM(model, **options)
+        llm = _load(model, options, _defaults_of(spec, own_task))
     if pair and llm.get_tokenizer().languages.has_source:
         defaults = {"src_lang": pair[1], "tgt_lang": pair[2], **defaults}
     if has_encoder:
         return TextToText(task or kind, llm, defaults, _TASKS[kind][0])
     return TextGeneration(kind, llm, defaults)
+
+
+def _check_defaults(kind: str, defaults: dict[str, Any]) -> None:
+    """A mistake should show before the model loads."""
+    (speech.read_keywords if kind == speech.TASK else read_keywords)(defaults)
+
+
+def _load(model: Any, options: dict[str, Any], usual: dict[str, Any]) -> LLM:
+    override = read_values(options.get("override_generation_config") or {}, for_speech=True)
+    return LLM(model, **options | {"override_generation_config": usual | override})
 
 
 def _split(keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

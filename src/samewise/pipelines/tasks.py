@@ -1,16 +1,16 @@
-"""The callables that `pipeline` returns. Their arguments and results are transformers 4's."""
+"""The callables that `pipeline` returns for text. Their arguments and results are transformers 4's."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from samewise.decoding.callbacks import CALLBACK_NAMES
 from samewise.errors import InputError, NoticeLog, brief
 from samewise.inputs import TextPrompt
 from samewise.llm import LLM
-from samewise.outputs import CompletionOutput, RequestOutput
+from samewise.outputs import CompletionOutput, RequestOutput, Transcription
 from samewise.settings.fields import read_values
 from samewise.settings.kinds import integer, one_of
 from samewise.settings.layers import values_of
@@ -19,6 +19,7 @@ from samewise.settings.transformers_keywords import asks_truncation, spelt_out, 
 from samewise.tokenization.tokenizer import clean_up
 
 Records = list[dict[str, Any]]
+Result = TypeVar("Result", RequestOutput, Transcription)
 
 _READ_AHEAD = 256  # Of an iterator.
 
@@ -59,6 +60,17 @@ class Pipeline(ABC):
         self.task, self.llm, self.tokenizer = task, llm, llm.get_tokenizer()
         self._defaults, self._notices = defaults, NoticeLog()
 
+    @abstractmethod
+    def __call__(self, inputs: Any, **keywords: Any) -> Any: ...
+
+    def _report(self, results: list[Result]) -> list[Result]:
+        """A pipeline's results have no room for notices. What is inherited, also from its own defaults, is expected."""
+        notices = (notice for result in results for notice in result.notices)
+        self._notices.log(notice for notice in notices if notice.code not in ("inherited", "override_no_effect"))
+        return results
+
+
+class TextPipeline(Pipeline):
     def __call__(self, inputs: Any, **keywords: Any) -> Any:
         """A text gives a list of results, a list gives a list, and any other iterable an iterator that reads ahead."""
         own = {name: value for name, value in self._defaults.items() if name in vars(_Style())}
@@ -103,12 +115,6 @@ class Pipeline(ABC):
         text = self.tokenizer.join(known, values_of(result.settings).skip_special_tokens)
         return clean_up(text) if cleans_up else text
 
-    def _report(self, results: list[RequestOutput]) -> list[RequestOutput]:
-        """A pipeline's results have no room for notices. What is inherited, also from its own defaults, is expected."""
-        notices = (notice for result in results for notice in result.notices)
-        self._notices.log(notice for notice in notices if notice.code not in ("inherited", "override_no_effect"))
-        return results
-
     def _is_one(self, inputs: Any) -> bool:
         return isinstance(inputs, str)
 
@@ -119,7 +125,7 @@ class Pipeline(ABC):
     def _run(self, inputs: list[Any], style: _Style, settings: dict[str, Any]) -> list[Records]: ...
 
 
-class TextToText(Pipeline):
+class TextToText(TextPipeline):
     def __init__(self, task: str, llm: LLM, defaults: Mapping[str, Any], key: str) -> None:
         super().__init__(task, llm, defaults)
         self._key = key
@@ -144,7 +150,7 @@ class TextToText(Pipeline):
         return {f"{self._key}_text": text if output.stop_reason is None else output.text}
 
 
-class TextGeneration(Pipeline):
+class TextGeneration(TextPipeline):
     def _is_one(self, inputs: Any) -> bool:
         return isinstance(inputs, str) or _is_chat(inputs)
 

@@ -17,8 +17,8 @@ from samewise.frontend.speech.transcriber import SpeechModel, Transcriber
 from samewise.models.whisper import FRAMES_PER_POSITION, Whisper
 from samewise.settings.resolve import ResolvedParams
 
-_FEATURES = {"sampling_rate": SAMPLE_RATE, "n_fft": FRAME_SAMPLES, "hop_length": HOP_SAMPLES, "dither": 0}
-_FEATURES |= {"padding_value": 0}
+USUAL_FEATURES = {"sampling_rate": SAMPLE_RATE, "n_fft": FRAME_SAMPLES, "hop_length": HOP_SAMPLES, "dither": 0}
+USUAL_FEATURES |= {"padding_value": 0}
 _FOR_EACH = ("language", "task", "prompt")
 
 
@@ -104,7 +104,7 @@ def _check_features(spec: ModelSpec, bins: int) -> None:
     files = spec.checkpoint.files
     inner = (files.read_json("processor_config.json") or {}).get("feature_extractor")
     stated = inner if isinstance(inner, dict) else files.read_json("preprocessor_config.json") or {}
-    for key, usual in {**_FEATURES, "feature_size": bins}.items():
+    for key, usual in {**USUAL_FEATURES, "feature_size": bins}.items():
         if stated.get(key) not in (None, usual):
             raise LoadError(
                 f"The feature extractor of {spec.name} has {key}={brief(stated[key])}, and samewise makes this model's "
