@@ -1,13 +1,15 @@
 """`samewise compare` on a Whisper, and the margins by which its reference decides."""
 
+import copy
 import json
 from dataclasses import replace
 
+import peft
 import pytest
 import torch
 
 from samewise.compare.speech import compare_recording, judge_transcript, transcribe_reference, transcribe_watched
-from tests.support.effort import cases
+from tests.support.effort import cases, thorough
 from tests.support.speech import encoded, tones
 
 SETTINGS = [
@@ -15,6 +17,7 @@ SETTINGS = [
     {"language": "german", "task": "translate", "condition_on_prev_tokens": True, "max_length": 8},
     {"logprob_threshold": -2.0, "no_speech_threshold": 1e-4, "min_tokens": 4, "max_tokens": 8},
     {"generation_config": "none", "repetition_penalty": 1.3},
+    {"return_token_timestamps": True, "max_tokens": 2},
     {},
 ]
 
@@ -118,6 +121,19 @@ def test_the_command_says_where_rounded_weights_depart(run, whisper, recording):
     assert status == 1
     for words in ("where the reference has", "not a near-tie", "1.4 s of sound took samewise", "runs in int4"):
         assert words in out
+
+
+@thorough
+def test_the_reference_of_an_adapter_is_pefts(run, whisper, recording, tmp_path):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    peft.get_peft_model(copy.deepcopy(whisper().theirs), config).save_pretrained(tmp_path / "lora")
+    flags = ["--adapter", tmp_path / "lora", "--dtype", "float32,bfloat16", "--json"]
+    wide, narrow = json.loads(run("compare", whisper().name, recording, *flags)[1])["cells"]
+    assert wide["passes"]
+    assert wide["cases"][0]["reference"] != [whisper().llm.transcribe(recording)[0].text]
+    assert narrow["cases"][0]["reference"] == wide["cases"][0]["reference"]
+    assert (narrow["dtype"], narrow["error"]) == ("bfloat16", None)
 
 
 @pytest.mark.parametrize(

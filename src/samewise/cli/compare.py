@@ -136,7 +136,7 @@ def _is_whisper(model: str, options: dict[str, Any]) -> bool:
     from samewise.checkpoint import Checkpoint
     from samewise.models.registry import model_type_of
 
-    return model_type_of(Checkpoint(model, read_options(options)).config) == "whisper"
+    return bool(model_type_of(Checkpoint(model, read_options(options)).config) == "whisper")
 
 
 def _speech_comparison(

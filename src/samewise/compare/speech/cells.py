@@ -37,7 +37,7 @@ class SpeechComparison:
         speech = SpeechProcessor(spec, InputProcessor(spec))
         self._params = speech.requests(1, settings)[0].params
         check_comparable(self._params)
-        self._notes = [*notes_on(spec), *map(str, self._params.notices)]
+        self._notes = [*notes_on(spec), *(str(notice) for notice in self._params.notices if notice.code != "inherited")]
         self._samples = [_decoded(file, speech.spectrogram) for file in files]
         self._tokenizer = load_tokenizer_of(spec.checkpoint.tokenizer_files)
 

@@ -60,7 +60,7 @@ def transcribe_reference(model: Any, tokenizer: Any, samples: Floats, params: Re
 def _timed_text(segment: dict[str, Any], tokenizer: Any, params: ResolvedParams) -> TimedText:
     ids, times = segment["tokens"].tolist(), segment.get("token_timestamps")
     return TimedText(
-        round(segment["start"], 2),
+        round(float(segment["start"]), 2),
         round(float(segment["end"]), 2),
         ids,
         tokenizer.decode(ids, skip_special_tokens=params.skip_special_tokens),
@@ -100,7 +100,10 @@ class _Watcher:
         return answer
 
     def _cut_segments(self, **given: Any) -> Any:
-        """Where a segment opens with a word, transformers reads its id as a time far before the window."""
+        """transformers has times before the window, where a segment opens with a word or a window has no sound."""
         segments, frames_done = self._model._retrieve_segment(**given)
         earliest = self.windows[-1].seek * FRAME_SECONDS
-        return [{**each, "start": max(float(each["start"]), earliest)} for each in segments], frames_done
+        for segment in segments:
+            times = segment.keys() & {"start", "token_timestamps"}
+            segment |= {name: segment[name].clamp(min=earliest) for name in times}
+        return segments, frames_done
