@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from samewise import LLM, AsyncLLM, GenerationError, InputError, LoadError, Setting
+from samewise.audio.recording import TooLongError, scan
+from samewise.audio.sounds import to_sound
 from samewise.errors import AsleepError
 from tests.support.engines import cache_bytes, inspect, is_empty
 from tests.support.models import edit_json
@@ -79,6 +81,16 @@ def test_a_recording_is_never_held_whole(whisper, tmp_path):
     tracemalloc.stop()
     stream.close()
     assert peak < 300 * RATE * 4 / 8
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("flac", "flac"), ("mp3", "libmp3lame"), ("ogg", "libopus"), ("mp4", "aac")]
+)
+def test_a_file_that_states_too_great_a_length_is_refused_unread(whisper, container, codec):
+    sound, spectrogram = to_sound(encoded(tones(4), container, codec)), whisper().llm._speech.spectrogram
+    with pytest.raises(TooLongError, match="limit of 2 seconds"):
+        next(scan(sound._replace(read=None), spectrogram, 2))
+    assert list(scan(sound, spectrogram, 4.1))
 
 
 def test_a_file_that_shrinks_after_its_check_fails_alone(whisper, tmp_path):

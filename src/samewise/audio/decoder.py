@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, groupby
 from typing import BinaryIO
 
@@ -33,6 +34,16 @@ def decode(name: str, open_file: Callable[[], BinaryIO]) -> Iterator[Floats]:
         raise InputError(f"Cannot read {name}: {error.strerror}. Check the file and its permissions.") from error
 
 
+def stated_seconds(name: str, open_file: Callable[[], BinaryIO]) -> float:
+    """0 if the file does not say, or has a fault, which `decode` will name."""
+    with suppress(InputError, OSError, av.FFmpegError), open_file() as file, _open_container(name, file) as container:
+        stream = _choose_stream(name, container)
+        if container.format.name.startswith(("ogg", "mov")) and stream.duration and stream.time_base:
+            return float(stream.duration * stream.time_base)
+        return declared_seconds(file, stream)
+    return 0
+
+
 def resample(blocks: Iterable[Floats], rate: int) -> Iterator[Floats]:
     def to_frame(block: Floats) -> av.AudioFrame:
         frame = av.AudioFrame.from_ndarray(block[None], "flt", "mono")
@@ -46,9 +57,8 @@ def _open_container(name: str, file: BinaryIO) -> av.container.InputContainer:
     """FFmpeg gets no name, whose ending would sway its choice of format."""
     source: BinaryIO | str = file
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
-    if isinstance(
-        file, io.FileIO
-    ):  # Through Python, PyAV would print a traceback for each wild seek in a damaged file.
+    # Through Python, PyAV would print a traceback for each wild seek in a damaged file.
+    if isinstance(file, io.FileIO):
         source, options = "fd:", options | {"protocol_whitelist": "fd", "fd": str(file.fileno())}
     try:
         return av.open(source, "r", container_options=options, metadata_errors="ignore")

@@ -9,6 +9,8 @@ from samewise.audio.sounds import Sound
 from samewise.audio.spectrogram import HOP_SAMPLES, SAMPLE_RATE, Floats, Spectrogram, to_features
 from samewise.errors import GenerationError, InputError
 
+_STATED_SLACK_SECONDS = 1  # A stated length may count an encoder's padding.
+
 
 class TooLongError(InputError):
     """The decoded sound passes the limit that the caller set."""
@@ -30,12 +32,18 @@ def scan(sound: Sound, spectrogram: Spectrogram, most_seconds: float | None = No
     """It yields after every few seconds of sound, so that its caller can take turns or give up."""
     num_samples, num_frames, loudest = 0, 0, np.float32(-np.inf)
 
+    def check_length(seconds: float) -> None:
+        if most_seconds is not None and seconds > most_seconds:
+            raise TooLongError(f"{sound.name} is longer than the limit of {most_seconds:g} seconds. Split it.")
+
+    if most_seconds is not None:
+        check_length(sound.stated_seconds() - _STATED_SLACK_SECONDS)
+
     def checked() -> Iterator[Floats]:
         nonlocal num_samples
         for block in sound.read():
             num_samples += len(block)
-            if most_seconds is not None and num_samples > most_seconds * SAMPLE_RATE:
-                raise TooLongError(f"{sound.name} is longer than the limit of {most_seconds:g} seconds. Split it.")
+            check_length(num_samples / SAMPLE_RATE)
             if not np.isfinite(block).all():
                 raise InputError(f"{sound.name} has samples that are not finite numbers. Check how it was made.")
             yield block

@@ -28,6 +28,8 @@ class Sound(NamedTuple):
     """For a message, whose sentence it can begin."""
     read: Callable[[], Iterator[Floats]]
     """Each call starts from the beginning."""
+    stated_seconds: Callable[[], float] = float
+    """Its length, if that is known without reading it, and otherwise 0."""
 
 
 def as_recordings(given: Any) -> list[Any]:
@@ -95,11 +97,16 @@ def _of_path(given: str) -> Sound:
         return _of_bytes(piped, name)
     if not stat.S_ISREG(mode):
         raise InputError(f"{name} is a {'folder' if stat.S_ISDIR(mode) else 'device'}. Give a recording's file.")
-    return Sound(name, partial(load_decoder().decode, name, partial(io.FileIO, path)))
+    return _of_file(name, partial(io.FileIO, path))
 
 
 def _of_bytes(data: bytes, name: str) -> Sound:
-    return Sound(name, partial(load_decoder().decode, name, partial(io.BytesIO, data)))
+    return _of_file(name, partial(io.BytesIO, data))
+
+
+def _of_file(name: str, open_file: Callable[[], io.IOBase]) -> Sound:
+    decoder = load_decoder()
+    return Sound(name, partial(decoder.decode, name, open_file), partial(decoder.stated_seconds, name, open_file))
 
 
 def _to_array(given: Any) -> NDArray[Any]:

@@ -18,6 +18,7 @@ from samewise.settings.layers import RolloutDefaults
 from samewise.settings.notices import changes
 from samewise.settings.options import ModelOptions
 from samewise.settings.resolve import resolve
+from samewise.settings.speech import USUAL_FOR_SPEECH
 
 _log = logging.getLogger("samewise")
 
@@ -133,9 +134,14 @@ def given_generation_file(options: ModelOptions) -> Path | None:
 
 
 def log_defaults(model_name: str, defaults: Defaults) -> None:
-    """Says at load what applies unasked. A task's settings are left out, since the user chose the task."""
+    """Says at load what applies unasked. A task's settings are left out, since the user chose the task.
+
+    Every Whisper's file has bans that it needs, so those are no news.
+    """
     for layer in defaults.inherited:
         if layer.source == "model" and not layer.origin.startswith(_TASK) and (values := changes(layer)):
+            if defaults.for_speech and values.keys() <= USUAL_FOR_SPEECH:
+                continue
             advice = 'To turn that off, set generation_config to "none".'
             _log.warning("%s: %s sets %s. %s", model_name, layer.origin, in_words(values), advice)
     for notice in defaults.notices:

@@ -173,6 +173,8 @@ def read_values(given: Mapping[Any, Any], *, for_speech: bool = False) -> dict[s
     for name, raw in given.items():
         if name in SHORTHANDS:
             implied |= SHORTHANDS[name] if raw is not None and FLAG.parse(name, raw) else {}
+        elif name not in known and name in ALL_BY_ANY_NAME:
+            raise InputError(f"There is no setting {brief(name)} for a model that reads text. It is one of Whisper's.")
         elif name not in known:
             check_foreign(name, raw, known)
         elif raw is not None:

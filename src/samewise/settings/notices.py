@@ -8,6 +8,7 @@ from samewise.settings.fields import ALL_FIELDS, FIELDS, FILTERS, TOKEN_FIELDS, 
 from samewise.settings.layers import Defaults, Layer, Setting
 from samewise.settings.params import SamplingParams
 from samewise.settings.resolve import LENGTH_PAIRS, ResolvedParams, resolve
+from samewise.settings.speech import USUAL_FOR_SPEECH
 
 _SAMPLING_FIELDS = ("do_sample", "temperature", "num_beams", *FILTERS)
 
@@ -17,7 +18,8 @@ def describe(params: ResolvedParams, defaults: Defaults, *, from_object: bool) -
     yield from _unused(params, defaults)
     for layer in params.layers:
         if layer.source in ("override", "model") and (values := in_effect(params, layer)):
-            advice = ' To skip this, pass generation_config="none".' if values.keys() - _kept_under_none(layer) else ""
+            to_keep = _kept_under_none(layer) | (USUAL_FOR_SPEECH if defaults.for_speech else frozenset())
+            advice = ' To skip this, pass generation_config="none".' if values.keys() - to_keep else ""
             yield Notice("inherited", f"From {layer.origin}: {in_words(values)}.{advice}")
 
     skipped = [(layer, "the engine's generation_config sets it aside") for layer in defaults.switched_off]

@@ -75,6 +75,8 @@ class SpeechSettings:
 
 SPEECH_FIELDS = {field.name: field for field in fields_of(SpeechSettings)}
 
+USUAL_FOR_SPEECH = frozenset(("suppress_tokens", "begin_suppress_tokens", "max_initial_timestamp_index", "max_length"))
+"""What every Whisper's file sets. Nobody should be advised to skip that."""
 REFUSED_FOR_SPEECH = {
     **dict.fromkeys(("n", "use_beam_search"), "A recording gets one transcript. Use num_beams or best_of."),
     **dict.fromkeys(("src_lang", "tgt_lang"), 'Give language, and task="translate" for English.'),
