@@ -21,11 +21,12 @@ from samewise.errors import Notice
 from samewise.frontend.async_call import Call
 from samewise.frontend.base_llm import ModelInfo
 from samewise.integrations.transformers import Attachment
+from samewise.models.ops import ModelDims
 from samewise.outputs import RequestMetrics
 from samewise.pipelines.tasks import Pipeline
 from samewise.server import app
 from samewise.server.config import ServerConfig
-from samewise.settings.fields import BY_ANY_NAME
+from samewise.settings.fields import ALL_BY_ANY_NAME, BY_ANY_NAME
 from samewise.settings.options import OPTIONS, EngineConfig
 
 MODULES = ("samewise", "samewise.integrations.trl", "samewise.integrations.ray", "samewise.integrations.transformers")
@@ -55,7 +56,10 @@ def described(name, value):
 def routes():
     info = ModelInfo("m", "cpu", 9, 9, False, False)
     llm = SimpleNamespace(model_info=info, get_tokenizer=lambda: None, get_stats=lambda: Stats(0, 0, 0, 0))
-    llm._spec, llm.get_draft_stats = SimpleNamespace(max_model_len=9, options=EngineConfig()), DraftStats
+    llm._spec, llm.get_draft_stats = (
+        SimpleNamespace(max_model_len=9, options=EngineConfig(), dims=ModelDims(9, (), 9)),
+        DraftStats,
+    )
     waiting = list(app.build_app(llm, ServerConfig(api_key=["k"], enable_weight_routes=True))._app.routes)
     while waiting:
         if hasattr(route := waiting.pop(), "original_router"):
@@ -71,6 +75,8 @@ def surface():
     for kind in RETURNED:
         yield from described(kind.__name__, kind)
     yield from (f"setting {name}={field.default!r}" for name, field in BY_ANY_NAME.items())
+    for_speech = {name: field for name, field in ALL_BY_ANY_NAME.items() if name not in BY_ANY_NAME}
+    yield from (f"speech setting {name}={field.default!r}" for name, field in for_speech.items())
     yield from (f"option {name}={field.default!r}" for name, field in OPTIONS.items())
     for name, command in typer.main.get_command(_app).commands.items():
         # Every setting and option has its flag, which the tests of the CLI hold.
