@@ -5,6 +5,7 @@ import tracemalloc
 from contextlib import nullcontext
 
 import numpy as np
+import psutil
 import pytest
 
 from samewise import LLM, AsyncLLM, GenerationError, InputError, LoadError, Setting
@@ -139,11 +140,33 @@ def test_draws_repeat_unless_the_seed_differs(whisper):
     texts = [whisper().llm.transcribe(LONG, temperature=1, seed=seed)[0].text for seed in (None, None, 0, 1, -1)]
     assert texts[0] == texts[1] == texts[2]
     assert len(set(texts)) == 3
+    with LLM(whisper().name, seed=1) as llm:
+        assert llm.transcribe(LONG, temperature=1)[0].text == texts[3]
+
+
+def test_an_empty_prompt_is_none_under_either_name(whisper):
+    with LLM(whisper().name, override_generation_config={"prompt": "one two"}) as llm:
+        given = [llm.transcribe(SHORT, **each)[0].text for each in ({}, {"prompt": ""}, {"initial_prompt": ["  "]})]
+    assert given[0] != given[1] == given[2] == whisper().llm.transcribe(SHORT)[0].text
+
+
+def test_a_recording_that_fails_or_is_dropped_leaves_no_file_open(whisper, tmp_path):
+    (path := tmp_path / "talk.wav").write_bytes(encoded(tones(12)))
+    llm = whisper().llm
+    with pytest.raises(GenerationError, match="3 of 3") as _:
+        llm.transcribe([path] * 3, allowed_token_ids=[50])
+    transcribers = llm._speech.process([path], {})
+    next(pieces := llm._pieces(transcribers))
+    pieces.close()
+    assert str(path) not in [each.path for each in psutil.Process().open_files()]
 
 
 def test_a_short_recording_can_be_held_to_a_choice(whisper):
     [result] = whisper().llm.transcribe(SHORT, structured_outputs={"choice": [" yes", " no"]})
     assert result.text in (" yes", " no")
+    banned = whisper().tokenizer.decode([1, 2])
+    [result] = whisper().llm.transcribe(SHORT, structured_outputs={"choice": [banned]})
+    assert (result.text, any("suppress_tokens does not apply" in each for each in result.notices)) == (banned, True)
 
 
 @pytest.mark.parametrize(
@@ -155,6 +178,7 @@ def test_a_short_recording_can_be_held_to_a_choice(whisper):
         (SHORT, {"compression_ratio_threshold": 1.35}, "no_effect", "no fallback_temperatures"),
         (SHORT, {"no_speech_threshold": 0.6}, "no_effect", "it needs logprob_threshold"),
         (SHORT, {"prompt_condition_type": "all-segments"}, "no_effect", "condition_on_prev_tokens is off"),
+        (SHORT, {"max_initial_timestamp_index": 0}, "no_effect", "timestamps are off"),
         (SHORT, {"top_p": 0.5}, "no_effect", "it needs sampling"),
         (SHORT, {"max_tokens": 2, "min_tokens": 2}, "incomplete", "reached the limit on its tokens"),
         (SHORT, {"task": "translate", "return_timestamps": "word"}, "assumed", "times are rough"),

@@ -45,7 +45,7 @@ class Probe(Search):
         return []
 
 
-class Attempt(NamedTuple):
+class WindowAttempt(NamedTuple):
     sequence: Sequence
     temperature: float
     compression_ratio: float
@@ -64,7 +64,7 @@ class Window:
     languages: list[int]
     """If there are any, the likeliest of them takes the place of the token after the start."""
     no_speech_token: int | None
-    attempt: Attempt | None = None
+    attempt: WindowAttempt | None = None
     no_speech_prob: float | None = None
     is_silent: bool = False
 
@@ -108,13 +108,13 @@ class Window:
         settings = {name: Setting(value, "request") for name, value in values.items()}
         return replace(self.request, params=params.updated(**settings))
 
-    def _measure(self, sequence: Sequence, temperature: float) -> Attempt:
+    def _measure(self, sequence: Sequence, temperature: float) -> WindowAttempt:
         """transformers compresses the ids, with the EOS, in the fewest bytes that hold the vocabulary's size."""
         tokens, params = sequence.token_ids, self.request.params
         size = (self.request.vocab_size.bit_length() + 7) // 8
         packed = b"".join(token.to_bytes(size, "little") for token in tokens)
         mean = mean_logprob(sequence.cumulative_logprob, tokens) if params.measures_windows else None
-        return Attempt(sequence, temperature, len(packed) / len(zlib.compress(packed)), mean)
+        return WindowAttempt(sequence, temperature, len(packed) / len(zlib.compress(packed)), mean)
 
 
 def _is_above(value: float | None, other: float | None) -> bool:

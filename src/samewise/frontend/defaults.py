@@ -33,6 +33,8 @@ def read_tasks(checkpoint: Checkpoint, chosen: str | None) -> dict[str, dict[str
     tasks = {name: task for name, task in found.items() if isinstance(task, dict)} if isinstance(found, dict) else {}
     if chosen is not None and chosen not in tasks:
         offered = f"Its tasks: {', '.join(map(brief, tasks))}." if tasks else "It has none: leave out `task`."
+        if chosen in ("transcribe", "translate") and checkpoint.config.get("model_type") == "whisper":
+            offered = "For a Whisper it is a setting: give it to transcribe, or in override_generation_config."
         raise InputError(f"{checkpoint.files.name} has no task {brief(chosen)}.{suggestion(chosen, tasks)} {offered}")
     return tasks
 

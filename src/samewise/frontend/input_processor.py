@@ -145,7 +145,8 @@ class InputProcessor:
         assert spec.dims.features
         if not (budget := self._length_budget(spec.dims.features.rows, params.num_sequences)).is_context:
             raise InputError(
-                f"A window may need {spec.max_model_len} tokens, but {budget.name} is {budget.tokens}. {budget.fix}"
+                f"A window may need {spec.max_model_len} tokens, but {budget.name} is {budget.tokens}. "
+                "Raise kv_cache_memory_bytes, or use fewer beams."
             )
         return Request(
             id=str(next(self._ids)),

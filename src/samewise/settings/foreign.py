@@ -63,7 +63,10 @@ _TRANSFORMERS_ONLY: dict[str, tuple[tuple[Any, ...] | None, str]] = {
         ("input_ids", "attention_mask", "decoder_input_ids", "decoder_attention_mask"),
         ((), "It belongs to the prompts, so only LLM.generate, stream and score take it, as a keyword."),
     ),
-    "forced_decoder_ids": (([],), "Give LLM.generate decoder_input_ids, or use tgt_lang for a language's token."),
+    "forced_decoder_ids": (
+        ([],),
+        "Give LLM.generate decoder_input_ids, or use tgt_lang for a language's token. Whisper takes language and task.",
+    ),
     "padding": ((False, "do_not_pad"), "Leave it out: prompts are batched without padding."),
     "return_tensors": ((False,), "Leave it out: each output has a list of token_ids."),
     "past_key_values": ((), "Give the whole prompt: the engine reuses its earlier work by itself."),

@@ -207,6 +207,9 @@ def _decide_for_speech(params: ResolvedParams) -> ResolvedParams:
             raise InputError(f"A transcription cannot have {params.cite(name)}. {advice}")
     if params.max_tokens == 0:
         raise InputError(f"A transcription cannot have {params.cite('max_tokens')}. Raise it, or leave it out.")
+    if params.structured_outputs and params.suppress_tokens and params.settings["suppress_tokens"].source == "model":
+        notice = Notice("not_applied", "The model's suppress_tokens does not apply, since structured_outputs decides.")
+        params = params.updated(notice, suppress_tokens=Setting(None, params.settings["structured_outputs"].source))
     layer = params.layer_of("do_sample", "temperature")
     is_asked = bool(layer.values.get("do_sample", True) and layer.values.get("temperature", 1))
     if layer.source in ("request", "override"):

@@ -8,6 +8,7 @@ from samewise.errors import InputError
 from samewise.settings.kinds import (
     FLAG,
     TOKEN_ID,
+    Kind,
     declare,
     fields_of,
     integer,
@@ -19,6 +20,8 @@ from samewise.settings.kinds import (
 )
 
 _TEMPERATURES = list_of(number(ge=0, le=1e6), "a list of at most 16 numbers from 0 to 1e6", most=16)
+# An empty one is none, and so can take the place of a lower layer's.
+_PROMPT = Kind[str]("text", "a text of at most 16384 characters", str, {"max_length": 1 << 14}, str.strip)
 PROMPT_IDS = list_of(TOKEN_ID, "a list of token ids", most=1 << 16)
 
 
@@ -31,7 +34,7 @@ class SpeechSettings:
     return_timestamps: bool | Literal["word"] = declare(one_of(False, True, "word", spellings={"segment": True}), False,
         "Cut the text into timed segments; word also times each word. Past 30 seconds it is always on.")
     return_token_timestamps: bool = declare(FLAG, False, "Time each token and word, with or without timed segments.")
-    prompt: str | None = declare(text(1 << 14), None,
+    prompt: str | None = declare(_PROMPT, None,
         "A text that the speech seems to follow, for its names and its style.", "initial_prompt")
     prompt_ids: list[int] | None = declare(PROMPT_IDS, None, "The same, as transformers' get_prompt_ids gives it.")
     condition_on_prev_tokens: bool = declare(FLAG, False,

@@ -19,7 +19,7 @@ from samewise.models.ops import Model, ModelDims
 from samewise.settings.options import RunOptions
 
 
-class _Recording(NamedTuple):
+class _Graphs(NamedTuple):
     """All that is derived from the weights."""
 
     executor: _native.Executor
@@ -70,7 +70,7 @@ class CpuRunner:
         self._prefix = "draft " if drafts_for else ""
         self._weights = PackedWeights(self.device, WeightLoader(tensors, options.dtype), options.quantization)
         self._weights.on_packed = on_packed
-        self._recording: _Recording | None = self._record(self._weights)
+        self._graphs: _Graphs | None = self._record(self._weights)
         """None while it sleeps."""
         self._weights.on_packed = None
         # A copy of packed weights would take about as much memory again, and be little quicker to read.
@@ -89,11 +89,11 @@ class CpuRunner:
     @property
     def num_screened(self) -> int:
         """How many tokens were chosen without the whole output layer."""
-        return self._recording.executor.num_screened if self._recording else 0
+        return self._graphs.executor.num_screened if self._graphs else 0
 
     @property
     def self_draft(self) -> CpuSelfDraft | None:
-        return self._recording.self_draft if self._recording and self._has_self_draft else None
+        return self._graphs.self_draft if self._graphs and self._has_self_draft else None
 
     @property
     def lora_targets(self) -> LoraTargets:
@@ -103,15 +103,15 @@ class CpuRunner:
         return self._weights.lora_slots.pack(weights)
 
     def execute(self, plan: StepPlan) -> list[_native.SampleResult]:
-        assert self._recording
-        results = self._recording.executor.execute(plan)
+        assert self._graphs
+        results = self._graphs.executor.execute(plan)
         for encoding, end in plan.source_chunks:
             encoding.advance(end)
         return results
 
     def begin_source(self, source: Source, pages: list[int], lora: _native.Lora | None) -> _native.SourceEncoding:
-        assert self._recording
-        return _native.SourceEncoding(self._recording.executor, source.row_tokens, pages, lora, source.features)
+        assert self._graphs
+        return _native.SourceEncoding(self._graphs.executor, source.row_tokens, pages, lora, source.features)
 
     def check_weights(self, weights: Arrays) -> None:
         self._weights.without(self._weights.loader.schema.validate(weights, whole=False))
@@ -122,13 +122,13 @@ class CpuRunner:
         changes = old.loader.schema.validate(weights, whole=not old.matrices)
         new = old.without(changes)
         with old.loader.updating(changes, old.unpack):
-            recording = self._record(new)
+            graphs = self._record(new)
         self._weights = new
-        if self._recording:  # An update wakes nothing.
-            self._recording = recording
+        if self._graphs:  # An update wakes nothing.
+            self._graphs = graphs
 
     def sleep(self, *, discards: bool) -> None:
-        self._recording = None
+        self._graphs = None
         if self.draft_model:
             self.draft_model.runner.sleep(discards=False)  # No update brings its weights.
         if discards:
@@ -136,11 +136,11 @@ class CpuRunner:
         machine.return_free_memory()
 
     def wake(self) -> None:
-        self._recording = self._recording or self._record(self._weights)
+        self._graphs = self._graphs or self._record(self._weights)
         if self.draft_model:
             self.draft_model.runner.wake()
 
-    def _record(self, weights: PackedWeights) -> _Recording:
+    def _record(self, weights: PackedWeights) -> _Graphs:
         new_graph, has_encoder = partial(_native.Graph, self.device, self._layout), self._model.dims.has_encoder
         encoder, decoder, head = (new_graph(self._prefix + name) for name in ("encoder", "decoder", "head"))
         if has_encoder:
@@ -155,7 +155,7 @@ class CpuRunner:
         wait_factor = 2 if self.storage == ["float32"] else 1
         self.memory_bound_tokens = MEMORY_BOUND_TOKENS.get(self.instruction_set, 0) * wait_factor
         record_copies = partial(_record_self_draft, self._model, weights, new_graph, executor)
-        return _Recording(executor, CpuSelfDraft(matrices, record_copies))
+        return _Graphs(executor, CpuSelfDraft(matrices, record_copies))
 
 
 def _record_decoder(

@@ -55,7 +55,7 @@ def call_arguments(params: ResolvedParams, tokenizer: Any, *, is_multilingual: b
     }
     if is_multilingual:
         arguments |= {"language": params.language and code_of(params.language), "task": params.task}
-    if prompt := params.prompt_ids if params.prompt is None else tokenizer.get_prompt_ids(params.prompt).tolist():
+    if prompt := params.prompt_ids if not params.prompt else tokenizer.get_prompt_ids(params.prompt).tolist():
         arguments["prompt_ids"] = torch.tensor(prompt)
     for name in ("prompt_condition_type", "logprob_threshold", "no_speech_threshold"):
         if not params.why_unused(name):

@@ -52,15 +52,17 @@ class TranscriptionCall:
             return []
         window, group = self._running.pop(index)
         if output.error:
-            return [(index, output.error)]
+            return self._fail(index, output.error)
         piece = self._transcribers[index].finish_window(window, group.weights_version)
         return [(index, piece), *([] if piece.finished else self._submit_window(index))]
 
     def abort(self) -> None:
         with self._lock:
-            self._is_aborted, groups = True, [group for _, group in self._running.copy().values()]
-        if groups:
-            self._engine.abort(groups)
+            self._is_aborted, running = True, self._running.copy()
+        if running:
+            self._engine.abort([group for _, group in running.values()])
+        for index in running:
+            self._transcribers[index].close()
 
     def _submit_window(self, index: int) -> list[Piece]:
         try:
@@ -72,9 +74,13 @@ class TranscriptionCall:
                     self._running[index] = window, group
                     self._engine.submit([group])
         except (InputError, GenerationError) as error:  # The file has changed, or the engine has gone to sleep.
-            self._running.pop(index, None)
-            return [(index, GenerationError(str(error)))]
+            return self._fail(index, GenerationError(str(error)))
         return []
+
+    def _fail(self, index: int, error: GenerationError) -> list[Piece]:
+        self._running.pop(index, None)
+        self._transcribers[index].close()
+        return [(index, error)]
 
 
 def joined(pieces: Sequence[Transcription]) -> Transcription:

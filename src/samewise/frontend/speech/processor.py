@@ -15,11 +15,12 @@ from samewise.frontend.model_spec import ModelSpec
 from samewise.frontend.speech.special_tokens import SpecialTokens
 from samewise.frontend.speech.transcriber import SpeechModel, Transcriber
 from samewise.models.whisper import FRAMES_PER_POSITION, Whisper
+from samewise.settings import Setting
 from samewise.settings.resolve import ResolvedParams
 
 USUAL_FEATURES = {"sampling_rate": SAMPLE_RATE, "n_fft": FRAME_SAMPLES, "hop_length": HOP_SAMPLES, "dither": 0}
 USUAL_FEATURES |= {"padding_value": 0}
-_FOR_EACH = ("language", "task", "prompt")
+_FOR_EACH = ("language", "task", "prompt", "initial_prompt")
 
 
 class SpeechProcessor:
@@ -41,7 +42,7 @@ class SpeechProcessor:
 
     def requests(self, count: int, keywords: Mapping[str, Any]) -> list[Request]:
         """For so many recordings: all that their windows have in common, with no source or prompt yet."""
-        keywords = {name: value for name, value in keywords.items() if not (name == "prompt" and _is_blank(value))}
+        keywords = dict(keywords)
         if callback := next((name for name in CALLBACK_NAMES if keywords.get(name)), None):
             raise InputError(f"transcribe takes no {callback}. Use suppress_tokens, logit_bias or structured_outputs.")
         priorities = read_priorities(keywords.pop("priority", None), count)
@@ -55,7 +56,7 @@ class SpeechProcessor:
         made: dict[str, Request] = {}
         requests = []
         for index in range(count):
-            own = {name: values[index] for name, values in lists.items() if not _is_blank(values[index])}
+            own = {name: values[index] for name, values in lists.items()}
             if repr(own) not in made:
                 made[repr(own)] = self._request(self._processor.resolve(None, keywords | own, "text"))
             requests.append(with_lora(replace(made[repr(own)], priority=priorities[index]), loras[index]))
@@ -77,26 +78,24 @@ class SpeechProcessor:
             params = params.updated(
                 Notice("assumed", "A translation's words do not follow the sound, so their times are rough.")
             )
+        if spec.options.seed is not None and params.settings["seed"].source == "default":
+            params = params.updated(seed=Setting(spec.options.seed, "override"))
         request = self._processor.speech_request(params, self._prompt_ids(params))
         self.model.first_prompt(request, has_timestamps=bool(params.return_timestamps))
         return request
 
     def _prompt_ids(self, params: ResolvedParams) -> list[int]:
-        if params.prompt is None:
+        if not params.prompt:
             return params.prompt_ids or []
         if params.prompt_ids:
             raise InputError(f"There are both {params.cite('prompt')} and prompt_ids. Give only one.")
         tokenizer, marker = self._spec.tokenizer, self.model.tokens.earlier_text
         if marker is None:
             raise InputError(f"{self._spec.name} has no token for earlier text. Leave out the prompt.")
-        ids = tokenizer.encode(" " + params.prompt.strip(), add_special_tokens=False)
+        ids = tokenizer.encode(" " + params.prompt, add_special_tokens=False)
         if special := [token for token in ids if token >= min(tokenizer.special_ids, default=marker)]:
             raise InputError(f"The prompt holds the special token {brief(tokenizer.piece(special[0]))}. Take it out.")
         return [marker, *ids]
-
-
-def _is_blank(value: Any) -> bool:
-    return isinstance(value, str) and not value.strip()
 
 
 def _check_features(spec: ModelSpec, bins: int) -> None:

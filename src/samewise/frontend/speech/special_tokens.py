@@ -42,7 +42,8 @@ class SpecialTokens:
         listed, id_of = self._listed, spec.tokenizer.id_of
         spelt = {code: found for code in NAMES if (found := id_of(f"<|{code}|>")) is not None}
         self.languages = {code_of(name): number for name, number in listed.lang_to_id.items()} or spelt
-        self._tasks = listed.task_to_id or {task: id_of(f"<|{task}|>") for task in ("transcribe", "translate")}
+        tasks = {task: id_of(f"<|{task}|>") for task in ("transcribe", "translate")}
+        self._tasks: Mapping[str, int | None] = listed.task_to_id or tasks
         self.no_timestamps = listed.no_timestamps_token_id or id_of("<|notimestamps|>")
         self.earlier_text = listed.prev_sot_token_id or id_of("<|startofprev|>")
         self.alignment_heads, vocab_size = listed.alignment_heads, spec.dims.vocab_size

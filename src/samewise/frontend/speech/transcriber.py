@@ -60,6 +60,8 @@ class Transcriber:
             is_asked = params.settings["return_timestamps"].source in ("request", "override")
             notices = [Notice("not_applied", f"Timestamps are on, since {reason}.")] * is_asked
             params = params.updated(*notices, return_timestamps=Setting(True, "default"))
+        if params.settings["max_initial_timestamp_index"].source == "request" and not params.return_timestamps:
+            params = params.updated(params.no_effect("max_initial_timestamp_index", "timestamps are off"))
         self._model, self._request, self.recording = model, replace(request, params=params), recording
         self._opening = model.first_prompt(self._request, has_timestamps=bool(params.return_timestamps))
         self._reader: WindowReader | None = None
@@ -77,8 +79,10 @@ class Transcriber:
     def next_window(self) -> Window:
         """It reads the recording, and so takes a while."""
         model, request, params = self._model, self._request, self._request.params
-        self._reader = self._reader or WindowReader(self.recording, model.spectrogram.bins, self._window_frames)
-        features = self._reader.window_at(self._seek).reshape(self._window_frames // FRAMES_PER_POSITION, -1)
+        self._reader = reader = self._reader or WindowReader(
+            self.recording, model.spectrogram.bins, self._window_frames
+        )
+        features = reader.window_at(self._seek).reshape(self._window_frames // FRAMES_PER_POSITION, -1)
         before = self._text_before()
         prompt = before + self._opening.token_ids
         values = {**self._lengths(len(prompt)), "detokenize": params.logprobs is not None}
@@ -113,7 +117,7 @@ class Transcriber:
         self._trusts_earlier = params.condition_on_prev_tokens and window.attempt.temperature < 0.5
         self._seek += text.frames_done
         if finished := self._seek >= recording.num_frames:
-            self._reader = None
+            self.close()
         return Transcription(
             text="".join(segment.text for segment in segments),
             language=language,
@@ -125,6 +129,10 @@ class Transcriber:
             notices=self._all_notices() if finished else [],
             weights_version=weights_version,
         )
+
+    def close(self) -> None:
+        """Lets go of the recording's file."""
+        self._reader = None
 
     def _text_before(self) -> list[int]:
         prompt, marker = self._request.prompt_ids, self._model.tokens.earlier_text
