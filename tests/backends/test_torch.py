@@ -7,6 +7,7 @@ import pytest
 
 from samewise import LLM
 from tests.models.test_families import VARIANTS, assert_logprobs_match
+from tests.support.effort import thorough
 from tests.support.models import FAMILIES, edit_tensors
 
 ROOT = Path(__file__).parents[2]
@@ -85,6 +86,7 @@ def test_the_triton_kernels_compile_for_an_h100(dtype, tmp_path, monkeypatch):
         assert ("mma" in ptx) == (dtype != "fp32")
 
 
+@thorough
 def test_the_gpu_check_runs_on_a_cpu_too():
     command = [
         sys.executable,

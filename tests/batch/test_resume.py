@@ -14,7 +14,7 @@ import pytest
 from filelock import FileLock
 
 from samewise.batch.state import digest
-from tests.support.effort import cases, thorough
+from tests.support.effort import cases, repetitions, thorough
 from tests.support.models import edit_json
 
 SAMPLING = ("--temperature", 9, "--seed", 1)
@@ -40,7 +40,7 @@ def test_killed_at_random_points_it_ends_with_the_same_bytes(batch, jsonl, tiny,
     write_rows(jsonl, 3000)
     batch("in.jsonl", f"whole.{kind}", *SAMPLING)
     journal, end = Path(f"out.{kind}.samewise/answers.jsonl"), size(Path(f"whole.{kind}.samewise/answers.jsonl"))
-    for point in sorted(random.Random(kind).sample(range(end * 3 // 4), 4)):
+    for point in sorted(random.Random(kind).sample(range(end * 3 // 4), repetitions(2, 4))):
         with start(tiny, f"out.{kind}") as job:
             while size(journal) <= point and job.poll() is None:
                 time.sleep(0.001)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from samewise import LLM, GenerationError
+from tests.support.effort import thorough
 from tests.support.models import T5, edit_tensors
 
 QUESTIONS = ["--prompt", "Who are you?", "--prompt", "How do you like your egg made"]
@@ -22,6 +23,7 @@ def test_t5_matches_in_every_type_on_both_backends(run):
     assert out.count("Wer bist du?") == 4 * 3 + 2 * 2
 
 
+@thorough
 def test_the_example_prints_both_texts():
     example = Path(__file__).parents[2] / "examples" / "offline_inference_enc_dec.py"
     done = subprocess.run(

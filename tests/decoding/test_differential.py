@@ -45,7 +45,7 @@ def random_case(rng, model):
 def test_random_settings_give_the_reference(tiny, family):
     model, rng = tiny(family), random.Random(family)
     # BART needs them all to meet each kind of ending.
-    count = COMBINATIONS if family == "bart" else repetitions(200, COMBINATIONS)
+    count = COMBINATIONS if family == "bart" else repetitions(120, COMBINATIONS)
     cases = [random_case(rng, model) for _ in range(count)]
     verdicts, endings = Counter(), Counter()
     for prompt, ids, decoder_ids, ours, theirs in cases:

@@ -47,7 +47,7 @@ def random_call(rng, model):
 @pytest.mark.skipif(not TRANSFORMERS_4.exists(), reason="`make test` installs transformers 4")
 def test_random_settings_give_transformers_4s_sequences_and_scores(tiny):
     rng, models = random.Random(0), [tiny("bart"), tiny("gpt2")]
-    calls = {str(model.name): [random_call(rng, model) for _ in range(repetitions(30, 80))] for model in models}
+    calls = {str(model.name): [random_call(rng, model) for _ in range(repetitions(20, 80))] for model in models}
     printed = subprocess.run(
         [sys.executable, Path(__file__).with_name("transformers4.py")],
         input=json.dumps(calls),

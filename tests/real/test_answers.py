@@ -100,7 +100,7 @@ def test_a_neighbour_uses_up_no_randomness(real):
 
 
 def test_staggered_copies_among_other_traffic_have_the_same_bits(real):
-    llm, settings = real(SMOL).llm, {"max_tokens": 200, "ignore_eos": True, "logprobs": 0}
+    llm, settings = real(SMOL).llm, {"max_tokens": repetitions(60, 200), "ignore_eos": True, "logprobs": 0}
     [alone] = llm.generate("Explain tides.", **settings)[0].outputs
     streams = []
     for index in range(8):
