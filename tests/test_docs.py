@@ -68,6 +68,8 @@ def localised(tiny, real, whisper, serve, tmp_path, monkeypatch):
     def server(text):
         if "update_weights" in text:
             return serve(real(T5), api_key="k", enable_weight_routes=True)
+        if "talk.mp3" in text:
+            return serve(whisper(), served_model_name=str(whisper().name))
         if "--against" in text:
             return serve("t5")
         name = SMOL if SMOL in text else T5
@@ -79,11 +81,12 @@ def localised(tiny, real, whisper, serve, tmp_path, monkeypatch):
     def localise(text):
         text = re.sub(r"(localhost|127\.0\.0\.1):8000", lambda _: f"127.0.0.1:{server(text).port}", text)
         text = re.sub(r"facebook/nllb[\w-]+", lambda _: str(nllb()), text)
-        if "openai/whisper" in text:
+        if "openai/whisper" in text or "talk.mp3" in text:
             text = re.sub(r"openai/whisper[\w.-]+", str(whisper().name), text)
             Path("talks").mkdir()
             for path in ("talk.mp3", "talks/talk.mp3"):
                 Path(path).write_bytes(encoded(tones(0.6), "mp3", "libmp3lame"))
+            Path("call.wav").write_bytes(encoded(tones(0.4)))
         if ".gguf" in text:
             text = re.sub(r"\S+\.gguf", str(save_gguf(tiny("t5"), tmp_path, "F32").name), text)
         if "samewise compare" in text:  # tests/compare runs it on t5-small.

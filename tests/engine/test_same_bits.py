@@ -10,7 +10,7 @@ from samewise.backends.machine import MEMORY_BOUND_TOKENS
 from tests.support.drafts import draft_at_random, spoil_proposals
 from tests.support.effort import IS_THOROUGH, cases
 from tests.support.engines import cache_bytes, inspect, is_empty
-from tests.support.models import DISTINCT, FAMILIES, RELATIVES
+from tests.support.models import FAMILIES, RELATIVES
 from tests.support.requests import bits, random_ids, random_rules, random_search
 from tests.support.runners import SHORTEST
 
@@ -94,9 +94,8 @@ def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
     draft_at_random(monkeypatch, rng)
     trials = list(enumerate(instruction_sets(9)))
     # In a quick run most cases get three: with a small cache, with a draft model, and with a large cache.
-    # A family with no mechanism of its own gets the first two.
     if not (IS_THOROUGH or (dtype == "float32" and family in ("t5", "llama", "qwen3_5_text"))):
-        trials = [trials[0], trials[4], trials[8 if family in FAMILIES else 6]][: 3 if family in DISTINCT else 2]
+        trials = [trials[0], trials[4], trials[8 if family in FAMILIES else 6]]
     for trial, name in trials:
         monkeypatch.setenv("SAMEWISE_ISA", name)
         options = {
