@@ -101,9 +101,17 @@ def test_a_bad_option_is_refused_by_name(tiny, options, message):
 
 
 def test_vllms_harmless_options_get_a_notice(tiny, caplog):
-    LLM(tiny("gpt2").name, enforce_eager=True, tensor_parallel_size=1, gpu_memory_utilization=0.9, dtype="half")
+    options = {
+        "enforce_eager": True,
+        "tensor_parallel_size": 1,
+        "gpu_memory_utilization": 0.9,
+        "async_scheduling": True,
+    }
+    LLM(tiny("gpt2").name, **options, dtype="half")
     assert caplog.messages == [
-        "These options of vLLM have no effect in samewise: enforce_eager, tensor_parallel_size, gpu_memory_utilization."
+        "These options of vLLM have no effect in samewise: enforce_eager, tensor_parallel_size.",
+        "gpu_memory_utilization has no effect without a GPU. kv_cache_memory_bytes limits the cache.",
+        "async_scheduling has no effect on the cpu backend.",
     ]
 
 

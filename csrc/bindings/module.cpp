@@ -258,11 +258,14 @@ void bind_sampler(nb::module_& m) {
       .value("temperature_logprobs", LogprobsMode::temperature_logprobs)
       .value("processed_logprobs", LogprobsMode::processed_logprobs)
       .value("untempered_logprobs", LogprobsMode::untempered_logprobs);
-  nb::class_<SamplerParams>(m, "SamplerParams")
+  nb::class_<SamplerParams>(m, "SamplerParams", nb::is_weak_referenceable())
       .def("__init__",
            [](SamplerParams* params, const nb::kwargs& given) { new (params) SamplerParams(read_params(given)); })
+      .def("members", members_of)
       .def_ro("alignment_heads", &SamplerParams::alignment_heads);
   nb::class_<Candidate>(m, "Candidate")
+      .def(nb::init<int, float, int, float, float>(), "token"_a, "logprob"_a, "rank"_a, "beam_score"_a = 0.0f,
+           "sort_key"_a = 0.0f)
       .def_ro("token", &Candidate::token)
       .def_ro("logprob", &Candidate::logprob)
       .def_ro("rank", &Candidate::rank)
@@ -273,6 +276,7 @@ void bind_sampler(nb::module_& m) {
       .value("not_finite", SampleFailure::not_finite)
       .value("all_masked", SampleFailure::all_masked);
   nb::class_<SampleResult>(m, "SampleResult")
+      .def(nb::init<SampleFailure, std::vector<Candidate>, std::vector<Candidate>>())
       .def_ro("failure", &SampleResult::failure)
       .def_ro("lifts_bans", &SampleResult::lifts_bans)
       .def_ro("candidates", &SampleResult::candidates, nb::rv_policy::copy)

@@ -12,63 +12,73 @@ inline void require_type(bool condition, const char* name) {
   if (!condition) throw nb::type_error((std::string(name) + " has the wrong type").c_str());
 }
 
+template <class Params, class F>
+void for_each_member(Params& params, F f) {
+  f("prompt", params.prompt);
+  f("source", params.source);
+  f("logit_bias", params.logit_bias);
+  f("sequence_bias", params.sequence_bias);
+  f("encoder_repetition_penalty", params.encoder_repetition_penalty);
+  f("repetition_penalty", params.repetition_penalty);
+  f("presence_penalty", params.presence_penalty);
+  f("frequency_penalty", params.frequency_penalty);
+  f("no_repeat_ngram_size", params.no_repeat_ngram_size);
+  f("encoder_no_repeat_ngram_size", params.encoder_no_repeat_ngram_size);
+  f("bad_words_ids", params.bad_words_ids);
+  f("min_tokens", params.min_tokens);
+  f("max_tokens", params.max_tokens);
+  f("all_stop_token_ids", params.all_stop_token_ids);
+  f("forced_bos", params.forced_bos);
+  f("forced_eos", params.forced_eos);
+  f("suppress_tokens", params.suppress_tokens);
+  f("begin_suppress_tokens", params.begin_suppress_tokens);
+  f("allowed_token_ids", params.allowed_token_ids);
+  f("decay_start", params.decay_start);
+  f("decay_factor", params.decay_factor);
+  f("first_timestamp", params.first_timestamp);
+  f("end_of_text", params.end_of_text);
+  f("max_initial_timestamp", params.max_initial_timestamp);
+  f("do_sample", params.do_sample);
+  f("renormalize_logits", params.renormalize_logits);
+  f("seed", params.seed);
+  f("temperature", params.temperature);
+  f("top_h", params.top_h);
+  f("top_k", params.top_k);
+  f("top_p", params.top_p);
+  f("min_p", params.min_p);
+  f("typical_p", params.typical_p);
+  f("epsilon_cutoff", params.epsilon_cutoff);
+  f("eta_cutoff", params.eta_cutoff);
+  f("min_tokens_to_keep", params.min_tokens_to_keep);
+  f("is_beam_search", params.is_beam_search);
+  f("num_candidates", params.num_candidates);
+  f("computes_logprobs", params.computes_logprobs);
+  f("logprobs", params.logprobs);
+  f("logprobs_mode", params.logprobs_mode);
+  f("returns_logits", params.returns_logits);
+  f("alignment_heads", params.alignment_heads);
+}
+
 // SamplerParams has no setters, since a step reads it without the GIL.
 inline SamplerParams read_params(const nb::kwargs& given) {
   SamplerParams params;
   size_t known = 0;
-  const auto read = [&](const char* name, auto& member) {
+  for_each_member(params, [&](const char* name, auto& member) {
     if (!given.contains(name)) return;
     require_type(nb::try_cast(given[name], member), name);
     ++known;
-  };
-  read("prompt", params.prompt);
-  read("source", params.source);
-  read("logit_bias", params.logit_bias);
-  read("sequence_bias", params.sequence_bias);
-  read("encoder_repetition_penalty", params.encoder_repetition_penalty);
-  read("repetition_penalty", params.repetition_penalty);
-  read("presence_penalty", params.presence_penalty);
-  read("frequency_penalty", params.frequency_penalty);
-  read("no_repeat_ngram_size", params.no_repeat_ngram_size);
-  read("encoder_no_repeat_ngram_size", params.encoder_no_repeat_ngram_size);
-  read("bad_words_ids", params.bad_words_ids);
-  read("min_tokens", params.min_tokens);
-  read("max_tokens", params.max_tokens);
-  read("all_stop_token_ids", params.all_stop_token_ids);
-  read("forced_bos", params.forced_bos);
-  read("forced_eos", params.forced_eos);
-  read("suppress_tokens", params.suppress_tokens);
-  read("begin_suppress_tokens", params.begin_suppress_tokens);
-  read("allowed_token_ids", params.allowed_token_ids);
-  read("decay_start", params.decay_start);
-  read("decay_factor", params.decay_factor);
-  read("first_timestamp", params.first_timestamp);
-  read("end_of_text", params.end_of_text);
-  read("max_initial_timestamp", params.max_initial_timestamp);
-  read("do_sample", params.do_sample);
-  read("renormalize_logits", params.renormalize_logits);
-  read("seed", params.seed);
-  read("temperature", params.temperature);
-  read("top_h", params.top_h);
-  read("top_k", params.top_k);
-  read("top_p", params.top_p);
-  read("min_p", params.min_p);
-  read("typical_p", params.typical_p);
-  read("epsilon_cutoff", params.epsilon_cutoff);
-  read("eta_cutoff", params.eta_cutoff);
-  read("min_tokens_to_keep", params.min_tokens_to_keep);
-  read("is_beam_search", params.is_beam_search);
-  read("num_candidates", params.num_candidates);
-  read("computes_logprobs", params.computes_logprobs);
-  read("logprobs", params.logprobs);
-  read("logprobs_mode", params.logprobs_mode);
-  read("returns_logits", params.returns_logits);
-  read("alignment_heads", params.alignment_heads);
+  });
   if (known != given.size()) throw nb::type_error("SamplerParams has no such member");
   require(params.min_tokens_to_keep > 0 && params.num_candidates > 0 && params.temperature > 0,
           "min_tokens_to_keep, num_candidates and temperature must be positive");
   require(params.decay_start >= 0, "decay_start may not be negative");
   return params;
+}
+
+inline nb::dict members_of(const SamplerParams& params) {
+  nb::dict members;
+  for_each_member(params, [&](const char* name, const auto& member) { members[name] = member; });
+  return members;
 }
 
 // An attribute, or None. `name` is a literal, so its address finds the interned string; the GIL guards the table.

@@ -181,6 +181,7 @@ class SamplerParams:
     def __init__(self, **members: object) -> None:
         """Takes the members of SamplerParams in csrc/sampler/types.h."""
 
+    def members(self) -> dict[str, Any]: ...
     @property
     def alignment_heads(self) -> list[tuple[int, int]]: ...
 
@@ -190,6 +191,7 @@ class Candidate:
     rank: int
     beam_score: float
     sort_key: float
+    def __init__(self, token: int, logprob: float, rank: int, beam_score: float = 0, sort_key: float = 0) -> None: ...
 
 class SampleFailure(enum.Enum):
     none = 0
@@ -203,6 +205,9 @@ class SampleResult:
     top_logprobs: list[Candidate]
     logits: _Floats
     attention: _Floats
+    def __init__(
+        self, failure: SampleFailure, candidates: list[Candidate], top_logprobs: list[Candidate], /
+    ) -> None: ...
 
 def top_candidates(results: Sequence[SampleResult], count: int) -> list[tuple[int, Candidate]]:
     """Over all the results, by sort_key, each with its result's index. Ties go to the earlier."""

@@ -43,12 +43,14 @@ def test_t5s_residual_stream_may_pass_float16s_limit(tiny, tmp_path):
 
 
 def test_the_triton_kernels_under_the_interpreter():
-    """In a process of their own, since Triton picks the interpreter at import."""
+    """In a process of their own, since Triton picks the interpreter at import.
+
+    PyTorch's vector loops end in scalar ones, with other bits. Without them, each value is computed alike, as on a GPU.
+    """
     pytest.importorskip("triton")
-    command = [sys.executable, "-m", "pytest", "-q", "tests/backends/interpreted/check_kernels.py"]
-    done = subprocess.run(
-        command, cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True
-    )
+    command = [sys.executable, "-m", "pytest", "-q", *ROOT.glob("tests/backends/interpreted/check_*.py")]
+    variables = {**os.environ, "TRITON_INTERPRET": "1", "ATEN_CPU_CAPABILITY": "default"}
+    done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:]
 
 
@@ -60,7 +62,7 @@ def test_the_triton_kernels_compile_for_an_h100(dtype, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
 
     def assembly(kernel, types, constants):
-        constants = {**constants, "WIDEN": False}
+        constants = {**constants, "WIDEN": False} if "WIDEN" in kernel.arg_names else constants
         signature = {name: "constexpr" if name in constants else types.get(name, "i32") for name in kernel.arg_names}
         target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
         compiled = triton.compile(triton.compiler.ASTSource(kernel, signature, constants), target=target)
@@ -71,12 +73,13 @@ def test_the_triton_kernels_compile_for_an_h100(dtype, tmp_path, monkeypatch):
     types = dict.fromkeys(("x", "weight", "queries", "pages"), f"*{dtype}") | {
         "out": "*fp32",
         "bias": "*fp32",
-        "tiles": "*i64",
-        "table": "*i64",
+        **dict.fromkeys(("tiles", "table", "bounds"), "*i64"),
+        "epsilon": "fp32",
         "scale": "fp32",
     }
     heads = {"KV_HEADS": 3, "GROUP": 3, "HEAD_DIM": 80, "PADDED_DIM": 128, **kernels.ATTENTION_TILE}
     for ptx in (
+        assembly(kernels.matmul_kernel, types, {**kernels.MATMUL_TILE, "bounds": None}),
         assembly(kernels.matmul_kernel, types, kernels.MATMUL_TILE),
         assembly(kernels.attention_kernel, types, {**heads, "CAUSAL": True, "CAP": 50.0}),
         assembly(kernels.attention_kernel, types, {**heads, "CAUSAL": False, "CAP": None, "bias": None}),
@@ -84,22 +87,15 @@ def test_the_triton_kernels_compile_for_an_h100(dtype, tmp_path, monkeypatch):
         assert "sm_90" in ptx
         assert "tf32" not in ptx
         assert ("mma" in ptx) == (dtype != "fp32")
+    norm = {"WIDTH": 5000, "PADDED_WIDTH": 8192, "ROWS": 1, "CENTRED": dtype == "fp32"}
+    assert "sm_90" in assembly(kernels.norm_kernel, types | {"x": "*fp32", "weight": "*fp32"}, norm)
 
 
 @thorough
-def test_the_gpu_check_runs_on_a_cpu_too():
-    command = [
-        sys.executable,
-        ROOT / "benchmarks" / "check_cuda.py",
-        "--device",
-        "cpu",
-        "--small",
-        "--family",
-        "t5",
-        "--dtype",
-        "float32",
-        "float16",
-    ]
+@pytest.mark.parametrize(("minutes", "status", "counts"), [("5", 0, (4, 4, 0)), ("0", 1, (0, 0, 5))])
+def test_the_gpu_check_runs_on_a_cpu_too_and_keeps_to_its_time(minutes, status, counts):
+    flags = f"--device cpu --small --family t5 whisper --dtype float32 float16 --minutes {minutes}"
+    command = [sys.executable, ROOT / "benchmarks" / "check_cuda.py", *flags.split()]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert (done.stdout.count("ok "), done.stdout.count("times transformers'")) == (4, 4)
+    assert done.returncode == status, done.stdout + done.stderr
+    assert tuple(map(done.stdout.count, ("| ok", "times transformers'", "not reached"))) == counts

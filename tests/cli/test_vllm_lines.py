@@ -41,7 +41,12 @@ def start(run, monkeypatch, tmp_path):
         ("--model a/b --port 9000", {"port": 9000}, ""),
         ("a/b --model=a/b --dtype half", {"dtype": "float16"}, ""),
         ("a/b --tensor-parallel-size 1 -pp 1 -dp=1", {}, "--tensor-parallel-size, --pipeline-parallel-size, --data"),
-        ("--enforce-eager a/b --gpu-memory-utilization 0.9", {}, "--enforce-eager, --gpu-memory-utilization"),
+        ("--enforce-eager a/b --swap-space 4", {}, "--enforce-eager, --swap-space"),
+        (
+            "a/b --gpu-memory-utilization 0.9 --async-scheduling",
+            {"gpu_memory_utilization": 0.9, "async_scheduling": True},
+            "",
+        ),
         ("a/b --max-model-len 8k", {"max_model_len": 8000}, ""),
         ("a/b --max_model_len 32K --max-num-batched-tokens 1.5k", {"max_model_len": 32768}, ""),
         ("a/b --max-model-len auto", {"max_model_len": None}, ""),

@@ -28,6 +28,7 @@ def configured(**changes):
     ("changes", "option", "value", "named"),
     [
         ({}, "max_num_batched_tokens", 8192, "rollout.gpu_memory_utilization=0.5 is not applied"),
+        ({"engine_kwargs": {"samewise": {"device": "cuda"}}}, "gpu_memory_utilization", 0.5, "rollout.dtype"),
         ({}, "dtype", "auto", "rollout.dtype=bfloat16 is not applied"),
         ({"max_num_batched_tokens": 100_000}, "max_num_batched_tokens", 65536, "max_num_batched_tokens shrank"),
         ({"top_p": 0.9}, "logprobs_mode", "temperature_logprobs", "rollout.logprobs_mode=processed_logprobs is not"),

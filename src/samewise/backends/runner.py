@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 from itertools import count, islice
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,11 @@ def pages_for(tokens: int) -> int:
 def first_block_seen(position: int, window: int) -> int:
     """A block is 16 tokens. A window of 0 is none."""
     return max(position + 1 - window, 0) // PAGE_TOKENS if window else 0
+
+
+def placeholder(index: int) -> int:
+    """Stands in a plan for the token that the last step's sample request with this index chooses. It is negative."""
+    return ~index
 
 
 class CacheLayout(NamedTuple):
@@ -288,6 +293,7 @@ class Runner(Protocol):
     memory_bound_tokens: int
     """A step with this many tokens takes hardly longer than with one, and gives each the same bits. 0 if not."""
     costs: StepCosts
+    is_on_gpu: bool
 
     @property
     def self_draft(self) -> SelfDraft | None:
@@ -324,4 +330,24 @@ class Runner(Protocol):
 
     def wake(self) -> None:
         """Only with weights."""
+        ...
+
+
+class SubmittedStep(Protocol):
+    """A step that the device may still be working on."""
+
+    @property
+    def has_tokens_on_device(self) -> bool:
+        """Whether the next plan may have placeholders for its tokens."""
+        ...
+
+    def collect(self) -> list[SampleResult]:
+        """Waits for the device."""
+        ...
+
+
+@runtime_checkable
+class AsyncRunner(Protocol):
+    def submit(self, plan: StepPlan) -> SubmittedStep:
+        """As `execute`, but it does not wait. Steps run in the order in which they are submitted."""
         ...

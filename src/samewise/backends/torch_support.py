@@ -1,15 +1,17 @@
-"""What the two backends on PyTorch share: its devices, and the way from its logits to the native sampler."""
+"""What the two backends on PyTorch share: its devices and their memory, and adapters."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 
-from samewise import _native
 from samewise.backends import machine
-from samewise.backends.runner import LoraWeights, SampleRequests
+from samewise.backends.runner import LoraWeights
 from samewise.errors import InputError
+from samewise.settings.options import GPU_STEP_TOKENS, RunOptions
 
-_BLOCK_ROWS = 256  # Bounds the memory of the logits.
+# Of gpu_memory_utilization's share, a step keeps the first for the sampler, and the second for each of its tokens.
+_STEP_BYTES, _TOKEN_BYTES = 1 << 30, 1 << 18
 
 
 class TorchLora:
@@ -17,19 +19,9 @@ class TorchLora:
 
     def __init__(self, weights: LoraWeights, device: torch.device) -> None:
         self.layers = {
-            name: (torch.tensor(down, device=device), torch.tensor(up, device=device))
+            name: (torch.tensor(down, device=device).contiguous(), torch.tensor(up, device=device).contiguous())
             for name, (down, up) in weights.items()
         }
-
-
-def low_rank_product(x: torch.Tensor, pair: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
-    down, up = pair
-    return x @ down.T @ up.T
-
-
-def low_rank_lookup(tokens: torch.Tensor, pair: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
-    down, up = pair
-    return down.T[tokens] @ up.T
 
 
 def open_device(name: str, threads: int | None) -> torch.device:
@@ -41,39 +33,42 @@ def open_device(name: str, threads: int | None) -> torch.device:
         )
     if threads:
         torch.set_num_threads(threads)
-    return device
+    # Each thread has a current card of its own, and the engine's must use the caller's.
+    return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else device
 
 
-def count_pages(device: torch.device, cache_bytes: int | None, page_bytes: int) -> int:
+@contextmanager
+def running_on(device: torch.device) -> Iterator[None]:
+    with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        yield
+
+
+def allocated_bytes(device: torch.device) -> int:
+    """By this process, on a GPU."""
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+
+
+def count_pages(device: torch.device, options: RunOptions, page_bytes: int, weight_bytes: int) -> int:
     """Call it once the weights are loaded."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        free, _ = torch.cuda.mem_get_info(device)
+    cache_bytes, share = options.kv_cache_memory_bytes, options.gpu_memory_utilization
+    if device.type != "cuda":
+        return machine.count_pages(cache_bytes, page_bytes, machine.usable_memory())
+    return_free_memory(device)
+    free, total = torch.cuda.mem_get_info(device)
+    if cache_bytes or not share:
         return machine.count_pages(cache_bytes, page_bytes, free, share=0.5)
-    return machine.count_pages(cache_bytes, page_bytes, machine.usable_memory())
+    step_bytes = _STEP_BYTES + _TOKEN_BYTES * max(options.max_num_batched_tokens, GPU_STEP_TOKENS)
+    asked = f"gpu_memory_utilization={share} gives samewise {share * total / 1e9:.1f} GB of {device}"
+    if (room := int(share * total) - weight_bytes) > free:
+        raise InputError(f"{asked}, but only {(free + weight_bytes) / 1e9:.1f} GB were free. Lower it.")
+    if room - step_bytes < page_bytes:
+        needed = f"the weights take {weight_bytes / 1e9:.1f} GB and a step {step_bytes / 1e9:.1f} GB"
+        raise InputError(f"{asked}, but {needed}, which leaves no cache. Raise it.")
+    return machine.count_pages(room - step_bytes, page_bytes, free)
 
 
-def return_free_memory() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+def return_free_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        with running_on(device):
+            torch.cuda.empty_cache()
     machine.return_free_memory()
-
-
-class HostSampler:
-    def __init__(self) -> None:
-        # One thread, since PyTorch's own keep the other cores busy between its operations.
-        self._device = _native.Device(machine.instruction_set(), 1)
-
-    def sample(
-        self, requests: SampleRequests, first: int, end: int, logits_of: Callable[[list[int]], torch.Tensor]
-    ) -> list[_native.SampleResult]:
-        """Answers the requests from `first` to `end`. `logits_of` gives the logits of some of the step's rows."""
-        rows = requests.rows[first:end]
-        distinct = list(dict.fromkeys(rows))
-        results: list[_native.SampleResult] = []
-        for start in range(0, len(distinct), _BLOCK_ROWS):
-            place_of = {row: place for place, row in enumerate(distinct[start : start + _BLOCK_ROWS])}
-            logits = logits_of(list(place_of)).float().contiguous().cpu().numpy()
-            places = [place_of[row] for row in rows[len(results) :] if row in place_of]
-            results += _native.sample(self._device, logits, requests, first + len(results), places)
-        return results

@@ -26,6 +26,10 @@ class ParallelSampling(Search):
         for sample_index in self._drawing[index]:
             samples.add(row, self._sampler_params, sequence.token_ids, sample_index, 0.0, mask)
 
+    @property
+    def takes_placeholders(self) -> bool:
+        return self.request.constraint is None
+
     def max_draft_tokens(self) -> int:
         written = len(self.sequences[0].token_ids)
         return self._draft_limit - written if written else 0

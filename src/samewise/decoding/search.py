@@ -66,6 +66,11 @@ class SearchState(ABC):
     def request_next_token(self, samples: SampleRequests, index: int, row: int) -> None:
         """For that sequence, whose last token's logits are in `row`."""
 
+    @property
+    def takes_placeholders(self) -> bool:
+        """Whether what it asks of the sampler next is known before the last tokens are."""
+        return False
+
     def max_draft_tokens(self) -> int:
         """How many it could verify in the next step."""
         return 0

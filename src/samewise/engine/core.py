@@ -4,13 +4,14 @@ import time
 from collections import deque
 from collections.abc import Collection
 
-from samewise.backends.runner import Runner
+from samewise.backends.runner import AsyncRunner, Runner
 from samewise.decoding.searches import ExternalSearch
+from samewise.engine.async_scheduling import AsyncStepper
 from samewise.engine.control import ControlOp, EngineState
 from samewise.engine.faults import as_generation_error
 from samewise.engine.scheduler import Scheduler
 from samewise.engine.sequence_group import NextTokens, SequenceGroup
-from samewise.engine.step import fill_plan, postprocess
+from samewise.engine.step import Stepper
 from samewise.errors import GenerationError
 from samewise.settings.options import EngineConfig
 
@@ -19,6 +20,8 @@ class EngineCore:
     def __init__(self, runner: Runner, config: EngineConfig) -> None:
         self.runner, self.scheduler = runner, Scheduler(runner, config)
         self.kv_cache = self.scheduler.kv_cache
+        is_async = config.async_scheduling and isinstance(runner, AsyncRunner)
+        self._stepper = (AsyncStepper if is_async else Stepper)(self.scheduler, runner)
         self.state = EngineState(runner, self.kv_cache)
         self.blocked: deque[ControlOp | list[SequenceGroup]] = deque()
         """A control operation that waits for the groups before it to finish, and the operations and calls after it."""
@@ -37,20 +40,21 @@ class EngineCore:
     @property
     def _is_idle(self) -> bool:
         """A runner that is not paged holds a finished sequence's memory until a step tells it to release that."""
-        return not (self.scheduler.running or self.scheduler.waiting or self.kv_cache.next_plan.released)
+        has_groups = self.scheduler.running or self.scheduler.waiting
+        return not (has_groups or self.kv_cache.next_plan.released or self._stepper.in_flight)
 
     def step(self) -> None:
         if self.blocked:
             self._unblock()
-        start = time.perf_counter()
+        start, was_in_flight = time.perf_counter(), bool(self._stepper.in_flight)
         try:
-            scheduled = self.scheduler.schedule()
-            plan = fill_plan(scheduled, self.kv_cache.take_plan())
+            scheduled, plan = self._stepper.plan()
             # Only now, so that the listeners' threads take the GIL while the runner has no need of it.
             self._send_outputs()
-            results = self.runner.execute(plan) if scheduled or plan.released else []
+            self._stepper.run(scheduled, plan)
         except Exception as cause:
             # A failed step leaves pages half written, so their groups fail and nothing is found again.
+            self._stepper.in_flight = None
             self.kv_cache.take_plan()
             self.kv_cache.reset_prefix_cache()
             self.scheduler.speculator.drop_step()
@@ -58,11 +62,10 @@ class EngineCore:
             self._fail([*(self.scheduler.running or self.scheduler.waiting)], as_generation_error(cause))
             return
         self.num_steps += bool(scheduled)
-        postprocess(self.scheduler, scheduled, results)
         seconds = time.perf_counter() - start - self.scheduler.speculator.seconds
         self.scheduler.pacer.observe(self.scheduler.budget.work_done, seconds)
         self.scheduler.speculator.finish_step(seconds)
-        if not scheduled and self.scheduler.queues.is_every_call_paused:
+        if not (scheduled or was_in_flight) and self.scheduler.queues.is_every_call_paused:
             self._stall()
 
     def add(self, groups: list[SequenceGroup]) -> None:

@@ -166,7 +166,7 @@ class KVCacheManager:
         return next((stop for stop, least in stops if stop - table.num_computed >= least), None)
 
     def allocate(self, group: SequenceGroup, index: int, end: int) -> None:
-        """For that sequence's tokens up to `end`, which count as computed from now on."""
+        """For that sequence's tokens up to `end`, which count as computed from now on, but for a placeholder."""
         table, pool, per_block = group.page_tables[index], self.pool, self.needs.per_block
         if self._forgets:
             self._release_passed(table)
@@ -179,11 +179,12 @@ class KVCacheManager:
                 self.next_plan.copy_from.append(shared)
                 self.next_plan.copy_to.append(table.pages[place])
                 pool.release([shared])
+        known = end - group.has_placeholders
         # It needs a new page, or fills its last one, which is then cached.
         if len(table.pages) * PAGE_TOKENS <= end * per_block:
             self._grow(table, end)
-            self.mark_computed(group, index, end)
-        table.num_computed = end
+            self.mark_computed(group, index, known)
+        table.num_computed = known
 
     def mark_computed(self, group: SequenceGroup, index: int, end: int) -> None:
         """Puts the pages that this fills into the prefix cache."""

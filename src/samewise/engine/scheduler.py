@@ -53,6 +53,8 @@ class Scheduler:
         self.pacer = Pacer()
         self.budget = self._new_budget()
         self._scheduled: list[ScheduledGroup] = []
+        self.sitting_out: set[SequenceGroup] = set()
+        """Running groups that get no tokens until the step in flight has ended."""
         self.outputs: deque[tuple[SequenceGroup, EngineOutput]] = deque()
         """For the listeners."""
 
@@ -87,8 +89,9 @@ class Scheduler:
         """The group's next, when the last has ended. It keeps its place and its source."""
         self.speculator.forget(group)
         group.search = search
-        self.kv_cache.start_sequences(group)
-        self.queues.set_prefilling(group, True)
+        if group in self.running:
+            self.kv_cache.start_sequences(group)
+            self.queues.set_prefilling(group, True)
 
     def fail(self, groups: Collection[SequenceGroup], error: GenerationError) -> None:
         self.outputs += [(group, EngineOutput([], True, error)) for group in groups]
@@ -124,7 +127,8 @@ class Scheduler:
 
     def _schedule_next(self, call: CallQueue) -> bool:
         """Gives the call's next group a part in the step, if it can have one. A fault fails that group alone."""
-        while self.queues.paused and call.has_unscheduled and call.running[call.num_scheduled] in self.queues.paused:
+        paused, out = self.queues.paused, self.sitting_out
+        while (paused or out) and call.has_unscheduled and self._is_held(call.running[call.num_scheduled]):
             call.num_scheduled += 1
         is_running = call.has_unscheduled
         is_prefilling = call.running and call.running[-1].is_prefilling
@@ -144,6 +148,9 @@ class Scheduler:
             if scheduled.is_partial_prefill or group.is_prefilling:
                 self.queues.set_prefilling(group, scheduled.is_partial_prefill)
         return scheduled is not None
+
+    def _is_held(self, group: SequenceGroup) -> bool:
+        return group in self.queues.paused or group in self.sitting_out
 
     def _continue(self, group: SequenceGroup) -> ScheduledGroup | None:
         if group.source_encoding:

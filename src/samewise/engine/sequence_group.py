@@ -70,6 +70,8 @@ class SequenceGroup:
         self.twin: SequenceGroup | None = None
         """The same search, with its pages in the draft model's cache."""
         self.is_prefilling = self.was_preempted = False
+        self.has_placeholders = False
+        """While a step is planned: whether its sequences end in tokens that the step in flight has yet to choose."""
         self.admission_step = 0
         self.num_cached_tokens: int | None = None
         """What the prefix cache gave when it was first scheduled."""

@@ -3,11 +3,27 @@
 import time
 
 from samewise._native import SampleResult
-from samewise.backends.runner import SampleRequests, StepPlan
+from samewise.backends.runner import Runner, SampleRequests, StepPlan
 from samewise.decoding.searches import ExternalSearch
 from samewise.engine.faults import as_generation_error
 from samewise.engine.scheduler import ScheduledGroup, Scheduler
 from samewise.engine.sequence_group import EngineOutput, SequenceGroup
+
+
+class Stepper:
+    """Finishes each step before it plans the next."""
+
+    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+        self._scheduler, self._runner = scheduler, runner
+        self.in_flight: object = None
+        """A step whose results are yet to come. This class never leaves one."""
+
+    def plan(self) -> tuple[list[ScheduledGroup], StepPlan]:
+        scheduled = self._scheduler.schedule()
+        return scheduled, fill_plan(scheduled, self._scheduler.kv_cache.take_plan())
+
+    def run(self, scheduled: list[ScheduledGroup], plan: StepPlan) -> None:
+        postprocess(self._scheduler, scheduled, self._runner.execute(plan) if scheduled or plan.released else [])
 
 
 def fill_plan(scheduled: list[ScheduledGroup], plan: StepPlan) -> StepPlan:
@@ -85,7 +101,8 @@ def _append_token(scheduler: Scheduler, group: SequenceGroup, results: list[Samp
         scheduler.queues.paused[group] = scheduler.running[group]
         scheduler.outputs.append((group, EngineOutput([], finished=False, logits=results)))
         return
-    if (parents := search.advance(results)) is not None:
+    # It has no pages if the next step, which was planned meanwhile, has preempted it.
+    if (parents := search.advance(results)) is not None and group.page_tables:
         scheduler.kv_cache.fork(group, parents)
     if not search.sequences and (later := next(group.later_searches, None)):
         scheduler.start_search(group, later)

@@ -4,10 +4,12 @@ import logging
 import os
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 from samewise.audio.sounds import as_recordings
 from samewise.backends.registry import load_runner
+from samewise.backends.runner import AsyncRunner
 from samewise.checkpoint.held import HeldFiles
 from samewise.checkpoint.named_weights import NamedWeights
 from samewise.decoding.request import Request
@@ -28,7 +30,7 @@ from samewise.lora.request import LoRARequest
 from samewise.settings import BeamSearchParams, SamplingParams
 from samewise.settings.explanation import Explanation
 from samewise.settings.notices import inherited_params
-from samewise.settings.options import OPTIONS, read_options
+from samewise.settings.options import GPU_STEP_TOKENS, OPTIONS, read_options
 from samewise.settings.vllm_options import names_a_storage
 from samewise.tokenization import Tokenizer
 
@@ -58,6 +60,8 @@ class BaseLLM:
         runner = load_runner(spec.backend, spec.checkpoint, spec.family, spec.dims, config)
         if draft:
             load_draft_model(draft, runner)
+        if runner.is_on_gpu and options.get("max_num_batched_tokens") is None:
+            config = replace(config, max_num_batched_tokens=GPU_STEP_TOKENS)
         self._engine = Engine(EngineCore(runner, config))
         self._processor = InputProcessor(spec, self._engine)
         self._speech_processor = SpeechProcessor(spec, self._processor) if spec.dims.features else None
@@ -70,6 +74,10 @@ class BaseLLM:
         )
         if idle := [name for name, value in options.items() if name not in OPTIONS and value is not None]:
             _log.warning("These options of vLLM have no effect in samewise: %s.", ", ".join(idle))
+        if config.gpu_memory_utilization and not runner.is_on_gpu:
+            _log.warning("gpu_memory_utilization has no effect without a GPU. kv_cache_memory_bytes limits the cache.")
+        if config.async_scheduling and not isinstance(runner, AsyncRunner):
+            _log.warning("async_scheduling has no effect on the %s backend.", spec.backend.name)
         if names_a_storage(options.get("quantization")) and not spec.checkpoint.quantized_format:
             _log.warning(
                 "quantization=%s has no effect, since %s is not stored that way. int8 and int4 round any model.",

@@ -22,12 +22,14 @@ def engine_options(rollout: Any, model: Any) -> tuple[dict[str, Any], list[str]]
     """
     own = dict((rollout.engine_kwargs or {}).get("samewise") or {})
     largest_step = OPTIONS["max_num_batched_tokens"].kind.limits["le"]
+    is_on_gpu = str(own.get("device") or ("cuda" if own.get("backend") == "torch" else "cpu")).startswith("cuda")
     options = {
         "tokenizer": model.local_tokenizer_path,
         "chat_template": model.custom_chat_template,
         "dtype": None if rollout.dtype == "bfloat16" else rollout.dtype,
         "logprobs_mode": None if rollout.logprobs_mode == "processed_logprobs" else rollout.logprobs_mode,
         "quantization": rollout.quantization,
+        "gpu_memory_utilization": rollout.gpu_memory_utilization if is_on_gpu else None,
         "max_num_seqs": rollout.max_num_seqs,
         "max_num_batched_tokens": min(rollout.max_num_batched_tokens, largest_step),
         "enable_prefix_caching": rollout.enable_prefix_caching,
@@ -37,7 +39,7 @@ def engine_options(rollout: Any, model: Any) -> tuple[dict[str, Any], list[str]]
     notes = []
     for field, is_unapplied, instead, option in (
         ("dtype", rollout.dtype == "bfloat16", "the weights stay as the trainer sends them", "dtype"),
-        ("gpu_memory_utilization", True, "the cache's limit is in bytes", "kv_cache_memory_bytes"),
+        ("gpu_memory_utilization", not is_on_gpu, "the engine runs on the CPU", "kv_cache_memory_bytes"),
         (
             "logprobs_mode",
             has_rules and rollout.logprobs_mode == "processed_logprobs",

@@ -29,6 +29,7 @@ from samewise.settings.vllm_options import HARMLESS, IDLE_TASKS, LACKING, names_
 
 SHARED_STEP_SECONDS = 0.08
 SERVER_PREFIX_CACHE_TOKENS = 8192
+GPU_STEP_TOKENS = 2048
 
 _DTYPES = {"float": "float32", "fp32": "float32", "bf16": "bfloat16", "half": "float16", "fp16": "float16"}
 _DTYPES |= {f"torch.{name}": name for name in ("float32", "bfloat16", "float16")}
@@ -124,12 +125,18 @@ class RunOptions:
     threads: int | None = declare(integer(1, 1024), None,
         "Compute threads. Unset: the cores that this process may use.")
     max_num_seqs: int = declare(integer(1), 256, "The most sequences that run at once.")
-    max_num_batched_tokens: int = declare(_size(1 << 16), 512, "The tokens in one step.")
+    max_num_batched_tokens: int = declare(_size(1 << 16), 512,
+        f"The tokens in one step. On a GPU the default is {GPU_STEP_TOKENS}.")
     max_step_seconds: float | None = declare(number(gt=0, le=3600), None,
         f"About how long a step may take beyond one token for each call. Unset: {SHARED_STEP_SECONDS} in a server or "
         "while calls share the engine, and otherwise no limit.")
     kv_cache_memory_bytes: int | None = declare(_size(1 << 60), None,
-        "The cache's limit. Unset: a quarter of the RAM, or half a GPU's.")
+        "The cache's limit. Unset: a quarter of the RAM, or half of what is free on a GPU.")
+    gpu_memory_utilization: float | None = declare(number(gt=0, le=1), None,
+        "The share of a GPU's memory for the weights, a step's work and the cache together. It sizes the cache, "
+        "unless kv_cache_memory_bytes does.")
+    async_scheduling: bool = declare(FLAG, False,
+        "On the torch backend, plan each step while the device runs the last. No output changes.")
     enable_prefix_caching: bool = declare(FLAG, True, "Reuse the work on prompts and sources that come again.")
     prefix_cache_tokens: int | None = declare(_size(1 << 40), None,
         "How many tokens of finished requests stay cached for later ones, if that is more than 256 MB holds. "

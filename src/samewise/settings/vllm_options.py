@@ -10,9 +10,9 @@ Lacking = Mapping[str, tuple[tuple[Any, ...], str]]
 
 # They tune memory, speed or logs, concern images, or turn on what is always on here.
 HARMLESS = (
-    *("enforce_eager", "gpu_memory_utilization", "swap_space", "cpu_offload_gb", "block_size", "disable_log_stats"),
+    *("enforce_eager", "swap_space", "cpu_offload_gb", "block_size", "disable_log_stats"),
     *("enable_chunked_prefill", "disable_custom_all_reduce", "compilation_config", "max_logprobs", "enable_sleep_mode"),
-    *("distributed_executor_backend", "enable_expert_parallel", "async_scheduling", "attention_backend"),
+    *("distributed_executor_backend", "enable_expert_parallel", "attention_backend"),
     *("max_seq_len_to_capture", "cudagraph_capture_sizes", "max_cudagraph_capture_size", "optimization_level"),
     *("num_gpu_blocks_override", "num_scheduler_steps", "long_prefill_token_threshold", "prefix_caching_hash_algo"),
     *("disable_cascade_attn", "max_parallel_loading_workers"),

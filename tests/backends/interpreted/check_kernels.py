@@ -1,23 +1,18 @@
 """The Triton kernels against the plain ones. test_torch.py runs this file with TRITON_INTERPRET=1."""
 
-import numpy as np
+from functools import partial
+
 import pytest
 import torch
 
-from samewise import LLM
-from samewise.backends.torch import plain_kernels, runner, triton_kernels
-from samewise.backends.torch.forward_batch import Segment, Segments
+from samewise.backends.torch import plain_kernels, triton_kernels
+from samewise.backends.torch.segments import Segment, Segments
+from samewise.backends.torch_transfers import upload
 
-CPU = torch.device("cpu")
+SEND = partial(upload, device=torch.device("cpu"))
 DTYPES = pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3), (torch.bfloat16, 2e-2)]
 )
-
-
-@pytest.fixture(autouse=True)
-def same_sums_for_every_row(monkeypatch):
-    """The interpreter's `dot` is NumPy's, whose BLAS on some processors sums a tile's rows in different orders."""
-    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ik,kj", a.astype(dtype), b.astype(dtype)))
 
 
 @DTYPES
@@ -28,6 +23,24 @@ def test_a_product(dtype, tolerance, rows, columns, k):
     found = triton_kernels.matmul(x, weight)
     torch.testing.assert_close(found, plain_kernels.matmul(x, weight), atol=1e-4, rtol=1e-5)
     assert torch.equal(found[-1:], triton_kernels.matmul(x[-1:], weight))
+
+
+def test_a_product_for_each_group_of_rows():
+    torch.manual_seed(0)
+    given = torch.randn(37, 70), torch.randn(4, 65, 70), torch.tensor([0, 3, 3, 36, 37]), 33
+    found, expected = (kernels.grouped_matmul(*given) for kernels in (triton_kernels, plain_kernels))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 2), (70, 41), (3, 5000)])
+@pytest.mark.parametrize(("has_weight", "centred"), [(False, False), (True, False), (True, True)])
+def test_a_norm(rows, width, has_weight, centred):
+    torch.manual_seed(0)
+    x = torch.randn(rows, width + 1)[:, 1:] + 3
+    rest = torch.randn(width) if has_weight else None, torch.randn(width) if centred else None, 0.1
+    found = triton_kernels.norm(x, *rest, centred=centred)
+    torch.testing.assert_close(found, plain_kernels.norm(x, *rest, centred=centred), atol=1e-5, rtol=1e-5)
+    assert torch.equal(found[-1:], triton_kernels.norm(x[-1:], *rest, centred=centred))
 
 
 @DTYPES
@@ -44,13 +57,18 @@ def test_attention_over_pages_that_hold_nan_where_unwritten(dtype, tolerance, ca
     pool[2, 1, 1, 3, 0, 0] = torch.inf
     queries, bias = torch.randn(21, 2 * group, head_dim).to(dtype), torch.randn(2 * group, 9) if has_bias else None
     found, expected = (
-        kernels.attention(queries, pool[:, 1], Segments(segments, CPU), 0.3, bias, causal)
+        kernels.attention(queries, pool[:, 1], Segments(segments, SEND), 0.3, bias, causal)
         for kernels in (triton_kernels, plain_kernels)
     )
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
     assert found.isnan().any(2).any(1).nonzero().flatten().tolist() == ([19] if causal else list(range(1, 20)))
     alone = triton_kernels.attention(
-        queries[5:6], pool[:, 1], Segments([Segment(0, 1, 21, 22 if causal else 36, [1, 6, 2])], CPU), 0.3, bias, causal
+        queries[5:6],
+        pool[:, 1],
+        Segments([Segment(0, 1, 21, 22 if causal else 36, [1, 6, 2])], SEND),
+        0.3,
+        bias,
+        causal,
     )
     torch.testing.assert_close(alone, found[5:6], atol=0, rtol=0, equal_nan=True)
 
@@ -58,16 +76,8 @@ def test_attention_over_pages_that_hold_nan_where_unwritten(dtype, tolerance, ca
 @pytest.mark.parametrize("causal", [True, False])
 def test_attention_with_a_window_and_a_cap(causal):
     torch.manual_seed(0)
-    given = torch.randn(70, 2, 16), torch.randn(5, 2, 16, 1, 16), Segments([Segment(0, 70, 0, 70, range(5))], CPU)
+    given = torch.randn(70, 2, 16), torch.randn(5, 2, 16, 1, 16), Segments([Segment(0, 70, 0, 70, range(5))], SEND)
     found, expected = (
         kernels.attention(*given, 0.9, None, causal, 9, 2.0) for kernels in (triton_kernels, plain_kernels)
     )
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
-
-
-@pytest.mark.parametrize("family", ["t5", "llama", "mistral"])  # Mistral's window is shorter than the prompt.
-def test_a_whole_model(tiny, monkeypatch, family):
-    monkeypatch.setattr(runner, "kernels_for", lambda device: triton_kernels)
-    tiny(family).check(
-        list(range(5, 40)), LLM(tiny(family).name, backend="torch", device="cpu"), num_beams=2, max_new_tokens=4
-    )

@@ -35,7 +35,7 @@ def page_layout(dims: ModelDims, *, is_half: bool) -> _native.PageLayout:
 class CpuRunner:
     """Records a model's three graphs once, then runs each step in one native call without the GIL."""
 
-    paged = True
+    paged, is_on_gpu = True, False
     threads: int
     device: _native.Device
     num_pages: int

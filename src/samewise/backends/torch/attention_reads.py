@@ -6,7 +6,8 @@ import torch
 
 from samewise._native import SampleResult
 from samewise.backends.runner import SampleRequests
-from samewise.backends.torch.forward_batch import Segments
+from samewise.backends.torch.segments import Segments
+from samewise.backends.torch_transfers import upload
 
 
 class AttentionReads:
@@ -21,8 +22,8 @@ class AttentionReads:
             row = self._rows[index]
             source = next(each for each in sources.segments if row < each.first_row + each.rows)
             for head in (head for its_layer, head in wanted if its_layer == layer):
-                keys = pages[sources.tensor(source.pages), 0, :, head].flatten(0, 1)[: source.keys].float()
-                query = queries[row].unflatten(0, (-1, keys.shape[1]))[head]
+                keys = pages[upload(source.pages, pages.device), 0, :, head].flatten(0, 1)[: source.keys].float()
+                query = queries[row].unflatten(0, (-1, keys.shape[1]))[head].clone()  # Aligned, whatever its row.
                 self._weights[index, layer, head] = (keys @ query * scale).softmax(0)
 
     def add_to(self, results: Sequence[SampleResult]) -> None:

@@ -1,6 +1,8 @@
 """A gated delta net on tensors, token by token as in csrc/kernels/delta_net.h."""
 
 from collections.abc import Callable
+from functools import reduce
+from operator import add
 from typing import NamedTuple
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from samewise.backends.torch.forward_batch import StateSpans
 from samewise.backends.torch.page_pool import TorchPages
+from samewise.backends.torch.sums import tree_sum
 
 
 class DeltaInputs(NamedTuple):
@@ -39,16 +42,16 @@ def run_delta_net(pages: TorchPages, layer: int, spans: StateSpans, given: Delta
 
     inputs = torch.cat([history, by_head(given.mixed[spans.rows]).transpose(1, 2)], 2)  # [spans, heads, time, width]
     taps = by_head(given.convolution)
-    convolved = torch.stack([inputs[:, :, tap : tap + count] * taps[tap, :, None] for tap in range(shape.taps)]).sum(0)
+    convolved = reduce(add, (inputs[:, :, tap : tap + count] * taps[tap, :, None] for tap in range(shape.taps)))
     q, k, v = given.activation(convolved).split(widths, -1)
-    q, k = (x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6) for x in (q, k))
+    q, k = (x * torch.rsqrt(tree_sum(x * x)[..., None] + 1e-6) for x in (q, k))
     q = q / shape.key_dim**0.5
     for step, rows in enumerate(spans.rows.T):
         key = k[:, :, step, :, None]
         state = state * given.decay[rows, :, None, None]
-        delta = (v[:, :, step] - (state * key).sum(2)) * given.beta[rows, :, None]
+        delta = (v[:, :, step] - tree_sum(state * key, 2)) * given.beta[rows, :, None]
         state = state + key * delta[:, :, None]
-        out[rows] = (state * q[:, :, step, :, None]).sum(2)
+        out[rows] = tree_sum(state * q[:, :, step, :, None], 2)
         if count - step <= places.shape[1] - spans.reads:
             kept = inputs[:, :, step + 1 : step + shape.taps]
             pages.state_heads[places[:, step - count], slots] = torch.cat([kept.flatten(2), state.flatten(2)], 2)

@@ -1,82 +1,22 @@
-"""Which of a pass's rows belong together, as the kernels read it."""
+"""Which of a pass's rows belong together, as the kernels read it.
+
+A decode pass is padded to one of a few shapes, and its inputs are sent before it starts, so that it can be captured.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from samewise._native import PAGE_TOKENS
 from samewise.backends.runner import CacheLayout, Spans, first_block_seen, pages_for
+from samewise.backends.torch.segments import KEY_TILE, Segment, Segments, slots_of
 from samewise.backends.torch_support import TorchLora
-
-_MOST_GATHERED_KEYS = 1 << 15
-
-
-class Segment(NamedTuple):
-    """Consecutive rows that read one list of pages."""
-
-    first_row: int
-    rows: int
-    first_position: int
-    keys: int
-    pages: Sequence[int]
-
-
-class Segments:
-    """Each form is made once, and serves every layer."""
-
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self.segments, self.device = segments, device
-        self._tiles: dict[tuple[int, int], torch.Tensor] = {}
-
-    def tensor(self, values: object) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self.device)
-
-    @cached_property
-    def slots(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each row's page, and its place in that page."""
-        places = [
-            (segment.pages[position // PAGE_TOKENS], position % PAGE_TOKENS)
-            for segment in self.segments
-            for position in range(segment.first_position, segment.first_position + segment.rows)
-        ]
-        pages, offsets = self.tensor(places).unbind(1)
-        return pages, offsets
-
-    @cached_property
-    def table(self) -> torch.Tensor:
-        """A row for each segment: its four numbers, then its pages."""
-        return self._table(self.segments)
-
-    @cached_property
-    def alike(self) -> list[tuple[int, torch.Tensor]]:
-        """Tables of segments with one number of rows, with that number, each small enough to gather at once."""
-        groups = defaultdict(list)
-        for segment in self.segments:
-            groups[segment.rows, segment.keys.bit_length()].append(segment)
-        tables = []
-        for (rows, bits), group in groups.items():
-            size = max(_MOST_GATHERED_KEYS >> bits, 1)
-            tables += [(rows, self._table(group[start : start + size])) for start in range(0, len(group), size)]
-        return tables
-
-    def tiles(self, heads: int, size: int) -> torch.Tensor:
-        """(segment, first query) for tiles of `size` queries, where each row has `heads` of them."""
-        if (heads, size) not in self._tiles:
-            starts = [
-                (i, first) for i, segment in enumerate(self.segments) for first in range(0, segment.rows * heads, size)
-            ]
-            self._tiles[heads, size] = self.tensor(starts)
-        return self._tiles[heads, size]
-
-    def _table(self, segments: Sequence[Segment]) -> torch.Tensor:
-        width = max(len(segment.pages) for segment in segments)
-        return self.tensor(
-            [[*segment[:4], *segment.pages, *[0] * (width - len(segment.pages))] for segment in segments]
-        )
+from samewise.backends.torch_transfers import InputBuffers, Send, upload
 
 
 class StateSpans(NamedTuple):
@@ -92,70 +32,97 @@ class StateSpans(NamedTuple):
 class ForwardBatch:
     """The tokens of one pass, one to a row."""
 
-    def __init__(self, spans: Spans, layout: CacheLayout, device: torch.device) -> None:
-        self._spans, self._layout = spans, layout
-        own: list[Segment] = []
-        source: list[Segment] = []
-        self.loras: list[TorchLora | None] = []
+    def __init__(self, spans: Spans, device: torch.device, send: Send | None = None, padding: int = 0) -> None:
+        """The rows of padding come last, and belong to no segment."""
+        self.device, self._spans, self._send = device, spans, send or partial(upload, device=device)
+        self.own = [
+            Segment(row, end - row, start, start + end - row, spans.pages[index])
+            for index, (start, (row, end)) in enumerate(zip(spans.starts, pairwise(spans.tokens.offsets), strict=True))
+        ]
+        self.loras: list[TorchLora | None] = [
+            lora for lora, segment in zip(spans.loras, self.own, strict=True) for _ in range(segment.rows)
+        ]
         """Each row's."""
-        for index, (start, (row, end)) in enumerate(zip(spans.starts, pairwise(spans.tokens.offsets), strict=True)):
-            own.append(Segment(row, end - row, start, start + end - row, spans.pages[index]))
-            self.loras += [spans.loras[index]] * (end - row)
-            if not spans.source_ids:
-                continue
-            # Neighbours with one source, such as beams, read it as the queries of one sequence.
-            if source and spans.source_ids[index] == spans.source_ids[index - 1]:
-                source[-1] = source[-1]._replace(rows=end - source[-1].first_row)
-            else:
-                source.append(Segment(row, end - row, 0, spans.source_lengths[index], spans.source_pages[index]))
-        self.own = Segments(own, device)
-        self.own_by_group, self.source_by_group = (
-            [
-                Segments([_of_group(each, group, layout) for each in kind], device)
-                for group in range(len(layout.windows))
-            ]
-            for kind in (own, source)
-        )
-        self.tokens = self.own.tensor(spans.tokens.values.tolist())
-        self.positions = self.own.tensor([at for each in own for at in range(each.first_position, each.keys)])
+        counts = np.diff(spans.tokens.offsets)
+        positions = np.arange(counts.sum()) + np.repeat(np.subtract(spans.starts, spans.tokens.offsets[:-1]), counts)
+        by_row = np.pad([spans.tokens.values, positions, np.repeat(spans.are_long, counts)], ((0, 0), (0, padding)))
+        self.tokens, self.positions, self.are_long = self._send(by_row).unbind()
+
+
+class EncoderBatch(ForwardBatch):
+    def __init__(self, spans: Spans, layout: CacheLayout, device: torch.device) -> None:
+        super().__init__(spans, device)
+        self.slots = [self._send(slots_of(own)) for own in _by_group(self.own, layout)]
+        """For each group of layers: each row's page, and its place in that page."""
 
     @cached_property
     def features(self) -> torch.Tensor:
-        return torch.cat([torch.tensor(each, device=self.own.device) for each in self._spans.features])
+        return upload(np.concatenate(self._spans.features), self.device, np.float32)
 
     @cached_property
-    def are_long(self) -> torch.Tensor:
-        flags = zip(self._spans.are_long, self.own.segments, strict=True)
-        return self.own.tensor([is_long for is_long, segment in flags for _ in range(segment.rows)]).bool()
+    def within(self) -> tuple[Segments, torch.Tensor, int]:
+        """The same rows on pages of their own, for self-attention; their slots; and how many pages that takes."""
+        segments, used = [], 0
+        for segment in self.own:
+            segments.append(segment._replace(pages=range(used, used := used + pages_for(segment.keys))))
+        return Segments(segments, self._send), self._send(slots_of(segments)), used
 
-    @cached_property
-    def state_spans(self) -> list[StateSpans]:
+
+class DecoderBatch(ForwardBatch):
+    def __init__(
+        self, spans: Spans, layout: CacheLayout, device: torch.device, buffers: InputBuffers, spare_page: int
+    ) -> None:
+        """The rows of padding write to the spare page."""
+        is_decode = len(spans.tokens.values) == len(spans) and not (layout.state_pages and 0 in spans.starts)
+        bucket = bucket_of(len(spans)) if is_decode else 0
+        padding = max(bucket - len(spans), 0)
+        super().__init__(spans, device, buffers.new_step() if is_decode else None, padding)
+        own, source = _by_group(self.own, layout), _by_group(self._source_segments(), layout)
+        self.own_by_group = [Segments(each, self._send, bucket) for each in own]
+        self.source_by_group = [Segments(each, self._send, bucket) for each in source if each]
+        self.slots = [self._send(slots_of(each) + [(spare_page, 0)] * padding) for each in own]
+        self.state_spans = self._state_spans(layout.state_pages, padding, spare_page) if layout.state_pages else []
+
+    def _source_segments(self) -> list[Segment]:
+        spans, segments = self._spans, list[Segment]()
+        for index, (source_id, own) in enumerate(zip(spans.source_ids, self.own, strict=False)):
+            # Neighbours with one source, such as beams, read it as the queries of one sequence.
+            if segments and source_id == spans.source_ids[index - 1]:
+                segments[-1] = segments[-1]._replace(rows=segments[-1].rows + own.rows)
+            else:
+                length, pages = spans.source_lengths[index], spans.source_pages[index]
+                segments.append(Segment(own.first_row, own.rows, 0, length, pages))
+        return segments
+
+    def _state_spans(self, size: int, padding: int, spare_page: int) -> list[StateSpans]:
         alike = defaultdict(list)
-        for index, segment in enumerate(self.own.segments):
+        for index, segment in enumerate(self.own):
             states, rows = self._spans.states[index], range(segment.first_row, segment.first_row + segment.rows)
             alike[segment.rows, len(states), segment.first_position > 0].append((rows, states))
-        tensor, size = self.own.tensor, self._layout.state_pages
+        for row in range(len(self.own), len(self.own) + padding):
+            alike[1, 2 * size, True].append((range(row, row + 1), [spare_page] * 2 * size))
         return [
             StateSpans(
-                tensor([each[0] for each in group]), tensor([each[1] for each in group]).unflatten(1, (-1, size)), reads
+                self._send([rows for rows, _ in group]),
+                self._send([states for _, states in group]).unflatten(1, (-1, size)),
+                reads,
             )
             for (_, _, reads), group in alike.items()
         ]
 
-    @cached_property
-    def within(self) -> tuple[Segments, int]:
-        """The same rows on pages of their own, for an encoder, and how many pages that takes."""
-        segments, used = [], 0
-        for segment in self.own.segments:
-            segments.append(segment._replace(pages=range(used, used := used + pages_for(segment.keys))))
-        return Segments(segments, self.own.device), used
+
+def bucket_of(rows: int) -> int:
+    """1, 2, 4, and then each multiple of 8."""
+    return rows if rows < 3 else 4 if rows < 5 else -(-rows // 8) * 8
+
+
+def _by_group(segments: Sequence[Segment], layout: CacheLayout) -> list[list[Segment]]:
+    return [[_of_group(each, group, layout) for each in segments] for group in range(len(layout.windows))]
 
 
 def _of_group(segment: Segment, group: int, layout: CacheLayout) -> Segment:
-    """Without the pages that its window has passed, so that its positions count from the first that is left."""
+    """Without the keys that its window has passed. Only whole tiles go, so that every key keeps its place in one."""
     pages = segment.pages[group :: len(layout.windows)]
-    passed = first_block_seen(segment.first_position, layout.windows[group])
-    shift = passed * PAGE_TOKENS
-    return segment._replace(
-        first_position=segment.first_position - shift, keys=segment.keys - shift, pages=pages[passed:]
-    )
+    shift = first_block_seen(segment.first_position, layout.windows[group]) * PAGE_TOKENS // KEY_TILE * KEY_TILE
+    first_row, rows, first_position, keys, _ = segment
+    return Segment(first_row, rows, first_position - shift, keys - shift, pages[shift // PAGE_TOKENS :])

@@ -5,14 +5,16 @@ import math
 import torch
 from torch import Tensor
 
+from samewise.backends.torch.sums import tree_sum
+
 _QUERIES_AT_ONCE = 256
 
 
 def block_sums(x: Tensor, block: int) -> Tensor:
     sums, count = torch.zeros_like(x), len(x) // block
     if count:
-        sums[:count] = x[: count * block].unflatten(0, (count, block)).sum(1)
-        sums[count - 1] += x[count * block :].sum(0)
+        sums[:count] = tree_sum(x[: count * block].unflatten(0, (count, block)), 1)
+        sums[count - 1] += tree_sum(x[count * block :], 0)
     return sums
 
 

@@ -13,10 +13,13 @@ from samewise._native import PAGE_TOKENS
 from samewise.backends.torch import global_attention
 from samewise.backends.torch.attention_reads import AttentionReads
 from samewise.backends.torch.delta_net import DeltaInputs, run_delta_net
-from samewise.backends.torch.forward_batch import ForwardBatch, Segments
+from samewise.backends.torch.forward_batch import DecoderBatch, EncoderBatch
 from samewise.backends.torch.page_pool import TorchPages
+from samewise.backends.torch.segments import Segments
+from samewise.backends.torch.sums import tree_sum
 from samewise.backends.torch.weights import TorchWeights
-from samewise.backends.torch_support import TorchLora, low_rank_lookup, low_rank_product
+from samewise.backends.torch_support import TorchLora
+from samewise.backends.torch_transfers import upload
 from samewise.models.ops import (
     Activation,
     Blanks,
@@ -52,7 +55,7 @@ class TorchOps:
         weights: TorchWeights,
         kernels: ModuleType,
         pool: TorchPages,
-        batch: ForwardBatch,
+        batch: EncoderBatch | DecoderBatch,
         rows: Sequence[int] | None = None,
         reads: AttentionReads | None = None,
     ) -> None:
@@ -63,18 +66,19 @@ class TorchOps:
         for index, lora in enumerate(batch.loras if rows is None else [batch.loras[row] for row in rows]):
             if lora:
                 by_lora[lora].append(index)
-        self._lora_rows = [(lora, batch.own.tensor(indices)) for lora, indices in by_lora.items()]
+        self._lora_rows = [(lora, upload(indices, batch.device)) for lora, indices in by_lora.items()]
 
     def embed(self, table: LinearSpec, *, scale: float = 1.0, blanks: Blanks | None = None) -> Tensor:
         tokens = self._batch.tokens
         if blanks:
-            tokens = tokens.masked_fill(torch.isin(tokens, self._batch.own.tensor(blanks.tokens)), blanks.read_as)
+            for token in blanks.tokens:
+                tokens = tokens.masked_fill(tokens == token, blanks.read_as)
         x = self._weights.matrix((table,))[tokens].float()
-        self._add_adapters(x, table, low_rank_lookup, tokens)
+        self._add_adapters(x, table, lambda down, rows: down.T[tokens[rows]])
         return x * scale
 
     def features(self, width: int) -> Tensor:
-        return self._batch.features
+        return self._encoder_batch.features
 
     def stack_taps(self, *taps: tuple[Tensor, int]) -> Tensor:
         def shifted(source: Tensor, distance: int) -> Tensor:
@@ -112,12 +116,12 @@ class TorchOps:
         width = x.shape[1] // heads
         weight = self._weights.vector(f"{name}.weight", width) if name else None
         weight = weight + plus if plus and weight is not None else weight
-        y = functional.rms_norm(x.unflatten(1, (heads, -1)), [width], weight, epsilon).flatten(1)
+        y = self._kernels.norm(x.reshape(-1, width), weight, None, epsilon, centred=False).view(x.shape)
         return y if scale == 1 else y * scale
 
     def layer_norm(self, x: Tensor, name: str, epsilon: float) -> Tensor:
         weight, bias = (self._weights.vector(f"{name}.{part}", x.shape[1]) for part in ("weight", "bias"))
-        return functional.layer_norm(x, x.shape[1:], weight, bias, epsilon)
+        return self._kernels.norm(x, weight, bias, epsilon, centred=True)
 
     def linear(
         self,
@@ -141,19 +145,21 @@ class TorchOps:
             y += bias
         parts = list(y.split([layer.outputs for layer in layers], 1))
         for part, layer in zip(parts, layers, strict=True):
-            self._add_adapters(part, layer, low_rank_product, x)
+            self._add_adapters(part, layer, lambda down, rows: self._kernels.matmul(x[rows], down))
         return parts
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: ExpertsSpec) -> Tensor:
-        shares, chosen = router_logits.softmax(1).topk(experts.top_k)
-        shares = shares / shares.sum(1, keepdim=True) if experts.normalizes else shares
-        y, dtype = torch.zeros_like(x), self._pool.dtype
-        for expert in chosen.unique().tolist():
-            (rows, ranks), (widening, down) = torch.where(chosen == expert), self._weights.expert(experts, expert)
-            gates, h = self._kernels.matmul(x[rows].to(dtype), widening).chunk(2, 1)
-            h = self._kernels.matmul(self.gate(h, gates, experts.activation).to(dtype), down)
-            y[rows] += h * shares[rows, ranks, None]
-        return y
+        """The rows are sorted by expert on the device, so the host need not wait to learn their choices."""
+        logits, chosen = router_logits.sort(dim=1, descending=True, stable=True)
+        weights, top_k = (logits - logits[:, :1]).exp(), experts.top_k
+        shares = weights[:, :top_k] / tree_sum(weights[:, :top_k] if experts.normalizes else weights)[:, None]
+        by_expert, order = chosen[:, :top_k].flatten().sort(stable=True)
+        bounds = torch.searchsorted(by_expert, torch.arange(experts.count + 1, device=x.device))
+        (widening, down), dtype = self._weights.experts(experts), self._pool.dtype
+        gates, h = self._kernels.grouped_matmul(x.to(dtype)[order // top_k], widening, bounds, len(x)).chunk(2, 1)
+        h = self._kernels.grouped_matmul(self.gate(h, gates, experts.activation).to(dtype), down, bounds, len(x))
+        by_row = torch.empty_like(h).index_copy_(0, order, h).unflatten(0, (-1, top_k))
+        return tree_sum(by_row * shares[..., None], 1)
 
     def split(self, x: Tensor, widths: Sequence[int], *, heads: int = 1) -> Sequence[Tensor]:
         return [part.flatten(1) for part in x.unflatten(1, (heads, -1)).split(list(widths), 2)]
@@ -162,7 +168,7 @@ class TorchOps:
         constant, positions = self._weights.constant, self._batch.positions[:, None]
         frequencies = constant(rotary.frequencies)
         if rotary.long_frequencies != rotary.frequencies:
-            frequencies = torch.where(self._batch.are_long[:, None], constant(rotary.long_frequencies), frequencies)
+            frequencies = torch.where(self._batch.are_long[:, None] > 0, constant(rotary.long_frequencies), frequencies)
         angles, periods = positions.float() * frequencies, positions // rotary.period
         scales = constant(rotary.scales)[periods.clamp(max=len(rotary.scales) - 1)]
         return torch.cat([angles.cos(), angles.sin()], 1) * scales
@@ -173,7 +179,7 @@ class TorchOps:
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], 2).flatten(1)
 
     def write_cache(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        _write(self._pool.layers[layer], self._batch.own_by_group[self._group_of(layer)], keys, values)
+        _write(self._pool.layers[layer], self._batch.slots[self._group_of(layer)], keys, values)
 
     def encoder_attention(
         self,
@@ -198,9 +204,9 @@ class TorchOps:
                 for q, k, v, far_k, far_v in sources
             ]
             return torch.cat(outputs).flatten(1)
-        (segments, count), head_dim = self._batch.within, queries.shape[1] // heads
+        (segments, slots, count), head_dim = self._encoder_batch.within, queries.shape[1] // heads
         pages = self._pool.data.new_empty((count, 2, PAGE_TOKENS, keys.shape[1] // head_dim, head_dim))
-        _write(pages, segments, keys, values)
+        _write(pages, slots, keys, values)
         return self._attend(queries, pages, segments, scale, bias, cap, causal=False, window=window or 0)
 
     def block_sums(self, x: Tensor, block: int) -> Tensor:
@@ -210,11 +216,11 @@ class TorchOps:
         self, queries: Tensor, layer: int, *, scale: float, bias: RelativeBias | None = None, cap: float | None = None
     ) -> Tensor:
         group = self._group_of(layer)
-        segments, window = self._batch.own_by_group[group], self._pool.layout.groups.windows[group]
+        segments, window = self._decoder_batch.own_by_group[group], self._pool.layout.groups.windows[group]
         return self._attend(queries, self._pool.layers[layer], segments, scale, bias, cap, causal=True, window=window)
 
     def cross_attention(self, queries: Tensor, layer: int, *, scale: float, cap: float | None = None) -> Tensor:
-        segments = self._batch.source_by_group[self._group_of(layer)]
+        segments = self._decoder_batch.source_by_group[self._group_of(layer)]
         if self._reads:
             self._reads.read(layer, queries, self._pool.layers[layer], segments, scale)
         return self._attend(queries, self._pool.layers[layer], segments, scale, None, cap, causal=False)
@@ -224,25 +230,35 @@ class TorchOps:
         decay = torch.exp(-log_rate.exp() * functional.softplus(steps + step_bias))
         given = DeltaInputs(mixed, convolution[:, 0].T, _ACTIVATIONS[spec.activation], strengths.sigmoid(), decay)
         out = mixed.new_empty((*steps.shape, self._pool.layout.dims.delta.value_dim))
-        for spans in self._batch.state_spans:
+        for spans in self._decoder_batch.state_spans:
             run_delta_net(self._pool, layer, spans, given, out)
         return out.flatten(1)
 
     def observe(self, x: Tensor, observer: Observer) -> None:
         observer(x.cpu().numpy().copy())
 
+    @property
+    def _encoder_batch(self) -> EncoderBatch:
+        assert isinstance(self._batch, EncoderBatch)
+        return self._batch
+
+    @property
+    def _decoder_batch(self) -> DecoderBatch:
+        assert isinstance(self._batch, DecoderBatch)
+        return self._batch
+
     def _group_of(self, layer: int) -> int:
         return self._pool.layout.groups.of_layer[layer]
 
     def _by_source(self, x: Tensor) -> Sequence[Tensor]:
-        return list(x.split([segment.rows for segment in self._batch.own.segments]))
+        return list(x.split([segment.rows for segment in self._batch.own]))
 
-    def _add_adapters(
-        self, y: Tensor, layer: LinearSpec, change: Callable[[Tensor, tuple[Tensor, Tensor]], Tensor], x: Tensor
-    ) -> None:
+    def _add_adapters(self, y: Tensor, layer: LinearSpec, project_down: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """`project_down` takes an adapter's down matrix and its rows."""
         for lora, rows in self._lora_rows:
             if pair := lora.layers.get(layer.name):
-                y[rows] += change(x[rows], pair)
+                down, up = pair
+                y[rows] += self._kernels.matmul(project_down(down, rows), up)
 
     def _attend(
         self,
@@ -261,6 +277,6 @@ class TorchOps:
         return self._kernels.attention(by_head, pages, segments, scale, table, causal, window, cap).flatten(1)
 
 
-def _write(pages: Tensor, segments: Segments, keys: Tensor, values: Tensor) -> None:
-    numbers, offsets = segments.slots
+def _write(pages: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+    numbers, offsets = slots.unbind(1)
     pages[numbers, :, offsets] = torch.stack([keys, values], 1).to(pages.dtype).unflatten(2, pages.shape[3:])

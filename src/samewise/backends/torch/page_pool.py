@@ -32,7 +32,10 @@ class TorchPageLayout:
 class TorchPages:
     def __init__(self, layout: TorchPageLayout, count: int, device: torch.device) -> None:
         self.layout, self.dtype = layout, layout.dtype
-        self.data = torch.empty((count, layout.page_bytes // self.dtype.itemsize), dtype=self.dtype, device=device)
+        self.spare_page = count
+        """One more than the engine knows of, for the rows that pad a step."""
+        width = layout.page_bytes // self.dtype.itemsize
+        self.data = torch.empty((count + 1, width), dtype=self.dtype, device=device)
         self.layers = [
             self.data[:, start : start + 2 * PAGE_TOKENS * heads * head_dim].unflatten(1, (2, PAGE_TOKENS, heads, -1))
             for start, (heads, head_dim, _) in zip(layout.starts, layout.dims.kv_layers, strict=True)

@@ -1,13 +1,14 @@
-"""The two kernels in plain PyTorch. They define what the Triton ones compute.
+"""The kernels in plain PyTorch. They define what the Triton ones compute.
 
-Both take inputs of the model's type, accumulate in float32, and give float32.
+The products and attention take inputs of the model's type, accumulate in float32, and give float32.
 """
 
 import math
+from itertools import pairwise
 
 import torch
 
-from samewise.backends.torch.forward_batch import Segments
+from samewise.backends.torch.segments import Segments
 
 NAME = "plain"
 
@@ -20,6 +21,21 @@ def stored(weight: torch.Tensor) -> torch.Tensor:
 def matmul(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """[rows, k] by [outputs, k]."""
     return torch.nn.functional.linear(x.float(), weight.float())
+
+
+def grouped_matmul(x: torch.Tensor, weights: torch.Tensor, bounds: torch.Tensor, most_rows: int) -> torch.Tensor:
+    """The rows from `bounds[i]` to `bounds[i + 1]`, which are at most `most_rows`, by `weights[i]`."""
+    groups = zip(pairwise(bounds.tolist()), weights, strict=True)
+    return torch.cat([matmul(x[first:end], weight) for (first, end), weight in groups if end > first])
+
+
+def norm(
+    x: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, epsilon: float, *, centred: bool
+) -> torch.Tensor:
+    """Of each row, in float32. Only a centred one has a bias."""
+    if centred:
+        return torch.nn.functional.layer_norm(x, x.shape[1:], weight, bias, epsilon)
+    return torch.nn.functional.rms_norm(x, [x.shape[1]], weight, epsilon)
 
 
 def attention(

@@ -4,19 +4,22 @@ Every tile has a fixed size, and no sum is split between programs, so the order 
 on the other rows.
 """
 
+import os
+
 import torch
 import triton
 import triton.language as tl
 
 from samewise._native import PAGE_TOKENS
-from samewise.backends.torch.forward_batch import Segments
+from samewise.backends.torch.segments import KEY_TILE, QUERY_TILE, Segments
 
 NAME = "Triton"
 MATMUL_TILE = {"ROWS": 32, "COLUMNS": 64, "K": 64}
-ATTENTION_TILE = {"QUERIES": 16, "KEYS": 32, "PAGE": PAGE_TOKENS}
+ATTENTION_TILE = {"QUERIES": QUERY_TILE, "KEYS": KEY_TILE, "PAGE": PAGE_TOKENS}
+_NORM_TILE_VALUES = 2048
 
 # The interpreter multiplies bfloat16 wrongly unless it is widened first.
-_WIDEN = bool(triton.knobs.runtime.interpret)
+_WIDEN = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 @triton.jit
@@ -32,6 +35,7 @@ def matmul_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
+    bounds: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     k: tl.tensor,
@@ -40,15 +44,50 @@ def matmul_kernel(
     K: tl.constexpr,
     WIDEN: tl.constexpr,
 ) -> None:
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    """With `bounds`, the grid's last axis is over groups of rows, each with a matrix of its own."""
+    first, end = tl.program_id(0).to(tl.int64) * ROWS, rows.to(tl.int64)
+    if bounds is not None:
+        group = tl.program_id(2).to(tl.int64)
+        first, end = first + tl.load(bounds + group), tl.load(bounds + group + 1)
+        weight += group * columns * k
+    if first >= end:
+        return
+    row = first + tl.arange(0, ROWS)[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, k, K):
         inner = start + tl.arange(0, K)
-        a = tl.load(x + row * k + inner[None, :], (row < rows) & (inner[None, :] < k), 0.0)
+        a = tl.load(x + row * k + inner[None, :], (row < end) & (inner[None, :] < k), 0.0)
         b = tl.load(weight + column * k + inner[:, None], (column < columns) & (inner[:, None] < k), 0.0)
         sums = _dot(a, b, sums, WIDEN)
-    tl.store(out + row * columns + column, sums, (row < rows) & (column < columns))
+    tl.store(out + row * columns + column, sums, (row < end) & (column < columns))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    epsilon: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    CENTRED: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, PADDED_WIDTH)[None, :]
+    is_inside = (row < rows) & (column < WIDTH)
+    y = tl.load(x + row * WIDTH + column, is_inside, 0.0)
+    if CENTRED:
+        y = tl.where(is_inside, y - tl.sum(y, 1, keep_dims=True) / WIDTH, 0.0)
+    y /= tl.sqrt(tl.sum(y * y, 1, keep_dims=True) / WIDTH + epsilon)
+    if weight is not None:
+        y *= tl.load(weight + column, column < WIDTH, 0.0)
+    if bias is not None:
+        y += tl.load(bias + column, column < WIDTH, 0.0)
+    tl.store(out + row * WIDTH + column, y, is_inside)
 
 
 @triton.jit(do_not_specialize=["table_width", "window"])
@@ -75,11 +114,17 @@ def attention_kernel(
     PAGE: tl.constexpr,
     WIDEN: tl.constexpr,
 ) -> None:
-    """One tile of a segment's queries, numbered token by token, against one key head."""
+    """One tile of a segment's queries, numbered token by token, against one key head.
+
+    A tile of rows has GROUP tiles of queries, and the grid's last axis is over those.
+    """
     key_head = tl.program_id(1)
     segment = table + tl.load(tiles + 2 * tl.program_id(0)) * table_width
-    query = tl.load(tiles + 2 * tl.program_id(0) + 1) + tl.arange(0, QUERIES)[:, None]
+    first = tl.load(tiles + 2 * tl.program_id(0) + 1) * GROUP + tl.program_id(2) * QUERIES
     count, length = tl.load(segment + 1), tl.load(segment + 3)
+    if first >= count * GROUP:
+        return
+    query = first + tl.arange(0, QUERIES)[:, None]
     token, head = tl.minimum(query // GROUP, count - 1), key_head * GROUP + query % GROUP
     position = tl.load(segment + 2) + token
     d = tl.arange(0, PADDED_DIM)[None, :]
@@ -122,10 +167,26 @@ def stored(weight: torch.Tensor) -> torch.Tensor:
 
 
 def matmul(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    (rows, k), columns = x.shape, weight.shape[0]
+    return grouped_matmul(x, weight[None], None, len(x))
+
+
+def grouped_matmul(x: torch.Tensor, weights: torch.Tensor, bounds: torch.Tensor | None, most_rows: int) -> torch.Tensor:
+    (rows, k), (groups, columns, _) = x.shape, weights.shape
     out = x.new_empty((rows, columns), dtype=torch.float32)
-    grid = (triton.cdiv(rows, MATMUL_TILE["ROWS"]), triton.cdiv(columns, MATMUL_TILE["COLUMNS"]))
-    matmul_kernel[grid](x.contiguous(), weight, out, rows, columns, k, **MATMUL_TILE, WIDEN=_WIDEN)
+    grid = (triton.cdiv(most_rows, MATMUL_TILE["ROWS"]), triton.cdiv(columns, MATMUL_TILE["COLUMNS"]), groups)
+    matmul_kernel[grid](_dense(x), weights, out, bounds, rows, columns, k, **MATMUL_TILE, WIDEN=_WIDEN)
+    return out
+
+
+def norm(
+    x: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, epsilon: float, *, centred: bool
+) -> torch.Tensor:
+    (rows, width), out = x.shape, x.new_empty(x.shape)
+    padded_width = triton.next_power_of_2(width)
+    tile_rows = max(_NORM_TILE_VALUES // padded_width, 1)
+    norm_kernel[(triton.cdiv(rows, tile_rows),)](
+        _dense(x), weight, bias, out, rows, epsilon, width, padded_width, tile_rows, centred
+    )
     return out
 
 
@@ -139,15 +200,20 @@ def attention(
     window: int = 0,
     cap: float | None = None,
 ) -> torch.Tensor:
-    queries = queries.contiguous()
+    queries = _dense(queries)
     out = torch.empty_like(queries, dtype=torch.float32)
     num_kv_heads, head_dim = pages.shape[3:]
     group, reach = queries.shape[1] // num_kv_heads, 0 if bias is None else bias.shape[1] // 2
-    tiles, table = segments.tiles(group, ATTENTION_TILE["QUERIES"]), segments.table
-    attention_kernel[len(tiles), num_kv_heads](
+    tiles, table = segments.tiles, segments.table
+    attention_kernel[len(tiles), num_kv_heads, group](
         *(queries, pages, out, tiles, table, bias, table.shape[1], pages.stride(0), reach, window or 1 << 30, scale),
         *(num_kv_heads, group, head_dim, max(triton.next_power_of_2(head_dim), 16), causal, cap),
         **ATTENTION_TILE,
         WIDEN=_WIDEN,
     )
     return out
+
+
+def _dense(x: torch.Tensor) -> torch.Tensor:
+    """And aligned: Triton compiles another kernel for an unaligned address, which may sum in another order."""
+    return x.clone(memory_format=torch.contiguous_format) if x.storage_offset() else x.contiguous()

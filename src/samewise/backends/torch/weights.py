@@ -46,14 +46,16 @@ class TorchWeights:
     def constant(self, values: tuple[float, ...]) -> torch.Tensor:
         return self._once(values, lambda: np.array(values))
 
-    def expert(self, experts: ExpertsSpec, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Its gate and up matrices as one, and its down matrix. The first call reads all, since a trial uses few."""
+    def experts(self, experts: ExpertsSpec) -> tuple[torch.Tensor, torch.Tensor]:
+        """[experts, outputs, inputs]: the gate and up matrices as one, and the down matrices."""
         if experts not in self._small:
-            self._small[experts] = list(map(experts.layers, range(experts.count)))
-            for each in range(experts.count):
-                self.expert(experts, each)
-        gate, up, down = self._small[experts][index]
-        return self.matrix((gate, up)), self.matrix((down,))
+            layers = list(map(experts.layers, range(experts.count)))
+            stacks = [part for gate, up, _ in layers for part in (gate, up)], [down for *_, down in layers]
+            for parts in stacks:
+                self.matrix(parts)
+            self._small[experts] = list(map(self.loader.names, stacks))
+        widening, down = (self.matrices[names].unflatten(0, (experts.count, -1)) for names in self._small[experts])
+        return widening, down
 
     def without(self, changed: Collection[str]) -> "TorchWeights":
         """A set that shares the matrices which hold none of these tensors."""

@@ -9,7 +9,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from samewise.backends.runner import LoraTargets
-from samewise.backends.torch_support import TorchLora, low_rank_lookup, low_rank_product
+from samewise.backends.torch_support import TorchLora
 from samewise.backends.transformers.adapter import embedding_ties
 from samewise.checkpoint.names import short_name
 
@@ -40,6 +40,7 @@ def _shape(module: Any) -> tuple[int, int]:
 
 
 def _add_low_rank(pair: tuple[torch.Tensor, torch.Tensor], module: Any, inputs: Any, output: Any) -> Any:
+    down, up = pair
     if isinstance(module, torch.nn.Embedding):
-        return output + low_rank_lookup(inputs[0], pair) * getattr(module, "embed_scale", 1.0)
-    return output + low_rank_product(inputs[0], pair)
+        return output + down.T[inputs[0]] @ up.T * getattr(module, "embed_scale", 1.0)
+    return output + inputs[0] @ down.T @ up.T

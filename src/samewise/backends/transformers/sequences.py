@@ -35,8 +35,8 @@ class HeldSequences:
             cohort.cache is not None and not caches.can_join(cohort.cache) for cohort, _ in self._places.values()
         )
 
-    def run(self, plan: StepPlan) -> Iterator[tuple[int, torch.Tensor]]:
-        """Yields the index of each of the decoder's spans, and logits that end with its last token's."""
+    def run(self, plan: StepPlan) -> Iterator[tuple[list[int], torch.Tensor]]:
+        """Yields the indices of some of the decoder's spans, and for each, logits that end with its last token's."""
         for parent, child in plan.forks:
             self._places[child] = self._places[parent]
         for released in plan.released:
@@ -49,7 +49,7 @@ class HeldSequences:
             logits = self._caller.decode(cohort, [spans.tokens[index] for index in indices], keep)
             for row, index in enumerate(indices):
                 self._places[spans.sequence_ids[index]] = cohort, row
-                yield index, logits[row]
+            yield indices, logits
 
     def _encode(self, spans: Spans) -> None:
         for indices in self._alike(spans, range(len(spans)), Batching.PADDED if self.batching else Batching.NONE):

@@ -49,5 +49,6 @@ def _logits(sequences: HeldSequences, dims: ModelDims) -> torch.Tensor:
             if source and not start:
                 plan.encoder.add(source.id, 0, tokens(sequence, 1, 2 + sequence), [])
             plan.decoder.add(sequence, start, tokens(sequence, start, count), [], source)
-        rows += [logits[-1] for _, logits in sorted(sequences.run(plan), key=lambda each: each[0])]
+        by_span = {span: row for some, logits in sequences.run(plan) for span, row in zip(some, logits, strict=True)}
+        rows += [by_span[span][-1] for span in sorted(by_span)]
     return torch.stack(rows)
