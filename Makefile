@@ -102,7 +102,7 @@ docs: .venv/built
 bench: .venv/bench
 	$(BIN)/python benchmarks/run.py $(WORKLOADS)
 
-check-cuda: .venv/torch
+check-cuda: .venv/dev
 	$(BIN)/python benchmarks/check_cuda.py
 
 $(BIN)/python:
@@ -121,7 +121,7 @@ $(BIN)/python:
 $(KERNEL_TESTS): ;
 
 # An extra's libraries alone, since installing the extra itself would build again.
-.venv/dev .venv/bench .venv/torch: pyproject.toml | .venv/built
+.venv/dev .venv/bench: pyproject.toml | .venv/built
 	$(BIN)/python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
 	  print(*project['optional-dependencies']['$(@F)'], *project['dependencies'], sep='\n')" > $@.txt
 	$(INSTALL) --requirement $@.txt

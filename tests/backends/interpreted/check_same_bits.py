@@ -7,8 +7,10 @@ from samewise.backends.torch import runner, triton_kernels
 from tests.support.adapters import save_adapter
 from tests.support.any_batch import assert_same_bits_in_any_batch, assert_same_transcripts_in_any_batch
 from tests.support.effort import cases, repetitions, thorough
-from tests.support.models import ALL_FAMILIES
+from tests.support.models import FAMILIES
 
+# Those with a mechanism of their own. The interpreter takes a quarter of a minute for each.
+DISTINCT = (*FAMILIES, "mistral", "phi3", "m2m_100", "gemma4_text", "qwen3_5_text", "qwen3_moe", "t5gemma", "longt5")
 EFFORT = {"count": repetitions(2, 4), "tokens": repetitions(2, 4), "schedules": repetitions(1, 2), "device": "cpu"}
 
 
@@ -27,7 +29,7 @@ def test_a_model_gives_the_reference(tiny, family):
     ("family", "dtype"),
     cases(
         [("mistral", "float32"), ("qwen3_moe", "float32")],
-        [*((family, "float32") for family in ALL_FAMILIES), ("t5", "float16"), ("llama", "bfloat16")],
+        [*((family, "float32") for family in DISTINCT), ("t5", "float16"), ("llama", "bfloat16")],
     ),
 )
 def test_the_bits_do_not_depend_on_the_batch(tiny, family, dtype):
