@@ -1,13 +1,17 @@
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from samewise import LLM
+from samewise.backends.torch.segments import Segment, Segments
 from tests.models.test_families import VARIANTS, assert_logprobs_match
-from tests.support.effort import thorough
+from tests.support.effort import cases, thorough
 from tests.support.models import FAMILIES, edit_tensors
 
 ROOT = Path(__file__).parents[2]
@@ -54,41 +58,52 @@ def test_the_triton_kernels_under_the_interpreter():
     assert done.returncode == 0, done.stdout[-4000:]
 
 
-@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
-def test_the_triton_kernels_compile_for_an_h100(dtype, tmp_path, monkeypatch):
+class Compiling:
+    """Takes a kernel's place, and compiles what each launch would run."""
+
+    def __init__(self, kernel, compiled):
+        self.kernel, self.compiled = kernel, compiled
+
+    def __getitem__(self, grid):
+        return lambda *args, **options: self.compiled.append(self.kernel.warmup(*args, grid=grid, **options))
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "head_dim"),
+    cases(
+        [(90, torch.bfloat16, 80), (89, torch.float32, 256)],
+        product((80, 89, 90), (torch.float32, torch.float16, torch.bfloat16), (80, 256, 512)),
+    ),
+    ids=str,
+)
+def test_the_triton_kernels_compile_for_a_gpu(capability, dtype, head_dim, tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
     from samewise.backends.torch import triton_kernels as kernels
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    target, compiled = triton.backends.compiler.GPUTarget("cuda", capability, 32), []
+    # Triton keeps a target for each device's number.
+    driver = SimpleNamespace(
+        get_current_device=lambda: capability, get_current_stream=lambda _: 0, get_current_target=lambda: target
+    )
+    monkeypatch.setattr(triton.runtime.jit, "driver", SimpleNamespace(active=driver))
+    for name in ("matmul_kernel", "attention_kernel", "norm_kernel"):
+        monkeypatch.setattr(kernels, name, Compiling(getattr(kernels, name), compiled))
 
-    def assembly(kernel, types, constants):
-        constants = {**constants, "WIDEN": False} if "WIDEN" in kernel.arg_names else constants
-        signature = {name: "constexpr" if name in constants else types.get(name, "i32") for name in kernel.arg_names}
-        target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
-        compiled = triton.compile(triton.compiler.ASTSource(kernel, signature, constants), target=target)
-        assert compiled.asm["cubin"]
-        assert compiled.metadata.shared <= 227 * 1024
-        return compiled.asm["ptx"]
-
-    types = dict.fromkeys(("x", "weight", "queries", "pages"), f"*{dtype}") | {
-        "out": "*fp32",
-        "bias": "*fp32",
-        **dict.fromkeys(("tiles", "table", "bounds"), "*i64"),
-        "epsilon": "fp32",
-        "scale": "fp32",
-    }
-    heads = {"KV_HEADS": 3, "GROUP": 3, "HEAD_DIM": 80, "PADDED_DIM": 128, **kernels.ATTENTION_TILE}
-    for ptx in (
-        assembly(kernels.matmul_kernel, types, {**kernels.MATMUL_TILE, "bounds": None}),
-        assembly(kernels.matmul_kernel, types, kernels.MATMUL_TILE),
-        assembly(kernels.attention_kernel, types, {**heads, "CAUSAL": True, "CAP": 50.0}),
-        assembly(kernels.attention_kernel, types, {**heads, "CAUSAL": False, "CAP": None, "bias": None}),
-    ):
-        assert "sm_90" in ptx
-        assert "tf32" not in ptx
-        assert ("mma" in ptx) == (dtype != "fp32")
-    norm = {"WIDTH": 5000, "PADDED_WIDTH": 8192, "ROWS": 1, "CENTRED": dtype == "fp32"}
-    assert "sm_90" in assembly(kernels.norm_kernel, types | {"x": "*fp32", "weight": "*fp32"}, norm)
+    x, weights = torch.empty(3, 256, dtype=dtype), torch.empty(2, 128, 256, dtype=dtype)
+    heads = torch.empty(1, 6, head_dim, dtype=dtype), torch.empty(1, 2, 16, 2, head_dim, dtype=dtype)
+    segments = Segments([Segment(0, 1, 0, 1, [0])], torch.tensor)
+    kernels.matmul(x, weights[0])
+    kernels.grouped_matmul(x, weights, torch.tensor([0, 1, 3]), 2)
+    kernels.attention(*heads, segments, 0.1, torch.empty(6, 9), True, 5, 50.0)
+    kernels.attention(*heads, segments, 0.1, None, False)
+    assert ["mma" in each.asm["ptx"] for each in compiled] == [dtype != torch.float32] * 4
+    kernels.norm(torch.empty(3, 5000), torch.empty(5000), torch.empty(5000), 0.1, centred=True)
+    for each in compiled:
+        assert each.asm["cubin"]
+        assert each.metadata.shared <= 99 * 1024  # An RTX 4090's or an L4's. An A100 and an H100 have more.
+        assert f"sm_{capability}" in each.asm["ptx"]
+        assert "tf32" not in each.asm["ptx"]
 
 
 @thorough

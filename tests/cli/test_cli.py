@@ -175,3 +175,8 @@ def test_profile_accounts_for_all_the_time_and_work(run, tiny):
     assert parts["decoder: linear 40 to 51"]["of_arithmetic"] > 0
     assert "Of bandwidth" in run("profile", tiny("gpt2").name, "--one-by-one", stdin=b"one\ntwo\n")[1]
     assert run("profile", tiny("gpt2").name, "one", "--backend", "torch")[0] == 2
+
+
+def test_each_command_shows_its_own_default_length(run):
+    shown = [" ".join(run(command, "--help")[1].replace("│", "").split()) for command in ("generate", "batch")]
+    assert [text.split("scores the prompt. Built in: ")[1].split(".")[0] for text in shown] == ["30", "512"]

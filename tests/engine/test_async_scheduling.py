@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samewise import LLM, SamplingParams
+from samewise import LLM, GenerationError, SamplingParams
 from samewise.backends.runner import CacheLayout
 from samewise.engine.core import EngineCore
 from samewise.engine.page_table import PageNeeds
@@ -127,6 +127,26 @@ def test_the_torch_backend_gives_the_cpu_backends_tokens(tiny, family):
         )
         assert found == expected
         assert inspect(llm, is_empty)
+
+
+def test_a_request_that_runs_out_of_tokens_fails_alone_and_only_if_it_needs_one(tiny):
+    model, prompts = tiny("gpt2"), [[5, 6]] * 4
+    kinds = [
+        {"allowed_token_ids": [10, 11, 12], "no_repeat_ngram_size": 1},
+        {"allowed_token_ids": [10], "no_repeat_ngram_size": 2},
+        {"allowed_token_ids": [10], "no_repeat_ngram_size": 1, "stop_token_ids": [10]},
+        {},
+    ]
+
+    def outcomes(llm):
+        with pytest.raises(GenerationError, match="mask every token") as caught:
+            llm.generate(prompts, [SamplingParams(max_tokens=9, **kind) for kind in kinds])
+        return [getattr(each, "outputs", None) and each.outputs[0].token_ids for each in caught.value.results]
+
+    with LLM(model.name, backend="torch", device="cpu", async_scheduling=True) as llm:
+        found = outcomes(llm)
+    assert found == outcomes(model.llm)
+    assert list(map(bool, found)) == [False, False, True, True]
 
 
 def test_a_windows_searches_follow_each_other(whisper):

@@ -14,6 +14,7 @@ from samewise.cli.compare import compare
 from samewise.cli.explain import explain
 from samewise.cli.flags import (
     ANY_MODEL_PANELS,
+    BATCH_PANELS,
     SETTING_PANELS,
     SPEECH_PANELS,
     refuse_valued_switches,
@@ -46,7 +47,7 @@ for _command, _panels in (
     (profile, SETTING_PANELS),
 ):
     _app.command(no_args_is_help=True)(with_declared_flags(_command, _panels, {}))
-_app.command(no_args_is_help=True)(with_declared_flags(batch, SETTING_PANELS, {"Rows": BATCH_OPTIONS}))
+_app.command(no_args_is_help=True)(with_declared_flags(batch, BATCH_PANELS, {"Rows": BATCH_OPTIONS}))
 _app.command()(with_declared_flags(serve, {}, {"Server": SERVER_OPTIONS}))
 
 

@@ -11,6 +11,7 @@ import typer
 from samewise.errors import InputError
 from samewise.settings.fields import FIELDS, GROUPS
 from samewise.settings.kinds import FLAG, Field, Kind
+from samewise.settings.layers import SYSTEMS
 from samewise.settings.options import OPTIONS
 from samewise.settings.speech import REFUSED_FOR_SPEECH, SPEECH_FIELDS
 
@@ -21,6 +22,10 @@ _METAVARS = {"flag": None, "integer": "N", "number": "X", "text": "TEXT", "texts
 _AS_OPTION = "generation_config"
 SETTING_PANELS: Panels = {
     title: [field for field in group if field.name != _AS_OPTION] for title, group in GROUPS.items()
+}
+_FOR_FILES = {name: replace(FIELDS[name], default=value) for name, value in SYSTEMS["samewise"]["file"].items()}
+BATCH_PANELS: Panels = {
+    title: [_FOR_FILES.get(field.name, field) for field in group] for title, group in SETTING_PANELS.items()
 }
 
 

@@ -73,6 +73,7 @@ class AsyncStepper(Stepper):
             self._collect(last)
         if not step:
             return
+        # The tokens are known now, so the pages that they fill can be hashed.
         for each in step.groups:
             if each.ran_placeholders and self._is_wanted(each):
                 group = each.scheduled.group

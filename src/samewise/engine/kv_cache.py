@@ -179,7 +179,7 @@ class KVCacheManager:
                 self.next_plan.copy_from.append(shared)
                 self.next_plan.copy_to.append(table.pages[place])
                 pool.release([shared])
-        known = end - group.has_placeholders
+        known = end - group.has_placeholders  # Such a group decodes: none is admitted in the step that preempts it.
         # It needs a new page, or fills its last one, which is then cached.
         if len(table.pages) * PAGE_TOKENS <= end * per_block:
             self._grow(table, end)

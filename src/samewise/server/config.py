@@ -28,7 +28,7 @@ class ServerConfig:
     port: int = declare(integer(0, 65535), 8000, "The port; 0 takes a free one.")
     served_model_name: list[str] | None = declare(_TEXTS, None, "What clients call the model. Unset: MODEL.")
     api_key: list[str] | None = declare(_TEXTS, None,
-        "Guards every route but health. Also read from SAMEWISE_API_KEY or VLLM_API_KEY.")
+        "Guards every route but health and the playground's page. Also read from SAMEWISE_API_KEY or VLLM_API_KEY.")
     allowed_origins: list[str] | None = declare(_ORIGINS, None,
         "An origin whose pages may call the server, or *. Unset: none.")
     tgi_compat: bool = declare(FLAG, False, "Give LMI's routes TGI's framing: an array with details, and events.")

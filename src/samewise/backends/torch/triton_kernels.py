@@ -205,11 +205,14 @@ def attention(
     num_kv_heads, head_dim = pages.shape[3:]
     group, reach = queries.shape[1] // num_kv_heads, 0 if bias is None else bias.shape[1] // 2
     tiles, table = segments.tiles, segments.table
+    padded_dim = max(triton.next_power_of_2(head_dim), 16)
     attention_kernel[len(tiles), num_kv_heads, group](
         *(queries, pages, out, tiles, table, bias, table.shape[1], pages.stride(0), reach, window or 1 << 30, scale),
-        *(num_kv_heads, group, head_dim, max(triton.next_power_of_2(head_dim), 16), causal, cap),
+        *(num_kv_heads, group, head_dim, padded_dim, causal, cap),
         **ATTENTION_TILE,
         WIDEN=_WIDEN,
+        # Loading wide heads ahead would take more shared memory than the 99 KB of most cards.
+        num_stages=3 if padded_dim * pages.itemsize < 1024 else 1,
     )
     return out
 

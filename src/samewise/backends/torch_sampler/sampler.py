@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,6 +33,8 @@ class PendingSamples:
     for_host: list[int]
     host: HostSampler
     logits_of: LogitsOf
+    last_tokens: Tensor
+    """What the requests' placeholders stand for."""
 
     def collect(self) -> dict[int, SampleResult]:
         """The host's rows have their logits computed only now. So do those that failed, which keeps none in memory."""
@@ -43,6 +46,9 @@ class PendingSamples:
                     results[index] = result
                 else:
                     for_host.append(index)
+        if len(for_host) > len(self.for_host):
+            outputs = np.frombuffer(self.requests.outputs.values, np.int32)
+            outputs[outputs < 0] = self.last_tokens.cpu().numpy()[~outputs[outputs < 0]]
         return results | self.host.sample(self.requests, for_host, self.logits_of)
 
 
@@ -73,9 +79,9 @@ class DeviceSampler:
                 candidates = (score_targets if are_targets else choose_tokens)(block)
                 chosen[upload(block.indices, self._device)] = candidates["tokens"][:, 0]
                 blocks.append(SentBlock(some, Download(candidates, self._device), are_targets))
-        self._last_tokens = chosen
+        last_tokens, self._last_tokens = self._last_tokens, chosen
         for_host = [index for index in indices if index not in params]
-        return PendingSamples(requests, blocks, for_host, self._host, logits_of)
+        return PendingSamples(requests, blocks, for_host, self._host, logits_of, last_tokens)
 
     def _read(self, params: SamplerParams) -> DeviceParams | None:
         if params not in self._params:
