@@ -144,3 +144,11 @@ def test_remote_code_is_refused_only_where_it_is_needed(tiny, tmp_path, caplog):
     with pytest.raises(LoadError, match="comes with code of its own, but samewise never runs"):
         LLM(folder, trust_remote_code=True)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("side", ["encoder", "decoder"])
+def test_a_part_of_a_config_that_is_no_mapping_is_refused(tiny, tmp_path, side):
+    folder = tiny("t5gemma").copy(tmp_path).name
+    edit_json(folder / "config.json", **{side: 1.5})
+    with pytest.raises(LoadError, match=side):
+        LLM(folder)

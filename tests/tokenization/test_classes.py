@@ -152,3 +152,11 @@ def test_the_dropout_of_merges_is_off(tiny, tmp_path, caplog):
     edit_json(model.name / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
     assert load(model.name).encode(text) == expected != pipeline.encode(text).ids
     assert "drops merges at random" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["m2m_100", "marian"])
+def test_a_table_without_an_eos_token_is_refused(tiny, tmp_path, family):
+    folder = tiny(family).copy(tmp_path).name
+    edit_json(folder / "tokenizer_config.json", eos_token="")
+    with pytest.raises(LoadError, match=r"tokenizer_config\.json.*no eos_token"):
+        LLM(folder)

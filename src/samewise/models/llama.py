@@ -33,8 +33,9 @@ class Llama(Family):
 
     @model_validator(mode="before")
     @classmethod
-    def _gather(cls, config: dict[str, Any]) -> dict[str, Any]:
-        return config | cls._ropes(config)
+    def _gather(cls, config: Any) -> Any:
+        """As a part of another model's config, it may be anything. Validation then refuses it."""
+        return config | cls._ropes(config) if isinstance(config, dict) else config
 
     @classmethod
     def _ropes(cls, config: dict[str, Any]) -> dict[str, Any]:

@@ -26,6 +26,8 @@ class TableTokenizer(Tokenizer):
             special_ids={self._ids[text] for text, token in self._added.items() if token.special},
             cleans_up=bool(config.get("clean_up_tokenization_spaces")),
         )
+        if self.eos_token not in self._ids:
+            raise files.damaged("tokenizer_config.json", ValueError("it has no eos_token, which ends every text"))
 
     def __len__(self) -> int:
         return len(self._ids)
