@@ -95,6 +95,7 @@ def localised(tiny, real, whisper, serve, tmp_path, monkeypatch):
             save_adapter(real(SMOL), tmp_path / folder, target_modules=["q_proj"])
         if not IS_THOROUGH:
             text = text.replace('model="facebook/bart-large-cnn"', f'model="{T5}"')
+        text = text.replace('device="cuda"', 'backend="torch", device="cpu"')
         text = text.replace('"examples/', f'"{ROOT}/examples/')
         text = text.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOL)
         return re.sub(r"\bMODEL\b|google-t5/t5-large|google/flan-t5-base", T5, text)

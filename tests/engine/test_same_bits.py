@@ -90,7 +90,7 @@ def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
     with LLM(model.name, threads=1, enable_prefix_caching=False, **precision, **NO_SHORTCUTS) as plain:
         alone = [bits(plain.generate([prompt], params)[0]) for prompt, params in requests]
 
-    preemptions = hits = 0
+    hits = 0
     draft_at_random(monkeypatch, rng)
     trials = list(enumerate(instruction_sets(9)))
     # In a quick run most cases get three: with a small cache, with a draft model, and with a large cache.
@@ -126,10 +126,13 @@ def test_every_schedule_gives_the_same_bits(tiny, monkeypatch, family, dtype):
             # A quantized output layer has 8 bits already, and the bounds do not pass a cap or a scale on the logits.
             screens = not is_quantized and family not in ("gemma2", "gemma4_text", "t5gemma", "granite")
             assert (shortcuts_taken(llm)[0] > 0) == screens
+            if trial == 0:
+                # Among the others these may start one after another, as the clock has it. Alone they start together.
+                grown = llm.generate(*map(list, zip(*requests[40:46], strict=True)))
+                assert list(map(bits, grown)) == alone[40:46], options
+                assert inspect(llm, lambda core: core.scheduler.num_preemptions) > 0
             assert inspect(llm, is_empty)
-            preemptions += inspect(llm, lambda core: core.scheduler.num_preemptions)
             hits += sum(result.num_cached_tokens for result in results)
-    assert preemptions > 0
     assert hits > 0
 
 
