@@ -244,6 +244,7 @@ def test_the_other_commands_on_a_whisper(run, whisper):
     settings = json.loads(run("explain", model, *flags.split())[1])["settings"]
     values = [settings[name]["value"] for name in ("task", "prompt", "language", "fallback_temperatures")]
     assert values == ["translate", "hi", "de", [0.5]]
+    assert "does not know the language 'xx'" in run("explain", model, "--language", "xx")[2]
     Path("in.txt").write_text("a\n")
     for command, *arguments in (["generate", "a"], ["profile", "a"], ["batch", "-i", "in.txt", "-o", "out.txt"]):
         status, out, err = run(command, model, *arguments)

@@ -130,6 +130,9 @@ def test_settings_pass_through_the_layers(whisper, tmp_path):
     with LLM(model.name, override_generation_config=override) as llm:
         [result] = llm.transcribe(SHORT, condition_on_previous_text=True)
         assert llm.explain(condition_on_previous_text=True).settings == result.settings
+        assert llm.explain(prompt="hi").settings["prompt"] == Setting("hi", "request")
+        with pytest.raises(InputError, match="does not know the language 'xx'"):
+            llm.explain(language="xx")
         assert llm.transcribe(SHORT, generation_config="none")[0].settings["language"] == Setting(None, "default")
     sources = {name: result.settings[name].source for name in ("language", "num_beams", "fallback_temperatures")}
     assert sources == {"language": "model", "num_beams": "override", "fallback_temperatures": "override"}

@@ -155,8 +155,9 @@ def test_the_dropout_of_merges_is_off(tiny, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("family", ["m2m_100", "marian"])
-def test_a_table_without_an_eos_token_is_refused(tiny, tmp_path, family):
+@pytest.mark.parametrize("role", ["eos_token", "unk_token"])
+def test_a_table_without_a_token_that_it_needs_is_refused(tiny, tmp_path, family, role):
     folder = tiny(family).copy(tmp_path).name
-    edit_json(folder / "tokenizer_config.json", eos_token="")
-    with pytest.raises(LoadError, match=r"tokenizer_config\.json.*no eos_token"):
+    edit_json(folder / "tokenizer_config.json", **{role: ""})
+    with pytest.raises(LoadError, match=rf"tokenizer_config\.json.*no {role}"):
         LLM(folder)

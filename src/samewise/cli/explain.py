@@ -39,6 +39,7 @@ def explain(
     """
     from samewise.frontend.input_processor import InputProcessor
     from samewise.frontend.model_spec import ModelSpec
+    from samewise.frontend.speech.processor import SpeechProcessor
 
     read_values(settings, for_speech=True)
     if target is not None:
@@ -49,10 +50,11 @@ def explain(
     if spec.dims.features:
         if chat or target:
             raise InputError(f"{spec.name} reads sound, and --chat and --for are only for text. Leave them out.")
-        prompt, settings = None, settings | {"task": speech_task, "prompt": prompt}
-    elif speech_task:
-        spec = ModelSpec(model, read_options(options))
-    explanation = InputProcessor(spec).explain(prompt, None, settings, "chat" if chat else "text")
+        speech = SpeechProcessor(spec, InputProcessor(spec))
+        explanation = speech.explain(prompt, None, settings | {"task": speech_task})
+    else:
+        spec = ModelSpec(model, read_options(options)) if speech_task else spec
+        explanation = InputProcessor(spec).explain(prompt, None, settings, "chat" if chat else "text")
     if target is None and as_json:
         write_json(explanation)
     elif target is None:

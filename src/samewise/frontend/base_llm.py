@@ -101,6 +101,8 @@ class BaseLLM:
         **settings: Any,
     ) -> Explanation:
         """What `generate`, or `chat`, would make of these settings. With a prompt, the lengths are fitted to it."""
+        if self._speech_processor and not chat:
+            return self._speech_processor.explain(prompt, sampling_params, settings)
         return self._processor.explain(prompt, sampling_params, settings, "chat" if chat else "text")
 
     def get_default_sampling_params(self) -> SamplingParams:

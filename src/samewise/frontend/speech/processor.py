@@ -15,7 +15,8 @@ from samewise.frontend.model_spec import ModelSpec
 from samewise.frontend.speech.special_tokens import SpecialTokens
 from samewise.frontend.speech.transcriber import SpeechModel, Transcriber
 from samewise.models.whisper import FRAMES_PER_POSITION, Whisper
-from samewise.settings import Setting
+from samewise.settings import SamplingParams, Setting
+from samewise.settings.explanation import Explanation
 from samewise.settings.resolve import ResolvedParams
 
 USUAL_FEATURES = {"sampling_rate": SAMPLE_RATE, "n_fft": FRAME_SAMPLES, "hop_length": HOP_SAMPLES, "dither": 0}
@@ -61,6 +62,12 @@ class SpeechProcessor:
                 made[repr(own)] = self._request(self._processor.resolve(None, keywords | own, "text"))
             requests.append(with_lora(replace(made[repr(own)], priority=priorities[index]), loras[index]))
         return requests
+
+    def explain(self, prompt: Any, given: SamplingParams | None, keywords: Mapping[str, Any]) -> Explanation:
+        """It refuses what `transcribe` would. The prompt is a setting: the text before the speech."""
+        keywords = {**keywords, "prompt": prompt}
+        self._request(self._processor.resolve(given, keywords, "text"))
+        return self._processor.explain(None, given, keywords, "text")
 
     def transcriber(self, request: Request, recording: Recording) -> Transcriber:
         return Transcriber(self.model, self._processor.seeded(request), recording)
