@@ -78,7 +78,7 @@ def test_random_calls_give_the_same_tensors(tiny, routes, family):
     model, rng, count = (
         tiny(family),
         random.Random(family),
-        repetitions(50, 100) if family in FAMILIES else repetitions(12, 25),
+        repetitions(30, 100) if family in FAMILIES else repetitions(12, 25),
     )
     cases = []
     for _ in range(count):

@@ -18,6 +18,7 @@ from ray.cluster_utils import Cluster
 from samewise.cli.batch import with_ray_address
 from samewise.integrations.local_ray import private_cluster
 from samewise.integrations.ray import Generate
+from tests.support.effort import thorough
 
 SAMPLING = ("--temperature", 9, "--seed", 1)
 
@@ -45,6 +46,7 @@ def wait_for_rows(job):
         time.sleep(0.005)
 
 
+@thorough
 def test_the_output_is_the_single_processs_even_if_a_worker_is_killed(batch, jsonl, tiny, cluster):
     jsonl("in.jsonl", [{"prompt": f"fish {i}"} if i % 999 else "{" * 2 for i in range(1, 9000)])
     batch("in.jsonl", "whole.csv", *SAMPLING)
@@ -73,7 +75,7 @@ def test_a_stage_for_map_batches(tiny, answer, cluster):
     assert [bool(row["error"]) for row in found] == [False, False, True, False]
 
 
-def test_a_local_cluster_listens_only_on_the_loopback_address(batch, jsonl, tiny):
+def test_a_local_cluster_gives_the_same_output_and_listens_only_on_the_loopback_address(batch, jsonl, tiny):
     jsonl("in.jsonl", [{"prompt": f"fish {i}"} for i in range(3000)])
     with start(tiny, "--ray") as job:
         wait_for_rows(job)
@@ -83,6 +85,8 @@ def test_a_local_cluster_listens_only_on_the_loopback_address(batch, jsonl, tiny
                 addresses |= {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}
         assert job.wait(200) == 0, job.stderr.read()
     assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
+    batch("in.jsonl", "whole.csv", *SAMPLING)
+    assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()
 
 
 def test_a_local_cluster_neither_reports_nor_asks_which_cloud_it_is_in(monkeypatch, tmp_path):

@@ -55,7 +55,7 @@ def test_killed_at_random_points_it_ends_with_the_same_bytes(batch, jsonl, tiny,
 @pytest.mark.parametrize("kind", ["jsonl", "xlsx"])
 def test_a_full_disk_stops_it_in_the_middle_of_a_write(batch, jsonl, tiny, kind):
     write_rows(jsonl, 400)
-    for limit in (100, 3001, 12_345):
+    for limit in cases([3001], [100, 3001, 12_345]):
         with start(
             tiny,
             f"out.{kind}",

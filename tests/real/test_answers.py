@@ -48,9 +48,9 @@ def test_ids_and_text_equal_the_reference(real, name):
     model = real(name)
     long = model.tokenizer(ARTICLE * 14).input_ids
     assert len(long) > 1000
-    longest = 1000 if name == T5 else repetitions(260, 1000)
+    longest, new_tokens = (1000, 16) if name == T5 else repetitions((260, 8), (1000, 16))
     for prompt in [*ODD, *(long[-length:] for length in (1, 2, 16, 17, 130, longest))]:
-        result = model.check(prompt, max_new_tokens=16)
+        result = model.check(prompt, max_new_tokens=new_tokens)
         [output] = result.outputs
         assert result.prompt_token_ids == (model.tokenizer(prompt).input_ids if isinstance(prompt, str) else prompt)
         assert output.text == model.tokenizer.decode(output.token_ids, skip_special_tokens=True)
@@ -199,7 +199,7 @@ def test_t5_large_does_not_overflow_in_float16():
         assert judge(model.reference(prompt, max_new_tokens=30), result.outputs).passes
 
 
-@pytest.mark.parametrize("name", [T5, GPT2])
+@pytest.mark.parametrize("name", cases([T5], [T5, GPT2]))
 def test_the_transformers_backend_gives_the_same_beams_and_samples(real, name):
     llm = LLM(name, backend="transformers")
     real(name).check(ARTICLE, llm, num_beams=3, max_new_tokens=10)

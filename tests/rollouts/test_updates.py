@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from samewise import LLM, AsyncLLM, GenerationError, InputError
+from tests.support.effort import cases
 from tests.support.engines import inspect
 from tests.support.models import DISTINCT, FAMILIES, GPT2, T5, edit_tensors
 from tests.support.weights import LONG_PROMPT, behaviour, resident_megabytes, trained
@@ -49,7 +50,7 @@ def test_an_update_gives_a_fresh_engines_bits(tiny, tmp_path, family, options):
         assert llm.generate("one")[0].weights_version == llm.weights_version == 7
 
 
-@pytest.mark.parametrize("name", [GPT2, T5])
+@pytest.mark.parametrize("name", cases([T5], [GPT2, T5]))
 def test_no_cache_outlives_the_weights_of_a_real_model(real, tmp_path, name):
     """t5-small is stored in bfloat16 until the update needs more."""
     network = type(real(name).theirs).from_pretrained(name)

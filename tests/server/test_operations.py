@@ -21,6 +21,7 @@ from samewise.engine import policy
 from samewise.engine.speculation.speculator import DraftStats
 from samewise.server import connection as limits
 from tests.support.drafts import draft_at_random
+from tests.support.effort import repetitions
 from tests.support.engines import cache_bytes, inspect, is_empty
 from tests.support.http import ENDLESS, Served
 
@@ -314,9 +315,9 @@ def text_of(chunk):
     return choice["text"] if "text" in choice else (choice.get("delta") or choice["message"])["content"]
 
 
-def test_2000_mixed_requests_give_no_500_no_hang_and_no_leaked_page(serve, tiny, caplog):
+def test_mixed_requests_give_no_500_no_hang_and_no_leaked_page(serve, tiny, caplog):
     served, rng = serve("t5", threads=1, kv_cache_memory_bytes=cache_bytes(tiny("t5"), 60)), random.Random(0)
-    requests = [mixed_request(rng) for _ in range(2000)]
+    requests = [mixed_request(rng) for _ in range(repetitions(800, 2000))]
     alone = {
         key: tiny("t5").llm.generate(key[0], **json.loads(key[1]))[0].outputs[0].text
         for key in {request[3] for request in requests}
