@@ -121,41 +121,9 @@ void matmul_grouped_strips(const MatmulArgs& args, int first_row, int rows, int 
   for (int i = 0; i < Strips; ++i) epilogue(args, sums + i * kStripColumns, first_row, rows, strip + i);
 }
 
-// On AVX2, converting float16 takes the units that multiply: a quarter of a tile's time on the first Zen. So many rows
-// share a chunk that is widened once, as for grouped weights.
-#if defined(SAMEWISE_BUILD_avx2) || defined(SAMEWISE_BUILD_avx2vnni)
-constexpr bool kWidensHalvesOnce = true;
-#else
-constexpr bool kWidensHalvesOnce = false;
-#endif
-constexpr int kLeastRowsToWiden = 4 * kGroupedTileRows;
-
-inline void matmul_widened_strip(const MatmulArgs& args, int first_row, int rows, int strip, const char* next) {
-  constexpr size_t kRowBytes = kLanes * sizeof(Float16Format::Element);
-  const auto widen = [&](const char* panel, const char* next_panel, int start, float* weights) {
-    for (int k = start, end = smaller(args.k, start + kChunkRows); k < end; ++k, weights += kStripColumns) {
-      if (k % 2 == 0) prefetch_far(reinterpret_cast<uintptr_t>(next_panel) + k * kRowBytes);
-      store(weights, Float16Format::widen(panel + k * kRowBytes, 0));
-    }
-  };
-  alignas(kCacheLine) float sums[kMaxGroupedRows * kSumsStride];
-  for (int parts = (rows + kMaxGroupedRows - 1) / kMaxGroupedRows; parts > 0; --parts) {
-    const int count =
-        smaller(rows, (rows + parts * kGroupedTileRows - 1) / (parts * kGroupedTileRows) * kGroupedTileRows);
-    prefetch_outputs(args, first_row, count, strip, 1);
-    matmul_by_chunks<2>(args, {first_row, args.panels + 2 * strip * args.panel_bytes, next, 0, 1, sums}, count, widen);
-    epilogue(args, sums, first_row, count, strip);
-    first_row += count, rows -= count;
-  }
-}
-
 // One strip, or two if kPairsStrips. `next` is as many weights again, to be prefetched meanwhile.
 inline void matmul(const MatmulArgs& args, int first_row, int rows, int strip, int strips, const char* next) {
   if (args.low_rank) prefetch_low_rank(args.low_rank + first_row, rows, 2 * strip, 2 * strips);
-  if constexpr (kWidensHalvesOnce) {
-    if (args.storage == Storage::float16 && rows >= kLeastRowsToWiden)
-      return matmul_widened_strip(args, first_row, rows, strip, next);
-  }
   with_constant<kPairsStrips ? 2 : 1>(strips, [&](auto constant) {
     constexpr int kStrips = decltype(constant)::value;
     if (args.layout) return matmul_grouped_strips<kStrips>(args, first_row, rows, strip, next);

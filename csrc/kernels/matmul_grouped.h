@@ -88,12 +88,8 @@ template <int Panels, int Height, int Width>
 SAMEWISE_FLAT void matmul_chunk_tile(const float* x, size_t stride, const float* weights, int count, float* sums) {
   Tile<Vec, Height, Width> tile;
   tile.read(sums, kSumsStride);
-  const auto step = [&](int) {
-    tile.add_outer_product(x++, stride, [&](int c) { return load(weights + c * kLanes); });
-    weights += Panels * kLanes;
-  };
-  if (count % 2) step(0);
-  for (const float* const end = x + count / 2 * 2; x != end;) unroll<2>(step);
+  for (const float* const end = x + count; x != end; ++x, weights += Panels * kLanes)
+    tile.add_outer_product(x, stride, [&](int c) { return load(weights + c * kLanes); });
   tile.write(sums, kSumsStride);
 }
 
@@ -115,15 +111,15 @@ SAMEWISE_INLINE void for_each_part(const TileArgs& whole, int rows, size_t panel
       });
 }
 
-// widen(panel, next panel, start, weights) writes the chunk of one panel that begins at that row.
-template <int Panels, class Widen>
-void matmul_by_chunks(const MatmulArgs& args, const TileArgs& whole, int rows, Widen widen) {
+template <int Panels>
+void matmul_by_chunks(const MatmulArgs& args, const TileArgs& whole, int rows) {
   const size_t stride = args.x.stride, panel_bytes = args.panel_bytes;
   alignas(kCacheLine) float weights[kChunkRows * Panels * kLanes];
   for (int i = 0; i < rows * kSumsStride; i += kLanes) store(whole.sums + i, splat(0));
   for (int start = 0; start < args.k; start += kChunkRows) {
     for (size_t c = 0, at = 0; c < Panels; ++c, at += panel_bytes)
-      widen(whole.panels + at, whole.next_panels + at, start, weights + c * kLanes);
+      dequantize(*args.layout, whole.panels + at, whole.next_panels + at, panel_bytes, start, weights + c * kLanes,
+                 Panels * kLanes);
     for_each_part<Panels, kGroupedTileRows, kAccumulators>(
         whole, rows, panel_bytes, [&](auto height, auto width, const TileArgs& part) {
           const float* const x = args.x.data + part.first_row * stride + start;
@@ -161,9 +157,7 @@ void matmul_grouped(const MatmulArgs& args, const TileArgs& whole, int rows) {
       });
     }
   }
-  matmul_by_chunks<Panels>(args, whole, rows, [&](const char* panel, const char* next, int start, float* weights) {
-    dequantize(layout, panel, next, panel_bytes, start, weights, Panels * kLanes);
-  });
+  matmul_by_chunks<Panels>(args, whole, rows);
 }
 
 }  // namespace samewise::SAMEWISE_SET

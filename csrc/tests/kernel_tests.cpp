@@ -79,7 +79,7 @@ class Suite {
   }
 
   uint64_t run_speech() {
-    // So many rows share chunks of widened weights.
+    // An encoder of sound has many rows.
     for (int rows : {24, 97, 200}) float_matmul(Storage::float16, rows, Activation::gelu, rows == 97, 130);
     for (int frame_length : {2, 14, 400}) log_mel(frame_length);
     return digest_;
