@@ -17,7 +17,8 @@ def main() -> None:
     parser.add_argument("--labels", type=int, default=1_000_000)
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
-    llm, draw = LLM(arguments.model, enable_prefix_caching=False), random.Random(0)
+    # With drafts several tokens come from one step, and the gap between two would not be a step's time.
+    llm, draw = LLM(arguments.model, enable_prefix_caching=False, enable_speculation=False), random.Random(0)
     words = sorted(word for piece in llm.get_tokenizer().get_vocab() if (word := piece.lstrip("▁Ġ")).isalpha())
     words = [word.title() for word in words if word.isascii()]
     many = [" ".join(draw.choices(words, k=draw.randint(1, 4))) for _ in range(arguments.labels)]
