@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import speech_engines
+from conversions import converted, gguf_file, prepare_ct2
 
 Generate = Callable[[list[str]], list[list[int]]]
 Options = dict[str, Any]
 
-CONVERSIONS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samewise-peers"
 DRAFT_MODELS = {
     "HuggingFaceTB/SmolLM2-1.7B-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "google-t5/t5-large": "google-t5/t5-small",
@@ -37,12 +37,6 @@ def hub_file(model: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     return Path(model, name) if Path(model).is_dir() else Path(hf_hub_download(model, name))
-
-
-def converted(model: str, name: str) -> Path:
-    folder = CONVERSIONS / model.replace("/", "--")
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder / name
 
 
 def is_encoder_decoder(model: str) -> bool:
@@ -112,14 +106,9 @@ def ct2(
 ) -> Generate:
     """`packed` has MKL pack the weights, which helps on Intel's processors."""
     os.environ["CT2_USE_EXPERIMENTAL_PACKED_GEMM"] = "1" if packed else "0"
-    # It imports these for its converters whenever they are installed, which would count against its memory.
-    sys.modules.update(dict.fromkeys(("torch", "transformers")))
+    folder = prepare_ct2(model)
     import ctranslate2
 
-    folder = converted(model, "ct2")
-    if not folder.exists():
-        converter = [sys.executable, "-m", "ctranslate2.converters.transformers"]
-        subprocess.run([*converter, "--model", model, "--output_dir", folder, "--quantization", "float32"], check=True)
     tokenizer = bare_tokenizer(model)
     has_encoder = is_encoder_decoder(model)
     settings = json.loads(hub_file(model, "generation_config.json").read_text()) | options
@@ -187,13 +176,6 @@ def openvino(model: str, options: Options, dtype: str = "float32", batch: str = 
         return [list(ids) for result in results for ids in result.m_generation_ids]
 
     return generate
-
-
-def gguf_file(model: str, dtype: str) -> Path:
-    """Needs llama-quantize on PATH, and the model as BF16.gguf among its conversions."""
-    if not (file := converted(model, f"{dtype}.gguf")).exists():
-        subprocess.run(["llama-quantize", converted(model, "BF16.gguf"), file, dtype], check=True, stdout=sys.stderr)
-    return file
 
 
 def llamacpp(model: str, options: Options, dtype: str = "F16", draft: str = "") -> Generate:
@@ -265,9 +247,7 @@ def serve(engine: str, workload: Path) -> None:
     work = read_workload(workload)
     if speech_engines.is_speech(work):
         name, *variant = engine.split(":")
-        generate = speech_engines.ENGINES[name](
-            work["model"], work["options"], converted(work["model"], "ct2"), *variant
-        )
+        generate = speech_engines.ENGINES[name](work["model"], work["options"], *variant)
         prompts = speech_engines.recordings_of(work, workload)
         # The engines' tokens are not alike, so they are held to the same sound instead.
         sound = {"sound_seconds": sum(map(len, prompts)) / speech_engines.RATE}

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import engines
 import sacrebleu
+from conversions import gguf_file
 
 from samewise import LLM
 
@@ -45,7 +46,7 @@ def our_perplexity(model: str, text: str, quantization: str | None) -> float:
 def llamacpp_perplexity(model: str, text: str, dtype: str) -> float:
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
         print(text, file=file, flush=True)
-        flags = ["--model", engines.gguf_file(model, dtype), "--file", file.name, "--ctx-size", str(CHUNK_TOKENS)]
+        flags = ["--model", gguf_file(model, dtype), "--file", file.name, "--ctx-size", str(CHUNK_TOKENS)]
         done = subprocess.run(["llama-perplexity", *flags], capture_output=True, text=True, check=True)
     return float(re.search(r"Final estimate: PPL = (\S+)", done.stdout + done.stderr)[1])
 

@@ -57,7 +57,7 @@ def quality(model: str, clips: dict[str, np.ndarray], folder: Path) -> None:
     truth = {name: normalize(text) for name, text, *_ in rows}
     exact: dict[str, str] = {}
     for mode in ("exact", "int8"):
-        transcribe = speech_engines.samewise(model, {"language": "en"}, folder, mode)
+        transcribe = speech_engines.samewise(model, {"language": "en"}, mode)
         texts = dict(zip(clips, transcribe(list(clips.values())), strict=True))
         exact = exact or texts
         counts = jiwer.process_words(list(truth.values()), [normalize(texts[name]) for name in truth])

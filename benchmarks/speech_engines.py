@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from conversions import prepare_ct2
 
 RATE = 16000
 DRAFT_MODEL = "openai/whisper-tiny"
@@ -41,7 +42,7 @@ def recordings_of(work: dict[str, Any], file: Path) -> list[np.ndarray]:
     ]
 
 
-def samewise(model: str, options: Options, _: Path, mode: str = "exact") -> Transcribe:
+def samewise(model: str, options: Options, mode: str = "exact") -> Transcribe:
     from samewise import LLM
 
     modes = {
@@ -58,7 +59,7 @@ def samewise(model: str, options: Options, _: Path, mode: str = "exact") -> Tran
     return transcribe
 
 
-def transformers(model: str, options: Options, _: Path, dtype: str = "float32") -> Transcribe:
+def transformers(model: str, options: Options, dtype: str = "float32") -> Transcribe:
     """One recording at a time, as the reference is defined."""
     from transformers import AutoProcessor, WhisperForConditionalGeneration
 
@@ -73,12 +74,9 @@ def transformers(model: str, options: Options, _: Path, dtype: str = "float32") 
     return lambda recordings: list(map(one, recordings))
 
 
-def fasterwhisper(model: str, options: Options, folder: Path, dtype: str = "float32", workers: str = "1") -> Transcribe:
+def fasterwhisper(model: str, options: Options, dtype: str = "float32", workers: str = "1") -> Transcribe:
     """With transformers' defaults: no fallback, and no conditioning on earlier text."""
-    if not folder.exists():
-        from ctranslate2.converters import TransformersConverter
-
-        TransformersConverter(model, copy_files=["tokenizer.json"]).convert(str(folder), quantization="float32")
+    folder = prepare_ct2(model, "--copy_files", "tokenizer.json")
     from faster_whisper import WhisperModel
 
     count = int(workers)
