@@ -39,7 +39,6 @@ def explain(
     """
     from samewise.frontend.input_processor import InputProcessor
     from samewise.frontend.model_spec import ModelSpec
-    from samewise.frontend.speech.processor import SpeechProcessor
 
     read_values(settings, for_speech=True)
     if target is not None:
@@ -48,6 +47,8 @@ def explain(
     speech_task = options.get("task") if options.get("task") in ("transcribe", "translate") else None
     spec = ModelSpec(model, read_options(options | {"task": None} if speech_task else options))
     if spec.dims.features:
+        from samewise.frontend.speech.processor import SpeechProcessor
+
         if chat or target:
             raise InputError(f"{spec.name} reads sound, and --chat and --for are only for text. Leave them out.")
         speech = SpeechProcessor(spec, InputProcessor(spec))

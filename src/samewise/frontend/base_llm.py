@@ -100,7 +100,10 @@ class BaseLLM:
         chat: bool = False,
         **settings: Any,
     ) -> Explanation:
-        """What `generate`, or `chat`, would make of these settings. With a prompt, the lengths are fitted to it."""
+        """What `generate`, or `chat`, would make of these settings. With a prompt, the lengths are fitted to it.
+
+        For a Whisper it explains `transcribe`, whose prompt is a setting: the text before the speech.
+        """
         if self._speech_processor and not chat:
             return self._speech_processor.explain(prompt, sampling_params, settings)
         return self._processor.explain(prompt, sampling_params, settings, "chat" if chat else "text")

@@ -18,6 +18,7 @@ _MARIAN_CODE = re.compile(r">>.*?<<", re.DOTALL)
 
 class _PieceTokenizer(TableTokenizer):
     strips_text = True
+    _needed_roles = ("eos_token", "unk_token")
     _after_special = ""
 
     def __init__(
@@ -31,8 +32,6 @@ class _PieceTokenizer(TableTokenizer):
             raise files.damaged("vocab.json", ValueError("an id is not an integer"))
         by_code = {code: number for number, code in enumerate(codes, len(ids))}
         super().__init__(files, config, ids | config.get("added_tokens", {}) | by_code, len(ids))
-        if self.unk_token not in self._ids:
-            raise files.damaged("tokenizer_config.json", ValueError("it has no unk_token for the pieces without an id"))
 
     def encode_target(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._framed(self._cut(text, partial(self._pieces_of, model=self._target)), add_special_tokens)

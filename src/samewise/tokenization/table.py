@@ -12,6 +12,8 @@ from samewise.tokenization.tokenizer import Tokenizer
 
 
 class TableTokenizer(Tokenizer):
+    _needed_roles: tuple[str, ...] = ("eos_token",)
+
     def __init__(self, files: ModelFiles, config: TokenizerConfig, ids: dict[str, int], size: int) -> None:
         self._ids = ids | {token.content: number for number, token in listed_tokens(config).items()}
         self._added = {token.content: token for token in added_tokens({}, config)}
@@ -26,8 +28,11 @@ class TableTokenizer(Tokenizer):
             special_ids={self._ids[text] for text, token in self._added.items() if token.special},
             cleans_up=bool(config.get("clean_up_tokenization_spaces")),
         )
-        if self.eos_token not in self._ids:
-            raise files.damaged("tokenizer_config.json", ValueError("it has no eos_token, which ends every text"))
+        for role in self._needed_roles:
+            if getattr(self, role) not in self._ids:
+                raise files.damaged(
+                    "tokenizer_config.json", ValueError(f"it has no {role}, which this tokenizer needs")
+                )
 
     def __len__(self) -> int:
         return len(self._ids)
