@@ -158,7 +158,7 @@ struct KernelSet {
   // matmul.h, matmul_int8.h, matmul_int4.h, dequantize.h
   void (*matmul)(const MatmulArgs&, int first_row, int rows, int strip, int strips, const char* next);
   void (*matmul_panel)(const MatmulArgs&, int row, int panel, float* y);
-  void (*quantize)(const float* x, const float* smoothing, int k, int run, QuantizedActivations, int row,
+  void (*quantize)(const float* x, const float* smoothing, int k, Codes, int run, QuantizedActivations, int row,
                    float* errors);
   void (*pack_int4)(const float* weights, int rows, char* panel);
   void (*read_chunk)(const GroupLayout&, const char* panel, int start, float* weights);

@@ -53,32 +53,33 @@ SAMEWISE_FLAT void matmul_integer_tile(const MatmulArgs& args, const TileArgs& p
       reinterpret_cast<const QuantizedBlock*>(args.quantized_x.data) + part.first_row;
   const size_t block_stride = args.quantized_x.rows;
   float* const out = part.sums;
-  Tile<IntVec, Height, Width> tile;
-  tile.for_each([=](IntVec&, int r, int c) { store(out + r * kSumsStride + c * kLanes, splat(0)); });
+  using Sum = RunSum<Format>;
+  Tile<Sum, Height, Width> tile;
+  tile.for_each([=](Sum&, int r, int c) { store(out + r * kSumsStride + c * kLanes, splat(0)); });
   for (unsigned first = 0, k = args.k, run = args.layout->run; first < k; first += run) {
     const QuantizedBlock* const blocks = first_blocks + first / kQuantBlock * block_stride;
     const size_t block_start = first / kQuantBlock * kQuantBlock;
     Affine affine[Width];
     reader.read_scales(first, affine);
     if constexpr (Height > 2) keep_in_memory(affine);
-    tile.for_each([](IntVec& sum, int, int) { sum = splat_int(0); });
+    tile.for_each([](Sum& sum, int, int) { sum = Sum::start(0); });
     SAMEWISE_ROLLED
     for (size_t row = first; row < first + run; row += kStepRows) {
       reader.begin_step(row);
       unroll<2>([&](int half) {
         const size_t k = row - block_start + 4 * half;
-        WeightQuads w[Width];
-        unroll<Width>([&](int c) { w[c] = to_quads(reader.quad(c, half)); });
-        tile.for_each([&](IntVec& sum, int r, int c) { sum = dot4(sum, w[c], blocks[r].quants + k); });
+        typename Sum::Weights w[Width];
+        unroll<Width>([&](int c) { w[c] = Sum::prepare(reader.quad(c, half)); });
+        tile.for_each([&](Sum& sum, int r, int c) { sum.add(w[c], blocks[r].quants, k, half); });
         if constexpr (Height > 4) compiler_barrier();  // Or the packed lines would be kept, in too many registers.
       });
     }
     const size_t place = first % kQuantBlock / kShortRun;
-    tile.for_each([&](IntVec& sum, int r, int c) {
+    tile.for_each([&](Sum& sum, int r, int c) {
       if (c == 0) compiler_barrier();
       float* const to = out + r * kSumsStride + c * kLanes;
       const Vec shifted = fma(affine[c].offset, splat(blocks[r].run_sums[place]), load(to));
-      store(to, fma(to_floats(sum), affine[c].scale * splat(blocks[r].scale), shifted));
+      store(to, fma(to_floats(sum.total()), affine[c].scale * splat(blocks[r].scale), shifted));
     });
   }
 }

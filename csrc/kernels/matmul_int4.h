@@ -66,30 +66,31 @@ SAMEWISE_FLAT void matmul_int4_tile(const MatmulArgs& args, const TileArgs& part
   Prefetcher<Width, kStreams> prefetcher(part, args.panel_bytes);
   const size_t panel_bytes = args.panel_bytes;
   const QuantizedBlock* blocks = reinterpret_cast<const QuantizedBlock*>(args.quantized_x.data) + part.first_row;
-  Tile<IntVec, Height, Width> tile;
-  tile.for_each([=](IntVec&, int r, int c) { store(out + r * kSumsStride + c * kLanes, splat(0)); });
+  using Sum = RunSum<SplitCodes<4>>;
+  Tile<Sum, Height, Width> tile;
+  tile.for_each([=](Sum&, int r, int c) { store(out + r * kSumsStride + c * kLanes, splat(0)); });
   for (const char* end = panel + panel_bytes; panel != end; blocks += args.quantized_x.rows) {
     const char* const scales = panel;
     panel += kCacheLine;
     prefetcher.advance();
     SAMEWISE_UNROLL
     for (int group = 0; group < 2; ++group) {
-      tile.for_each([=](IntVec& sum, int r, int) { sum = splat_int(blocks[r].group_compensations[group]); });
+      tile.for_each([=](Sum& sum, int r, int) { sum = Sum::start(blocks[r].group_compensations[group]); });
       SAMEWISE_ROLLED
       for (int line = 0; line < kLines; ++line, panel += kCacheLine) {
         if (kStreams == 1 || line == 2 - group) prefetcher.advance();
         unroll<2>([&](int half) {
           const int k = group * kInt4Group + 8 * line + 4 * half;
-          WeightQuads w[Width];
-          unroll<Width>([&](int c) { w[c] = Int4Format::widen(panel + c * panel_bytes, half); });
-          tile.for_each([&](IntVec& sum, int r, int c) { sum = dot4(sum, w[c], blocks[r].quants + k); });
+          Sum::Weights w[Width];
+          unroll<Width>([&](int c) { w[c] = Sum::prepare(Int4Format::quad(panel + c * panel_bytes, half)); });
+          tile.for_each([&](Sum& sum, int r, int c) { sum.add(w[c], blocks[r].quants, k, half); });
         });
       }
       compiler_barrier();
-      tile.for_each([&](IntVec& sum, int r, int c) {
+      tile.for_each([&](Sum& sum, int r, int c) {
         const Vec scale = Bfloat16Format::widen(scales + c * panel_bytes, group) * splat(blocks[r].scale);
         float* const to = out + r * kSumsStride + c * kLanes;
-        store(to, fma(to_floats(sum), scale, load(to)));
+        store(to, fma(to_floats(sum.total()), scale, load(to)));
       });
     }
   }

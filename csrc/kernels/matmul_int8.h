@@ -11,7 +11,7 @@
 #pragma once
 
 #include "kernels/formats.h"
-#include "kernels/tile.h"
+#include "kernels/run_sums.h"
 
 namespace samewise::SAMEWISE_SET {
 
@@ -27,9 +27,9 @@ struct QuantizedBlock {
 };
 
 // Quantizes x * smoothing into one row of `to`. `errors`, unless null, gets what rounding took from each value.
-// `run` is that of grouped weights, or 0.
-inline void quantize(const float* x, const float* smoothing, int k, int run, QuantizedActivations to, int row,
-                     float* errors) {
+// `codes` are those of the weights, and `run` is that of grouped ones, or 0.
+inline void quantize(const float* x, const float* smoothing, int k, Codes codes, int run, QuantizedActivations to,
+                     int row, float* errors) {
   constexpr int kVecs = kQuantBlock / kLanes;
   QuantizedBlock* block = reinterpret_cast<QuantizedBlock*>(to.data) + row;
   for (int start = 0; start < k; start += kQuantBlock, block += to.rows) {
@@ -42,7 +42,7 @@ inline void quantize(const float* x, const float* smoothing, int k, int run, Qua
     const float scale = max_lanes(largest) / 127, inverse = 1 / scale;
     for (int i = 0; i < kVecs; ++i) {
       const Vec rounded = fma(values[i], splat(inverse), splat(kRounder)) - splat(kRounder);
-      store_quants(block->quants + i * kLanes, rounded);
+      with_codes(codes, [&](auto format) { RunSum<decltype(format)>::store(block->quants, i * kLanes, rounded); });
       if (errors) store(errors + start + i * kLanes, fma(rounded, splat(-scale), values[i]));
       totals[2 * i / kVecs] = totals[2 * i / kVecs] + rounded;
       if (run == kShortRun) block->run_sums[i] = scale * sum_lanes(rounded);

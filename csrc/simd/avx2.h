@@ -91,11 +91,13 @@ SAMEWISE_INLINE float reduce(Vec x, Combine combine) {
   return _mm256_cvtss_f32(join(y, _mm256_permute_ps(y, 0xb1)));
 }
 
-// GCC keeps sums in registers only if their type has 32-bit lanes, which __m256i does not.
+// GCC keeps sums in registers only if their type has lanes of their size, which __m256i does not.
 #if defined(__GNUC__)
 using Int32s = __v8si;
+using Int16s = __v16hi;
 #else
 using Int32s = __m256i;
+using Int16s = __m256i;
 #endif
 struct IntVec {
   Int32s lo, hi;
@@ -114,17 +116,19 @@ SAMEWISE_INLINE __m256i to_shorts(__m256 lo, __m256 hi) {
   return _mm256_permute4x64_epi64(_mm256_packs_epi32(_mm256_cvtps_epi32(lo), _mm256_cvtps_epi32(hi)), 0xd8);
 }
 
+SAMEWISE_INLINE void store_bytes(int8_t* p, Vec a) {
+  const __m256i shorts = to_shorts(a.lo, a.hi);
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p),
+                   _mm_packs_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1)));
+}
+
 #if defined(SAMEWISE_BUILD_avx2vnni)
 
 constexpr int kInt8Accumulators = 6, kInt8TileRows = 6;
 using Quant = int8_t;
 using WeightQuads = Bytes;
 
-SAMEWISE_INLINE void store_quants(Quant* p, Vec a) {
-  const __m256i shorts = to_shorts(a.lo, a.hi);
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(p),
-                   _mm_packs_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1)));
-}
+SAMEWISE_INLINE void store_quants(Quant* p, Vec a) { store_bytes(p, a); }
 SAMEWISE_INLINE WeightQuads to_quads(Vec a) { return as_bytes(a); }
 SAMEWISE_INLINE IntVec dot4(IntVec sums, WeightQuads w, const Quant* x) {
   return {Int32s(_mm256_dpbusd_avx_epi32(__m256i(sums.lo), w.lo, splat_word(x))),
@@ -162,6 +166,31 @@ SAMEWISE_INLINE IntVec dot4(IntVec sums, WeightQuads w, const Quant* x) {
     return IntVec{lo, hi};
   };
   return add(add(sums, w.even, splat_word(x)), w.odd, splat_word(x + 2));
+}
+
+// Weights of up to six bits cannot saturate that instruction, which multiplies twice as many pairs.
+#define SAMEWISE_VEC_PAIR_SUMS
+
+// Two 16-bit sums in each lane. The caller sees to it that they do not overflow.
+struct PairSums {
+  Int16s lo, hi;
+};
+
+SAMEWISE_INLINE PairSums zero_pairs() { return {Int16s(_mm256_setzero_si256()), Int16s(_mm256_setzero_si256())}; }
+SAMEWISE_INLINE PairSums dot_pairs(PairSums sums, Vec quads, const int8_t* x) {
+  const Bytes w = as_bytes(quads);
+  Int16s lo = Int16s(_mm256_add_epi16(__m256i(sums.lo), _mm256_maddubs_epi16(w.lo, splat_word(x))));
+  Int16s hi = Int16s(_mm256_add_epi16(__m256i(sums.hi), _mm256_maddubs_epi16(w.hi, splat_word(x))));
+#if defined(__GNUC__)
+  __asm__("" : "+x"(lo), "+x"(hi));
+#endif
+  return {lo, hi};
+}
+SAMEWISE_INLINE IntVec add_pairs(IntVec sums, PairSums pairs) {
+  const auto add = [](Int32s to, Int16s both) {
+    return Int32s(_mm256_add_epi32(__m256i(to), _mm256_madd_epi16(__m256i(both), _mm256_set1_epi16(1))));
+  };
+  return {add(sums.lo, pairs.lo), add(sums.hi, pairs.hi)};
 }
 
 #endif

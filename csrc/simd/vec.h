@@ -22,6 +22,11 @@
 //   IntVec, splat_int, to_floats
 //   dot4(sums, quads, quants)  adds to each lane the products of its four weights with four quants
 //
+// A set that is quicker with small weights also defines SAMEWISE_VEC_PAIR_SUMS, and for kernels/run_sums.h:
+//   PairSums, zero_pairs       two 16-bit sums in each lane
+//   dot_pairs, store_bytes     as dot4 and store_quants, for those
+//   add_pairs(sums, pairs)     adds both of each lane's to an IntVec
+//
 // The build defines SAMEWISE_SET as the set's name, and SAMEWISE_BUILD_<set>. Code outside the kernels gets `portable`.
 #pragma once
 

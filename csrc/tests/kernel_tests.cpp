@@ -4,6 +4,7 @@
 #include <complex>
 #include <cstdio>
 #include <cstdlib>
+#include <numeric>
 
 #include "graph/delta_net.h"
 #include "simd/float_bits.h"
@@ -82,6 +83,24 @@ class Suite {
     // An encoder of sound has many rows.
     for (int rows : {24, 97, 200}) float_matmul(Storage::float16, rows, Activation::gelu, rows == 97, 130);
     for (int frame_length : {2, 14, 400}) log_mel(frame_length);
+    return digest_;
+  }
+
+  // Some sets keep the sums of small weights in 16 bits, which these fill.
+  uint64_t run_largest_sums() {
+    constexpr int kOutputs = 16, kDepth = 64;
+    Floats weights(kOutputs * kDepth, -1);
+    for (size_t i = 0; i < weights.size(); i += kInt4Group) weights[i] = 1;  // The others then get the highest level.
+    largest_sums(*layer(weights, kOutputs, kDepth, Storage::int4, false, {}, Activation::none));
+    for (const auto& [codes, bits] :
+         {std::pair{Codes::bits4, 4}, {Codes::bits5, 5}, {Codes::bits6, 6}, {Codes::bits8, 8}}) {
+      const std::vector<uint8_t> highest(weights.size(), (1 << bits) - 1);
+      const std::vector<uint16_t> scales(kOutputs, to_half(1));
+      const auto grouping = std::make_shared<Grouping>(codes, Scales::halves, std::vector<int32_t>(kDepth), true);
+      const auto matrix = std::make_shared<Matrix>(device_, kOutputs, grouping, false);
+      matrix->fill(0, {highest.data(), kOutputs, {{reinterpret_cast<const char*>(scales.data()), 1, 2}}});
+      largest_sums(Linear(matrix, {}, Activation::none));
+    }
     return digest_;
   }
 
@@ -234,6 +253,18 @@ class Suite {
         expect("a grouped product", y[i], dense[i]);
         if (!rounds) expect("the bits of a grouped product", to_bits(y[i]) == to_bits(dense[i]), 1);
       }
+    }
+  }
+
+  // Activations that are all alike round to the largest quant.
+  void largest_sums(const Linear& linear) {
+    const int k = linear.matrix->k;
+    Floats weights(k), y(kStripColumns);
+    linear.matrix->read(0, weights.data());
+    for (float sign : {1, -1}) {
+      Floats x(k + kStripColumns, sign);
+      linear.run({x.data(), 0}, 1, {}, {y.data(), 0});
+      expect("the largest sum", y[0], sign * std::accumulate(weights.begin(), weights.end(), 0.0));
     }
   }
 
@@ -439,11 +470,11 @@ class Suite {
 }  // namespace samewise
 
 int main() {
-  std::vector<std::array<unsigned long long, 5>> digests;
+  std::vector<std::array<unsigned long long, 6>> digests;
   for (const samewise::KernelSet* kernels : samewise::supported_kernel_sets()) {
     digests.push_back({samewise::Suite(*kernels).run(), samewise::Suite(*kernels).run_int4_and_long_attention(),
                        samewise::Suite(*kernels).run_grouped(), samewise::Suite(*kernels).run_gates_and_delta_nets(),
-                       samewise::Suite(*kernels).run_speech()});
+                       samewise::Suite(*kernels).run_speech(), samewise::Suite(*kernels).run_largest_sums()});
     const bool same = digests.back() == digests.front();
     std::fprintf(stderr, "%s: %s\n", kernels->name, same ? "passed" : "its bits differ from the first set's");
     if (!same) return 1;

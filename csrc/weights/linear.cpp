@@ -25,6 +25,11 @@ size_t quantized_row_bytes(const Matrix& matrix) {
   return ceil_div<size_t>(matrix.k, kQuantBlock) * matrix.device->kernels.quantized_block_bytes;
 }
 
+Codes codes_of(const Matrix& matrix) {
+  if (matrix.grouping) return matrix.grouping->layout().codes;
+  return matrix.storage == Storage::int4 ? Codes::bits4 : Codes::bits8;
+}
+
 // One product's tasks.
 class Tasks {
  public:
@@ -85,9 +90,11 @@ QuantizedActivations Linear::quantize(Rows x, int rows, Rows errors, char* memor
   Device& device = *matrix->device;
   const QuantizedActivations quantized{memory, size_t{1} * rows};
   const int run = matrix->grouping ? matrix->grouping->layout().run : 0;
+  const Codes codes = codes_of(*matrix);
   device.for_each_row(rows, [&](int row) {
     float* const row_errors = errors.data ? errors.data + row * errors.stride : nullptr;
-    device.kernels.quantize(x.data + row * x.stride, matrix->smoothing(), matrix->k, run, quantized, row, row_errors);
+    device.kernels.quantize(x.data + row * x.stride, matrix->smoothing(), matrix->k, codes, run, quantized, row,
+                            row_errors);
   });
   return quantized;
 }
