@@ -17,7 +17,7 @@ namespace samewise::SAMEWISE_SET {
 
 // Each block has a scale of its own, so that an outlier blunts only its neighbours.
 struct QuantizedBlock {
-  Quant quants[kQuantBlock];
+  Quant quants[kQuantBlock];  // In the form that the weights' RunSum reads.
   float scale;
   int32_t compensation;  // What a sum starts from, to take the weights' zero point back out of it.
   union {
@@ -27,7 +27,7 @@ struct QuantizedBlock {
 };
 
 // Quantizes x * smoothing into one row of `to`. `errors`, unless null, gets what rounding took from each value.
-// `codes` are those of the weights, and `run` is that of grouped ones, or 0.
+// The weights' `codes` choose the form of the quants. `run` is that of grouped weights, or 0.
 inline void quantize(const float* x, const float* smoothing, int k, Codes codes, int run, QuantizedActivations to,
                      int row, float* errors) {
   constexpr int kVecs = kQuantBlock / kLanes;

@@ -1,18 +1,20 @@
-// How a tile sums the products of weights and quants over one run, of at most 32 rows that share a scale. The sum is
-// exact either way.
+// How a tile sums the products of weights and quants over one run: rows that share a scale. The sum is always exact,
+// but a set may have a quicker way for small weights. That way keeps the quants in another form, so `quantize` and the
+// tile must take the same RunSum.
 //
 // A type has:
 //   start     a sum that begins at this number
 //   store     writes sixteen quants in the form that `add` reads
 //   Weights   a quad, as `prepare` gives it to `add`
 //   add       the products of the first or second half of a step
-//   total     the run's sum
+//   total     the run's sum, after a whole number of steps
 #pragma once
 
 #include "kernels/grouped_formats.h"
 
 namespace samewise::SAMEWISE_SET {
 
+// For any bytes, as in the int8 matmul.
 struct WideRunSum {
   using Weights = WeightQuads;
 
@@ -36,8 +38,9 @@ struct RunSumOf {
 template <int Bits>
 struct NarrowRunSum {
   using Weights = Vec;
-  static constexpr int kLargestProduct = 127 * ((1 << Bits) - 1);
+  static constexpr int kLargestProduct = 128 * ((1 << Bits) - 1);  // A value that is not finite is stored as -128.
   static constexpr bool kHoldsRun = kUnitRows / 2 * kLargestProduct <= INT16_MAX;
+  static_assert(kInt4Group <= kUnitRows && 2 * kShortRun <= kUnitRows, "no run is longer than a unit");
   static_assert(kStepRows / 2 * kLargestProduct <= INT16_MAX);
 
   static SAMEWISE_INLINE NarrowRunSum start(int32_t value) { return {zero_pairs(), splat_int(value)}; }

@@ -168,7 +168,7 @@ SAMEWISE_INLINE IntVec dot4(IntVec sums, WeightQuads w, const Quant* x) {
   return add(add(sums, w.even, splat_word(x)), w.odd, splat_word(x + 2));
 }
 
-// Weights of up to six bits cannot saturate that instruction, which multiplies twice as many pairs.
+// Weights of up to six bits cannot saturate `maddubs`, which makes twice as many products as `madd`.
 #define SAMEWISE_VEC_PAIR_SUMS
 
 // Two 16-bit sums in each lane. The caller sees to it that they do not overflow.
@@ -182,7 +182,7 @@ SAMEWISE_INLINE PairSums dot_pairs(PairSums sums, Vec quads, const int8_t* x) {
   Int16s lo = Int16s(_mm256_add_epi16(__m256i(sums.lo), _mm256_maddubs_epi16(w.lo, splat_word(x))));
   Int16s hi = Int16s(_mm256_add_epi16(__m256i(sums.hi), _mm256_maddubs_epi16(w.hi, splat_word(x))));
 #if defined(__GNUC__)
-  __asm__("" : "+x"(lo), "+x"(hi));
+  __asm__("" : "+x"(lo), "+x"(hi));  // As in dot4.
 #endif
   return {lo, hi};
 }
