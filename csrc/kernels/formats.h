@@ -14,7 +14,7 @@
 //   kRowMultiple   what k is padded to
 //   kQuantized     whether it has scales, and takes quantized activations (matmul_int8.h)
 //   widen          a panel's bytes to registers, for the matmul. Unless quantized, row 0 or 1 of a pair of rows.
-//                  int4 has `quad` in its place, as the codes of grouped_formats.h do.
+//                  int4 has none, since its lines read as the four-bit codes of grouped_formats.h.
 //
 // and, if each weight has bytes of its own:
 //   Element        what holds one weight
@@ -86,10 +86,6 @@ struct Int4Format {
 
   // Which of its eight rows a lane has in this nibble, from the lowest.
   static constexpr int row_of(int nibble) { return nibble / 2 + nibble % 2 * 4; }
-  static SAMEWISE_INLINE Vec quad(const char* eight_rows, int half) {
-    const Vec bytes = load(reinterpret_cast<const float*>(eight_rows));
-    return bit_and(half == 0 ? bytes : shift_right<4>(bytes), splat_bits(0x0f0f0f0f));
-  }
 };
 
 // Calls f with a value of the storage's format. Not for `grouped`.

@@ -66,7 +66,8 @@ SAMEWISE_FLAT void matmul_int4_tile(const MatmulArgs& args, const TileArgs& part
   Prefetcher<Width, kStreams> prefetcher(part, args.panel_bytes);
   const size_t panel_bytes = args.panel_bytes;
   const QuantizedBlock* blocks = reinterpret_cast<const QuantizedBlock*>(args.quantized_x.data) + part.first_row;
-  using Sum = RunSum<SplitCodes<4>>;
+  using Levels = SplitCodes<4>;
+  using Sum = RunSum<Levels>;
   Tile<Sum, Height, Width> tile;
   tile.for_each([=](Sum&, int r, int c) { store(out + r * kSumsStride + c * kLanes, splat(0)); });
   for (const char* end = panel + panel_bytes; panel != end; blocks += args.quantized_x.rows) {
@@ -82,7 +83,7 @@ SAMEWISE_FLAT void matmul_int4_tile(const MatmulArgs& args, const TileArgs& part
         unroll<2>([&](int half) {
           const int k = group * kInt4Group + 8 * line + 4 * half;
           Sum::Weights w[Width];
-          unroll<Width>([&](int c) { w[c] = Sum::prepare(Int4Format::quad(panel + c * panel_bytes, half)); });
+          unroll<Width>([&](int c) { w[c] = Sum::prepare(Levels::quad(panel + c * panel_bytes, 0, half)); });
           tile.for_each([&](Sum& sum, int r, int c) { sum.add(w[c], blocks[r].quants, k, half); });
         });
       }
