@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import random
@@ -13,7 +14,8 @@ import psutil
 import pytest
 from filelock import FileLock
 
-from samewise.batch.state import digest
+from samewise.batch.state import Journal, digest
+from samewise.batch.writers import WRITERS
 from tests.support.effort import cases, repetitions, thorough
 from tests.support.models import edit_json
 
@@ -65,6 +67,26 @@ def test_a_full_disk_stops_it_in_the_middle_of_a_write(batch, jsonl, tiny, kind)
         assert (job.returncode, "the same command" in err, "Traceback" in err) == (1, True, False), err
     batch("in.jsonl", f"out.{kind}", *SAMPLING)
     batch("in.jsonl", f"whole.{kind}", *SAMPLING)
+    assert Path(f"out.{kind}").read_bytes() == Path(f"whole.{kind}").read_bytes()
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_ctrl_c_leaves_no_writer_open(batch, jsonl, monkeypatch, kind):
+    """The collector would close it after its file, and print a traceback."""
+    write_rows(jsonl, 5)
+    ignored = []
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    gc.collect()
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "unraisablehook", ignored.append)
+        patch.setattr(Journal, "append", interrupt)
+        assert batch("in.jsonl", f"out.{kind}", *SAMPLING)[0] == 130
+        gc.collect()
+    assert ignored == []
+    assert batch("in.jsonl", f"out.{kind}", *SAMPLING)[0] == batch("in.jsonl", f"whole.{kind}", *SAMPLING)[0] == 0
     assert Path(f"out.{kind}").read_bytes() == Path(f"whole.{kind}").read_bytes()
 
 

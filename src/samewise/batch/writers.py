@@ -151,6 +151,11 @@ class _ParquetWriter(Writer):
             self._flush()
         self._writer.close()
 
+    def close(self) -> None:
+        """Left to the collector, it would write to a closed file and print the error."""
+        with suppress(OSError):
+            self._writer.close()
+
     def _flush(self) -> None:
         arrow = self._arrow
         copied: list[Any] = [] if self._batch is None else self._batch.slice(0, len(self._rows)).columns
