@@ -65,7 +65,7 @@ class WeightLoader:
 
     def bias(self, layers: Sequence[LinearSpec]) -> NDArray[np.float32] | None:
         biases = np.concatenate([self._bias(layer) for layer in layers])
-        return biases if biases.any() else None
+        return biases if (biases != 0).any() else None  # On floats, `any` warns of a signalling NaN.
 
     def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
         if name not in self._vectors:
