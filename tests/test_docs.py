@@ -61,7 +61,14 @@ def each(language):
 
 
 @pytest.fixture
-def localised(tiny, real, whisper, serve, tmp_path, monkeypatch):
+def chat_model(example, tiny, real):
+    """A quick run copies the weights of a tiny model only."""
+    copies_weights = re.search(r"named_parameters|LoRARequest", example)
+    return tiny("llama", max_position_embeddings=512) if copies_weights and not IS_THOROUGH else real(SMOL)
+
+
+@pytest.fixture
+def localised(chat_model, tiny, real, whisper, serve, tmp_path, monkeypatch):
     """Puts small models in the place of large ones, and this test's servers in the place of port 8000."""
     monkeypatch.chdir(tmp_path)
 
@@ -92,12 +99,12 @@ def localised(tiny, real, whisper, serve, tmp_path, monkeypatch):
         if "samewise compare" in text:  # tests/compare runs it on t5-small.
             text = re.sub(rf"google-t5/t5-\w+|{SMOL}", str(tiny("t5").name), text)
         for folder in re.findall(r"adapters/\w+", text):
-            save_adapter(real(SMOL), tmp_path / folder, target_modules=["q_proj"])
+            save_adapter(chat_model, tmp_path / folder, target_modules=["q_proj"])
         if not IS_THOROUGH:
             text = text.replace('model="facebook/bart-large-cnn"', f'model="{T5}"')
         text = text.replace('device="cuda"', 'backend="torch", device="cpu"')
         text = text.replace('"examples/', f'"{ROOT}/examples/')
-        text = text.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOL)
+        text = re.sub(r"HuggingFaceTB/SmolLM2-(135M|1\.7B)-Instruct", str(chat_model.name), text)
         return re.sub(r"\bMODEL\b|google-t5/t5-large|google/flan-t5-base", T5, text)
 
     return localise
@@ -105,7 +112,7 @@ def localised(tiny, real, whisper, serve, tmp_path, monkeypatch):
 
 @each("python")
 @pytest.mark.filterwarnings("ignore")
-def test_a_python_example_runs(example, localised, real):
+def test_a_python_example_runs(example, localised, chat_model):
     text = "The ferry leaves at noon."
 
     def map_batches(stage, fn_constructor_kwargs, **_):
@@ -113,8 +120,8 @@ def test_a_python_example_runs(example, localised, real):
 
     names = {name: getattr(samewise, name) for name in ("LLM", "AsyncLLM")}
     names |= {"name": T5, "prompt": text, "article": text, "prompts": [text], "texts": [text], "ray": ray}
-    names |= {"llm": real(SMOL).llm, "messages": [{"role": "user", "content": text}], "schema": {"type": "boolean"}}
-    names |= {"model": copy.copy(real(SMOL).theirs), "reward": lambda completions, **_: [0.0] * len(completions)}
+    names |= {"llm": chat_model.llm, "messages": [{"role": "user", "content": text}], "schema": {"type": "boolean"}}
+    names |= {"model": copy.copy(chat_model.theirs), "reward": lambda completions, **_: [0.0] * len(completions)}
     names |= {"GRPOTrainer": GRPOTrainer, "GRPOConfig": GRPOConfig}
     is_rays = "map_batches" in example
     names["dataset"] = SimpleNamespace(map_batches=map_batches) if is_rays else Dataset.from_dict({"prompt": [text]})

@@ -62,6 +62,7 @@ def test_the_output_is_the_single_processs_even_if_a_worker_is_killed(batch, jso
     assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()
 
 
+@thorough
 def test_a_stage_for_map_batches(tiny, answer, cluster):
     ray.init(cluster.address)
     rows = [{"id": i, "pair": {"en": text}} for i, text in enumerate(["one", "", "two " * 5000, "red"])]

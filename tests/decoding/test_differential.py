@@ -44,8 +44,8 @@ def random_case(rng, model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_settings_give_the_reference(tiny, family):
     model, rng = tiny(family), random.Random(family)
-    # BART needs them all to meet each kind of ending.
-    count = COMBINATIONS if family == "bart" else repetitions(120, COMBINATIONS)
+    # BART needs more to meet each kind of ending.
+    count = repetitions(250 if family == "bart" else 120, COMBINATIONS)
     cases = [random_case(rng, model) for _ in range(count)]
     verdicts, endings = Counter(), Counter()
     for prompt, ids, decoder_ids, ours, theirs in cases:

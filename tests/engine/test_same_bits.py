@@ -10,7 +10,7 @@ from samewise.backends.machine import MEMORY_BOUND_TOKENS
 from tests.support.drafts import draft_at_random, spoil_proposals
 from tests.support.effort import IS_THOROUGH, cases
 from tests.support.engines import cache_bytes, inspect, is_empty
-from tests.support.models import FAMILIES, RELATIVES
+from tests.support.models import DISTINCT, FAMILIES, RELATIVES
 from tests.support.requests import bits, random_ids, random_rules, random_search
 from tests.support.runners import SHORTEST
 
@@ -65,7 +65,8 @@ def random_requests(rng, config, count):
     ("family", "dtype"),
     [
         *((f, d) for f in FAMILIES for d in ("float32", "int8")),
-        *((f, "float32") for f in RELATIVES),
+        # The last two have operations of their own: local attention, and queries that grow with the position.
+        *((f, "float32") for f in RELATIVES if f in (*DISTINCT, "longt5", "ministral3")),
         *((f, "int8") for f in ("qwen3_moe", "phi3")),
         ("t5", "bfloat16"),
         ("bart", "int4"),

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -72,8 +73,10 @@ def test_a_fixed_set_of_settings(real, name, settings):
     assert len(result.outputs) == settings.get("num_return_sequences", 1)
 
 
-@pytest.mark.parametrize("early_stopping", [True, False, "never"])
-@pytest.mark.parametrize("length_penalty", [0.6, 1.0, 2.0])
+@pytest.mark.parametrize(
+    ("length_penalty", "early_stopping"),
+    cases([(0.6, True), (1.0, False), (2.0, "never")], product([0.6, 1.0, 2.0], [True, False, "never"])),
+)
 def test_t5s_beams_and_scores(real, length_penalty, early_stopping):
     prompt = "translate English to German: The ferry leaves at noon."
     result = real(T5).check(
