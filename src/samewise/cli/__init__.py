@@ -92,5 +92,7 @@ def main(arguments: list[str] | None = None) -> int:
     except OSError as error:
         say("error", f"Cannot read or write: {error.strerror or error}.")
         return 1
+    except KeyboardInterrupt:
+        return 130
     finally:
         log.removeHandler(handler)
